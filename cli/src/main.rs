@@ -1,0 +1,3 @@
+//! The `shardwise` command.
+
+fn main() {}

@@ -1,0 +1,1 @@
+//! Distributed tensors with automatic differentiation, for Shardwise.

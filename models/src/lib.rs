@@ -1,0 +1,1 @@
+//! Language models with their parallel plans, for Shardwise.

@@ -1,0 +1,1 @@
+//! Modules, parallel styles, optimizers and checkpoints, for Shardwise.

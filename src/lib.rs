@@ -1,0 +1,1 @@
+//! Device meshes, distributed tensors and tensor parallelism.
