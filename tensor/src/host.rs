@@ -1,0 +1,156 @@
+//! Host memory for tensors: always initialised, aligned to a cache line, and reused when large.
+
+use std::collections::VecDeque;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use memmap2::MmapMut;
+
+use crate::{Error, ErrorKind, Result};
+
+const LINE: usize = 64;
+const HUGE_PAGE: usize = 2 << 20;
+/// From this size on, `malloc` would give pages back at each free and fault them in again.
+const MAPPED: usize = 64 << 10;
+/// What the cache may keep even when little is in use.
+const ALWAYS_KEPT: usize = 256 << 20;
+/// The most blocks that it keeps, which bounds the search for one.
+const MOST_BLOCKS: usize = 2048;
+
+static CACHE: Mutex<Cache> =
+    Mutex::new(Cache { idle: VecDeque::new(), idle_bytes: 0, used: 0, peak: 0 });
+
+/// Bytes that hold arbitrary values.
+pub(crate) struct HostBuffer {
+    start: *mut u8,
+    owner: Owner,
+}
+
+enum Owner {
+    Heap { _bytes: Vec<u8> },
+    Mapped(Option<Block>),
+}
+
+impl HostBuffer {
+    pub(crate) fn new(bytes: usize) -> Result<Self> {
+        if bytes < MAPPED {
+            let mut heap = vec![0; bytes + LINE - 1];
+            let start = align(heap.as_mut_ptr(), LINE);
+            return Ok(Self { start, owner: Owner::Heap { _bytes: heap } });
+        }
+        // Sixteen sizes to each doubling, so that a tensor which grows slowly finds its old block.
+        let mut block =
+            Block::take(bytes.next_multiple_of(1 << (bytes.ilog2() - 4))).map_err(|e| {
+                Error::new(ErrorKind::Backend, format!("cannot allocate {bytes} bytes on cpu: {e}"))
+            })?;
+        Ok(Self { start: block.start(), owner: Owner::Mapped(Some(block)) })
+    }
+
+    pub(crate) fn ptr(&self) -> *mut u8 {
+        self.start
+    }
+}
+
+impl Drop for HostBuffer {
+    fn drop(&mut self) {
+        if let Owner::Mapped(block) = &mut self.owner
+            && let Some(block) = block.take()
+        {
+            block.give_back();
+        }
+    }
+}
+
+fn align(ptr: *mut u8, to: usize) -> *mut u8 {
+    ptr.map_addr(|address| address.next_multiple_of(to))
+}
+
+struct Block {
+    map: MmapMut,
+    size: usize,
+}
+
+impl Block {
+    fn take(size: usize) -> std::io::Result<Self> {
+        let mut cache = Cache::lock();
+        if let Some(block) = cache.reuse(size) {
+            return Ok(block);
+        }
+        // Idle blocks make way, so that the cache adds little to the most that was ever in use.
+        let used = cache.used.saturating_add(size);
+        let peak = cache.peak.max(used);
+        let evicted = cache.shrink_to(peak - used + peak / 16 + 4 * HUGE_PAGE);
+        drop(cache);
+        drop(evicted);
+
+        let block = Self::map(size).or_else(|_| {
+            Cache::lock().shrink_to(0);
+            Self::map(size)
+        })?;
+        let mut cache = Cache::lock();
+        cache.used += size;
+        cache.peak = cache.peak.max(cache.used);
+        Ok(block)
+    }
+
+    fn map(size: usize) -> std::io::Result<Self> {
+        // The slack that lets a block start on a huge page is never touched, so it costs nothing.
+        let slack = if size >= HUGE_PAGE { HUGE_PAGE } else { 0 };
+        let mut block = Self { map: MmapMut::map_anon(size + slack)?, size };
+        #[cfg(target_os = "linux")]
+        if slack > 0 {
+            let offset = block.start().addr() - block.map.as_ptr().addr();
+            // Only a hint: kernels without huge pages refuse it.
+            let _ = block.map.advise_range(memmap2::Advice::HugePage, offset, size);
+        }
+        Ok(block)
+    }
+
+    fn start(&mut self) -> *mut u8 {
+        align(self.map.as_mut_ptr(), if self.size >= HUGE_PAGE { HUGE_PAGE } else { LINE })
+    }
+
+    fn give_back(self) {
+        let mut cache = Cache::lock();
+        cache.used -= self.size;
+        cache.idle_bytes += self.size;
+        cache.idle.push_back(self);
+        let limit = cache.used.max(ALWAYS_KEPT);
+        let _evicted = cache.shrink_to(limit);
+        // Unmapping is slow, so it happens after the lock is released.
+        drop(cache);
+    }
+}
+
+struct Cache {
+    /// Oldest first.
+    idle: VecDeque<Block>,
+    idle_bytes: usize,
+    used: usize,
+    peak: usize,
+}
+
+impl Cache {
+    fn lock() -> MutexGuard<'static, Self> {
+        CACHE.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// The newest idle block of this size, which is the likeliest to be in the processor's cache.
+    fn reuse(&mut self, size: usize) -> Option<Block> {
+        let block = self.idle.remove(self.idle.iter().rposition(|block| block.size == size)?)?;
+        self.idle_bytes -= size;
+        self.used += size;
+        self.peak = self.peak.max(self.used);
+        Some(block)
+    }
+
+    fn shrink_to(&mut self, bytes: usize) -> Vec<Block> {
+        let mut evicted = Vec::new();
+        while (self.idle_bytes > bytes || self.idle.len() > MOST_BLOCKS)
+            && let Some(block) = self.idle.pop_front()
+        {
+            self.idle_bytes -= block.size;
+            evicted.push(block);
+        }
+        evicted
+    }
+}

@@ -1,0 +1,41 @@
+//! Raw access for communication backends. Not part of the public surface.
+
+use crate::{Device, Result, Tensor, ensure};
+
+/// The first element of a contiguous tensor, in its device's address space.
+pub fn as_ptr(tensor: &Tensor) -> Result<*const u8> {
+    ensure!(!tensor.is_meta(), "{tensor} is shape-only, so it has no address");
+    ensure!(tensor.is_contiguous(), "{tensor} is not contiguous");
+    Ok(tensor.ptr())
+}
+
+/// The first element, for writing. A tensor that is shared or has gaps is first replaced by a copy.
+pub fn as_mut_ptr(tensor: &mut Tensor) -> Result<*mut u8> {
+    tensor.make_exclusive()?;
+    as_ptr(tensor).map(<*const u8>::cast_mut)
+}
+
+/// The bytes of a contiguous CPU tensor.
+pub fn bytes(tensor: &Tensor) -> Result<&[u8]> {
+    ensure!(tensor.device() == Device::Cpu, "{tensor:?} is not in host memory");
+    if tensor.numel() == 0 {
+        return Ok(&[]);
+    }
+    // SAFETY: the elements are contiguous and initialised, and nobody writes while they are held.
+    Ok(unsafe { std::slice::from_raw_parts(as_ptr(tensor)?, tensor.bytes()) })
+}
+
+/// The bytes of a CPU tensor, for writing, under the rule of [`as_mut_ptr`].
+pub fn bytes_mut(tensor: &mut Tensor) -> Result<&mut [u8]> {
+    ensure!(tensor.device() == Device::Cpu, "{tensor:?} is not in host memory");
+    if tensor.numel() == 0 {
+        return Ok(&mut []);
+    }
+    // SAFETY: the elements are contiguous and initialised, and only `tensor` holds them.
+    Ok(unsafe { std::slice::from_raw_parts_mut(as_mut_ptr(tensor)?, tensor.bytes()) })
+}
+
+/// Whether `tensor` can be written in place, since nothing else sees its elements.
+pub fn is_unique(tensor: &mut Tensor) -> bool {
+    tensor.is_exclusive()
+}

@@ -1,0 +1,86 @@
+//! Operators that treat each element alone.
+
+use smallvec::SmallVec;
+
+use super::device_of;
+use crate::kernels::Operand;
+use crate::view::broadcast_shape;
+use crate::{Binary, DType, Reduction, Result, Scalar, Tensor, Unary, ensure, usage};
+
+impl Tensor {
+    /// `op` of each element.
+    pub fn unary(&self, op: Unary) -> Result<Self> {
+        if !op.takes_integers() {
+            self.expect_float(op.name())?;
+        }
+        Self::empty(self.shape(), self.dtype, self.device())?
+            .computed(|k, out| k.unary(out, op, self))
+    }
+
+    /// `op` of each pair of elements. The shapes broadcast, and the dtypes must be equal.
+    pub fn binary(&self, op: Binary, other: &Tensor) -> Result<Self> {
+        self.expect_dtype_of(other, op.name())?;
+        let shape = broadcast_shape(&self.shape, &other.shape)
+            .ok_or_else(|| usage!("{op}: {self} and {other} do not broadcast to one shape"))?;
+        Self::empty(&shape, self.binary_dtype(op)?, device_of(&[self, other])?)?.computed(
+            |k, out| {
+                k.binary(
+                    out,
+                    op,
+                    &*self.broadcast(&shape)?,
+                    Operand::Tensor(&*other.broadcast(&shape)?),
+                )
+            },
+        )
+    }
+
+    /// `op` of each element and `scalar`, which is not rounded to half precision first.
+    pub fn binary_scalar(&self, op: Binary, scalar: Scalar) -> Result<Self> {
+        ensure!(
+            self.dtype.is_float() || scalar.to_f64().fract() == 0.0,
+            "{op} of {self} and {scalar} needs floats: cast the tensor first"
+        );
+        Self::empty(self.shape(), self.binary_dtype(op)?, self.device())?
+            .computed(|k, out| k.binary(out, op, self, Operand::Scalar(scalar)))
+    }
+
+    #[inline]
+    fn binary_dtype(&self, op: Binary) -> Result<DType> {
+        if !op.takes_integers() {
+            self.expect_float(op.name())?;
+        }
+        Ok(if op.is_comparison() { DType::Bool } else { self.dtype })
+    }
+
+    /// `a` where `condition` holds, and `b` elsewhere. The shapes broadcast.
+    pub fn select(condition: &Tensor, a: &Tensor, b: &Tensor) -> Result<Self> {
+        ensure!(condition.dtype == DType::Bool, "a condition must be bool, not {condition}");
+        a.expect_dtype_of(b, "select")?;
+        let shape = broadcast_shape(&a.shape, &b.shape)
+            .and_then(|shape| broadcast_shape(&shape, &condition.shape))
+            .ok_or_else(|| {
+                usage!("select: {condition}, {a} and {b} do not broadcast to one shape")
+            })?;
+        Self::empty(&shape, a.dtype, device_of(&[condition, a, b])?)?.computed(|k, out| {
+            k.select(out, &condition.expand(&shape)?, &a.expand(&shape)?, &b.expand(&shape)?)
+        })
+    }
+
+    /// Reduces tensors of one shape elementwise, in the order given. Half precision is rounded once.
+    pub fn combine(op: Reduction, parts: &[&Tensor]) -> Result<Self> {
+        let first = *parts.first().ok_or_else(|| usage!("combine needs at least one tensor"))?;
+        for part in parts {
+            part.expect("each tensor to combine", first.dtype, first.shape())?;
+        }
+        if parts.len() == 1 {
+            return first.contiguous();
+        }
+        Self::empty(first.shape(), first.dtype, device_of(parts)?)?.computed(|kernels, out| {
+            if parts.iter().all(|part| part.is_contiguous()) {
+                return kernels.combine(out, op, parts);
+            }
+            let dense = parts.iter().map(|part| part.contiguous()).collect::<Result<Vec<_>>>()?;
+            kernels.combine(out, op, &dense.iter().collect::<SmallVec<[_; 8]>>())
+        })
+    }
+}

@@ -1,0 +1,75 @@
+//! Operators driven by a tensor of indices. An index of -1 means "not here".
+
+use std::ops::Range;
+
+use super::{device_of, same_but_for};
+use crate::tensor::Dims;
+use crate::{DType, Result, Tensor, ensure};
+
+impl Tensor {
+    /// Each index's position within the ascending runs `held`, as `I64`: -1 if it is not held or
+    /// equals `ignore`. Any other index outside `0..size` is an error.
+    pub fn locate(&self, held: &[Range<usize>], size: usize, ignore: Option<i64>) -> Result<Self> {
+        ensure!(
+            !self.dtype.is_float() && self.dtype != DType::Bool,
+            "indices must be integers, not {self}"
+        );
+        let held: Vec<_> = held.iter().filter(|run| !run.is_empty()).cloned().collect();
+        ensure!(
+            held.is_sorted_by(|a, b| a.end <= b.start) && held.iter().all(|run| run.end <= size),
+            "the runs {held:?} must ascend within 0..{size}"
+        );
+        Self::empty(self.shape(), DType::I64, self.device())?.computed(|kernels, out| {
+            kernels.locate(out, &*self.cast(DType::I64)?.dense()?, &held, size, ignore)
+        })
+    }
+
+    /// The entries of `dim` that the 1-D `I64` tensor `ids` names. An id of -1 reads zeros.
+    pub fn index_select(&self, dim: usize, ids: &Tensor) -> Result<Self> {
+        self.gather(dim, &self.spread(dim, ids)?)
+    }
+
+    /// This tensor with entry `i` of `src` added to entry `ids[i]` of `dim`. An id of -1 adds nothing.
+    pub fn index_add(&self, dim: usize, ids: &Tensor, src: &Tensor) -> Result<Self> {
+        self.scatter_add(dim, &self.spread(dim, ids)?, src)
+    }
+
+    /// The 1-D `ids` laid along `dim`, and repeated over this tensor's other dims.
+    fn spread(&self, dim: usize, ids: &Tensor) -> Result<Self> {
+        self.size(dim)?;
+        ids.expect("the indices", DType::I64, &[ids.numel()])?;
+        let (mut line, mut shape) = (Dims::from_elem(1, self.ndim()), self.shape.clone());
+        (line[dim], shape[dim]) = (ids.numel(), ids.numel());
+        ids.reshape(&line)?.expand(&shape)
+    }
+
+    /// For each position of `ids`, the element there but with the id as its index along `dim`.
+    /// An id of -1 reads zero.
+    pub fn gather(&self, dim: usize, ids: &Tensor) -> Result<Self> {
+        self.expect_ids(dim, ids)?;
+        Self::empty(ids.shape(), self.dtype, device_of(&[self, ids])?)?
+            .computed(|kernels, out| kernels.gather(out, self, dim, ids))
+    }
+
+    /// This tensor with each element of `src` added where [`gather`](Self::gather) would read it.
+    pub fn scatter_add(&self, dim: usize, ids: &Tensor, src: &Tensor) -> Result<Self> {
+        self.expect_ids(dim, ids)?;
+        src.expect("the values to add", self.dtype, ids.shape())?;
+        let sums =
+            Self::empty(self.shape(), self.dtype.accumulator(), device_of(&[self, ids, src])?)?
+                .computed(|kernels, out| kernels.copy(out, self))?;
+        if !sums.is_meta() && ids.numel() > 0 {
+            crate::kernels::of(sums.device())?.scatter_add(&sums, dim, ids, src)?;
+        }
+        sums.cast(self.dtype)
+    }
+
+    fn expect_ids(&self, dim: usize, ids: &Tensor) -> Result<()> {
+        self.size(dim)?;
+        ensure!(
+            ids.dtype == DType::I64 && same_but_for(dim, &self.shape, &ids.shape),
+            "indices into dim {dim} of {self} must be i64 and match its other dims, unlike {ids}"
+        );
+        Ok(())
+    }
+}

@@ -1,0 +1,68 @@
+//! Operators that are strided copies.
+
+use super::{device_of, same_but_for};
+use crate::{DType, Device, Result, Tensor, ensure, usage};
+
+impl Tensor {
+    /// The values in another dtype. Floats round to nearest, and truncate to become integers;
+    /// integers wrap; anything but zero is true.
+    pub fn cast(&self, dtype: DType) -> Result<Self> {
+        if dtype == self.dtype { Ok(self.clone()) } else { self.copied(dtype) }
+    }
+
+    /// A contiguous copy in new storage.
+    pub(crate) fn copied(&self, dtype: DType) -> Result<Self> {
+        Self::empty(self.shape(), dtype, self.device())?.computed(|k, out| k.copy(out, self))
+    }
+
+    /// Copies `src` into the box whose first corner is `starts`.
+    ///
+    /// This happens in place when nothing else holds the storage, and otherwise on a copy. Writing a
+    /// shape-only tensor makes this one shape-only.
+    pub fn write(&mut self, starts: &[usize], src: &Tensor) -> Result<()> {
+        self.expect_dtype_of(src, "write")?;
+        let fits = |dim: usize| {
+            starts[dim].checked_add(src.shape[dim]).is_some_and(|end| end <= self.shape[dim])
+        };
+        ensure!(
+            starts.len() == self.ndim() && src.ndim() == self.ndim() && (0..self.ndim()).all(fits),
+            "{src} does not fit in {self} at {starts:?}"
+        );
+        if device_of(&[self, src])? == Device::Meta && !self.is_meta() {
+            *self = self.to_device(Device::Meta)?;
+        }
+        if src.numel() == 0 {
+            return Ok(());
+        }
+        if !self.is_exclusive() {
+            *self = self.copied(self.dtype)?;
+        }
+        let mut window = self.clone();
+        window.shape.copy_from_slice(&src.shape);
+        window.offset += starts.iter().zip(&self.strides).map(|(i, step)| i * step).sum::<usize>();
+        window.computed(|k, out| k.copy(out, src)).map(drop)
+    }
+
+    /// The tensors one after another along `dim`.
+    pub fn cat(parts: &[&Tensor], dim: usize) -> Result<Self> {
+        let first = *parts.first().ok_or_else(|| usage!("cat needs at least one tensor"))?;
+        first.size(dim)?;
+        let mut shape = first.shape.clone();
+        for part in &parts[1..] {
+            first.expect_dtype_of(part, "cat")?;
+            ensure!(
+                same_but_for(dim, &first.shape, &part.shape),
+                "cannot join {first} and {part} along dim {dim}: their other dims differ"
+            );
+            shape[dim] = shape[dim].saturating_add(part.shape[dim]);
+        }
+        Self::empty(&shape, first.dtype, device_of(parts)?)?.computed(|kernels, out| {
+            let mut start = 0;
+            for part in parts.iter().filter(|part| part.numel() > 0) {
+                kernels.copy(&out.narrow(dim, start, part.shape[dim])?, part)?;
+                start += part.shape[dim];
+            }
+            Ok(())
+        })
+    }
+}

@@ -1,0 +1,57 @@
+//! The bytes behind a tensor and its views.
+
+use std::cell::UnsafeCell;
+use std::sync::Arc;
+
+use crate::host::HostBuffer;
+use crate::memory::Charge;
+use crate::{Device, Result, kernels};
+
+/// Tensors up to this many bytes live beside their reference count, in one allocation.
+const INLINE: usize = 256;
+
+pub(crate) struct Storage {
+    device: Device,
+    data: Data,
+    _charge: Option<Charge>,
+}
+
+#[expect(clippy::large_enum_variant, reason = "holding small tensors inline is the point")]
+enum Data {
+    None,
+    Inline(UnsafeCell<[u64; INLINE / 8]>),
+    Host(HostBuffer),
+}
+
+// SAFETY: the bytes are owned, and are written only through the one tensor that holds them.
+unsafe impl Send for Storage {}
+// SAFETY: as above: once shared, the bytes are only read.
+unsafe impl Sync for Storage {}
+
+impl Storage {
+    /// Room for `bytes`, holding arbitrary values.
+    pub(crate) fn new(bytes: usize, device: Device) -> Result<Arc<Self>> {
+        let data = match device {
+            Device::Meta => Data::None,
+            Device::Cpu if bytes <= INLINE => Data::Inline(UnsafeCell::new([0; INLINE / 8])),
+            Device::Cpu => Data::Host(HostBuffer::new(bytes)?),
+            Device::Cuda(_) => return Err(kernels::unavailable(device)),
+        };
+        Ok(Arc::new(Self { device, data, _charge: Charge::new(bytes) }))
+    }
+
+    #[inline]
+    pub(crate) fn device(&self) -> Device {
+        self.device
+    }
+
+    /// The first byte, in the device's address space.
+    #[inline]
+    pub(crate) fn ptr(&self) -> *mut u8 {
+        match &self.data {
+            Data::None => std::ptr::null_mut(),
+            Data::Inline(words) => words.get().cast(),
+            Data::Host(buffer) => buffer.ptr(),
+        }
+    }
+}

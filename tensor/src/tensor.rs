@@ -1,0 +1,186 @@
+//! The tensor type, and how one is made.
+
+use std::fmt;
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+
+use crate::storage::Storage;
+use crate::{DType, Device, Result, Scalar, ensure, usage};
+
+/// Sizes or strides, one for each dim.
+pub(crate) type Dims = SmallVec<[usize; 4]>;
+
+/// An array of numbers on one device.
+///
+/// A tensor is a value: clones and views share storage, yet no call changes what another tensor
+/// sees. Any operand on [`Device::Meta`] makes the result shape-only too.
+///
+/// ```
+/// use shardwise_tensor::{DType, Tensor};
+///
+/// let x = Tensor::from_vec(vec![1f32, 2., 3., 4.], &[2, 2])?;
+/// let y = x.matmul(&x.transpose(0, 1)?, DType::F32)?;
+/// assert_eq!(y.to_vec::<f32>()?, [5., 11., 11., 25.]);
+/// # Ok::<(), shardwise_tensor::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct Tensor {
+    // Invariant: every index within `shape` lands inside `storage`.
+    pub(crate) storage: Arc<Storage>,
+    pub(crate) shape: Dims,
+    /// In elements, as is `offset`.
+    pub(crate) strides: Dims,
+    pub(crate) offset: usize,
+    pub(crate) dtype: DType,
+}
+
+impl Tensor {
+    /// The most dims that a tensor may have.
+    pub const MAX_DIMS: usize = 16;
+
+    /// A tensor of arbitrary values, which costs nothing to fill.
+    pub fn empty(shape: &[usize], dtype: DType, device: Device) -> Result<Self> {
+        let storage = Storage::new(checked_numel(shape, dtype)? * dtype.size(), device)?;
+        let (shape, strides) = (Dims::from_slice(shape), contiguous_strides(shape));
+        Ok(Self { storage, shape, strides, offset: 0, dtype })
+    }
+
+    /// A tensor that holds `value` everywhere.
+    pub fn full(
+        shape: &[usize],
+        value: impl Into<Scalar>,
+        dtype: DType,
+        device: Device,
+    ) -> Result<Self> {
+        let value = value.into();
+        Self::empty(shape, dtype, device)?.computed(|kernels, out| kernels.fill(out, value))
+    }
+
+    /// A tensor of zeros.
+    pub fn zeros(shape: &[usize], dtype: DType, device: Device) -> Result<Self> {
+        Self::full(shape, 0, dtype, device)
+    }
+
+    /// The size of each dim.
+    #[inline]
+    pub fn shape(&self) -> &[usize] {
+        &self.shape
+    }
+
+    /// The number of dims.
+    #[inline]
+    pub fn ndim(&self) -> usize {
+        self.shape.len()
+    }
+
+    /// The number of elements.
+    #[inline]
+    pub fn numel(&self) -> usize {
+        self.shape.iter().product()
+    }
+
+    /// The bytes in the elements.
+    #[inline]
+    pub fn bytes(&self) -> usize {
+        self.numel() * self.dtype.size()
+    }
+
+    /// The type of the elements.
+    #[inline]
+    pub fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    /// Where the elements are.
+    #[inline]
+    pub fn device(&self) -> Device {
+        self.storage.device()
+    }
+
+    /// Whether this is a shape without values.
+    #[inline]
+    pub fn is_meta(&self) -> bool {
+        self.device() == Device::Meta
+    }
+
+    /// Whether the elements lie in memory in row-major order, without gaps.
+    #[inline]
+    pub fn is_contiguous(&self) -> bool {
+        let mut expected = 1;
+        for (&size, &stride) in self.shape.iter().zip(self.strides.iter()).rev() {
+            if size != 1 && stride != expected {
+                return self.numel() == 0;
+            }
+            expected *= size;
+        }
+        true
+    }
+
+    /// The first element, in the device's address space.
+    #[inline]
+    pub(crate) fn ptr(&self) -> *mut u8 {
+        self.storage.ptr().wrapping_add(self.offset * self.dtype.size())
+    }
+
+    /// Whether writing to the elements would change nothing else.
+    pub(crate) fn is_exclusive(&mut self) -> bool {
+        let repeats = self.shape.iter().zip(&self.strides).any(|(&n, &step)| n > 1 && step == 0);
+        !repeats && Arc::get_mut(&mut self.storage).is_some()
+    }
+
+    /// Makes this tensor contiguous and exclusive, by a copy if need be.
+    pub(crate) fn make_exclusive(&mut self) -> Result<()> {
+        if !(self.is_contiguous() && self.is_exclusive()) {
+            *self = self.copied(self.dtype)?;
+        }
+        Ok(())
+    }
+
+    /// The size of `dim`, which must exist.
+    pub(crate) fn size(&self, dim: usize) -> Result<usize> {
+        self.shape.get(dim).copied().ok_or_else(|| usage!("{self} has no dim {dim}"))
+    }
+}
+
+/// The number of elements in `shape`, if tensors can have that shape.
+#[inline]
+pub(crate) fn checked_numel(shape: &[usize], dtype: DType) -> Result<usize> {
+    ensure!(
+        shape.len() <= Tensor::MAX_DIMS,
+        "a tensor may have {} dims, not {}",
+        Tensor::MAX_DIMS,
+        shape.len()
+    );
+    // Empty dims count as 1, so that no product of some of the sizes can overflow either.
+    let bytes = shape.iter().try_fold(dtype.size(), |bytes, &size| bytes.checked_mul(size.max(1)));
+    ensure!(
+        bytes.is_some_and(|bytes| isize::try_from(bytes).is_ok()),
+        "{dtype}{shape:?} is too large: its bytes cannot be addressed"
+    );
+    Ok(shape.iter().product())
+}
+
+#[inline]
+pub(crate) fn contiguous_strides(shape: &[usize]) -> Dims {
+    let mut strides = Dims::from_slice(shape);
+    let mut step = 1;
+    for stride in strides.iter_mut().rev() {
+        let size = std::mem::replace(stride, step);
+        step *= size.max(1);
+    }
+    strides
+}
+
+/// Shows dtype and shape, as in `f32[8, 16]`.
+impl fmt::Display for Tensor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}{:?}", self.dtype, self.shape())
+    }
+}
+
+impl fmt::Debug for Tensor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{self} on {}", self.device())
+    }
+}

@@ -1,0 +1,146 @@
+//! Other ways to look at the same storage.
+
+use std::borrow::Cow;
+
+use crate::tensor::{Dims, checked_numel, contiguous_strides};
+use crate::{Result, Tensor, ensure, usage};
+
+impl Tensor {
+    fn view(&self, shape: Dims, strides: Dims) -> Self {
+        let Self { offset, dtype, .. } = *self;
+        Self { storage: self.storage.clone(), shape, strides, offset, dtype }
+    }
+
+    /// The `len` entries of `dim` from `start` on.
+    pub fn narrow(&self, dim: usize, start: usize, len: usize) -> Result<Self> {
+        let size = self.size(dim)?;
+        ensure!(
+            start <= size && len <= size - start,
+            "cannot take {len} entries from {start} on in dim {dim} of {self}"
+        );
+        let mut view = self.view(Dims::from_slice(&self.shape), Dims::from_slice(&self.strides));
+        view.shape[dim] = len;
+        if len > 0 {
+            view.offset += start * self.strides[dim];
+        }
+        Ok(view)
+    }
+
+    /// The view whose dim `i` is this tensor's dim `order[i]`.
+    pub fn permute(&self, order: &[usize]) -> Result<Self> {
+        ensure!(
+            order.len() == self.ndim() && (0..self.ndim()).all(|dim| order.contains(&dim)),
+            "{order:?} does not name each dim of {self} once"
+        );
+        let pick = |from: &[usize]| order.iter().map(|&dim| from[dim]).collect();
+        Ok(self.view(pick(&self.shape), pick(&self.strides)))
+    }
+
+    /// The view with dims `a` and `b` swapped.
+    pub fn transpose(&self, a: usize, b: usize) -> Result<Self> {
+        self.size(a.max(b))?;
+        let mut view = self.view(Dims::from_slice(&self.shape), Dims::from_slice(&self.strides));
+        view.shape.swap(a, b);
+        view.strides.swap(a, b);
+        Ok(view)
+    }
+
+    /// The same elements in another shape: a view whenever the strides allow, else a copy.
+    pub fn reshape(&self, shape: &[usize]) -> Result<Self> {
+        let numel = checked_numel(shape, self.dtype)?;
+        ensure!(
+            numel == self.numel(),
+            "cannot reshape {self} to {shape:?}: {} elements are not {numel}",
+            self.numel()
+        );
+        if !self.is_contiguous()
+            && let Some(strides) = self.strides_as(shape)
+        {
+            return Ok(self.view(Dims::from_slice(shape), strides));
+        }
+        Ok(self.dense()?.view(Dims::from_slice(shape), contiguous_strides(shape)))
+    }
+
+    /// Strides that show these elements as `shape`, unless one of its dims would span a gap.
+    fn strides_as(&self, shape: &[usize]) -> Option<Dims> {
+        let mut old = self.shape.iter().zip(&self.strides).rev().filter(|(size, _)| **size != 1);
+        let mut strides = Dims::from_slice(shape);
+        // What is left of the current run of evenly spaced elements, and their spacing.
+        let (mut left, mut step) = (1, 1);
+        for (stride, &size) in strides.iter_mut().zip(shape).rev() {
+            while left % size != 0 {
+                let (&next_size, &next_stride) = old.next()?;
+                if left == 1 {
+                    step = next_stride;
+                } else if next_stride != step * left {
+                    return None;
+                }
+                left *= next_size;
+            }
+            *stride = step;
+            (left, step) = (left / size, step * size);
+        }
+        Some(strides)
+    }
+
+    /// The view that repeats dims of size 1, and adds leading dims, to reach `shape`.
+    pub fn expand(&self, shape: &[usize]) -> Result<Self> {
+        checked_numel(shape, self.dtype)?;
+        let refusal = || usage!("cannot broadcast {self} to {shape:?}");
+        let added = shape.len().checked_sub(self.ndim()).ok_or_else(refusal)?;
+        let mut strides = Dims::from_elem(0, shape.len());
+        for (dim, &size) in self.shape.iter().enumerate() {
+            if size == shape[added + dim] {
+                strides[added + dim] = self.strides[dim];
+            } else if size != 1 {
+                return Err(refusal());
+            }
+        }
+        Ok(self.view(Dims::from_slice(shape), strides))
+    }
+
+    /// This tensor if it [is contiguous](Self::is_contiguous), else a copy that is.
+    pub fn contiguous(&self) -> Result<Self> {
+        self.dense().map(Cow::into_owned)
+    }
+
+    /// [`contiguous`](Self::contiguous), without the clone.
+    pub(crate) fn dense(&self) -> Result<Cow<'_, Self>> {
+        Ok(if self.is_contiguous() {
+            Cow::Borrowed(self)
+        } else {
+            Cow::Owned(self.copied(self.dtype)?)
+        })
+    }
+
+    /// [`expand`](Self::expand), without the clone.
+    #[inline]
+    pub(crate) fn broadcast(&self, shape: &[usize]) -> Result<Cow<'_, Self>> {
+        Ok(if same(&self.shape, shape) {
+            Cow::Borrowed(self)
+        } else {
+            Cow::Owned(self.expand(shape)?)
+        })
+    }
+}
+
+/// Equality that stays inline: shapes are too short to be worth a call to `memcmp`.
+#[inline]
+pub(crate) fn same(a: &[usize], b: &[usize]) -> bool {
+    a.len() == b.len() && a.iter().zip(b).all(|(a, b)| a == b)
+}
+
+/// The shape to which both shapes broadcast, if there is one.
+#[inline]
+pub(crate) fn broadcast_shape(a: &[usize], b: &[usize]) -> Option<Dims> {
+    let (long, short) = if a.len() >= b.len() { (a, b) } else { (b, a) };
+    let mut shape = Dims::from_slice(long);
+    for (size, &other) in shape.iter_mut().rev().zip(short.iter().rev()) {
+        if *size == 1 {
+            *size = other;
+        } else if other != 1 && other != *size {
+            return None;
+        }
+    }
+    Some(shape)
+}
