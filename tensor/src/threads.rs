@@ -64,6 +64,11 @@ impl Drop for ThreadsGuard {
     }
 }
 
+/// Keeps kernels on the calling thread while the guard lives.
+pub(crate) fn alone() -> ThreadsGuard {
+    Threads::default().install()
+}
+
 /// Runs `work` on disjoint ranges that cover `0..items`, each item costing about `cost` additions.
 pub(crate) fn split(items: usize, cost: usize, work: &(dyn Fn(Range<usize>) + Sync)) {
     let worthwhile = items.min(items.saturating_mul(cost) / GRAIN);

@@ -1,40 +1,89 @@
 //! Kernels for the processor.
-#![allow(unused_variables)]
-use crate::kernels::*;
-use crate::*;
+//!
+//! Kernels see tensors as `line`s, which they widen to one of three `lane` types and hand to loops
+//! that `simd` compiles for each instruction set. The other modules are the kernels themselves.
+
+mod attention;
+mod elementwise;
+mod index;
+mod lane;
+mod line;
+mod matmul;
+mod random;
+mod reduce;
+mod rows;
+mod simd;
+
 use std::ops::Range;
+
+use self::attention::{backward, forward};
+use self::elementwise::{adamw, binary, combine, fill, select, unary};
+use self::index::scatter_add;
+use self::lane::{in_float, in_lane};
+use self::rows::{cross_entropy_grad, norm, norm_backward, rope, softmax};
+use crate::kernels::{Fold, Kernels, Norm, Operand, Softmax};
+use crate::{
+    AdamWStep, Attention, Binary, Distribution, RandomKey, Reduction, Result, Scalar, Tensor, Unary,
+};
+
 pub(crate) struct Cpu;
+
 impl Kernels for Cpu {
     fn transfer(&self, out: &Tensor, x: &Tensor) -> Result<()> {
-        Err(unavailable(Device::Cpu))
+        self.copy(out, x)
     }
+
     fn copy(&self, out: &Tensor, x: &Tensor) -> Result<()> {
-        Err(unavailable(Device::Cpu))
+        elementwise::copy(out, x)
     }
+
     fn fill(&self, out: &Tensor, value: Scalar) -> Result<()> {
-        Err(unavailable(Device::Cpu))
+        in_lane!(out.dtype, fill(out, value));
+        Ok(())
     }
+
     fn unary(&self, out: &Tensor, op: Unary, x: &Tensor) -> Result<()> {
-        Err(unavailable(Device::Cpu))
+        in_lane!(x.dtype, unary(out, op, x));
+        Ok(())
     }
+
     fn binary(&self, out: &Tensor, op: Binary, a: &Tensor, b: Operand<'_>) -> Result<()> {
-        Err(unavailable(Device::Cpu))
+        in_lane!(a.dtype, binary(out, op, a, b));
+        Ok(())
     }
+
     fn select(&self, out: &Tensor, condition: &Tensor, a: &Tensor, b: &Tensor) -> Result<()> {
-        Err(unavailable(Device::Cpu))
+        in_lane!(a.dtype, select(out, condition, a, b));
+        Ok(())
     }
+
     fn combine(&self, out: &Tensor, op: Reduction, parts: &[&Tensor]) -> Result<()> {
-        Err(unavailable(Device::Cpu))
+        in_lane!(out.dtype, combine(out, op, parts));
+        Ok(())
     }
+
     fn reduce(&self, out: &Tensor, fold: Fold, x: &Tensor) -> Result<()> {
-        Err(unavailable(Device::Cpu))
+        if x.dtype.is_float() || out.dtype.is_float() {
+            reduce::reduce::<f64>(out, fold, x)
+        } else {
+            reduce::reduce::<i64>(out, fold, x)
+        }
     }
+
     fn cumsum(&self, out: &Tensor, x: &Tensor, reverse: bool) -> Result<()> {
-        Err(unavailable(Device::Cpu))
+        if x.dtype.is_float() {
+            reduce::cumsum(out, x, reverse, |a: f64, b| a + b);
+        } else {
+            reduce::cumsum(out, x, reverse, i64::wrapping_add);
+        }
+        Ok(())
     }
+
     fn top_k(&self, indices: &Tensor, x: &Tensor, largest: bool) -> Result<()> {
-        Err(unavailable(Device::Cpu))
+        reduce::top_k(indices, x, largest);
+        Ok(())
     }
+
     fn locate(
         &self,
         out: &Tensor,
@@ -43,20 +92,27 @@ impl Kernels for Cpu {
         size: usize,
         ignore: Option<i64>,
     ) -> Result<()> {
-        Err(unavailable(Device::Cpu))
+        index::locate(out, ids, held, size, ignore)
     }
+
     fn gather(&self, out: &Tensor, x: &Tensor, dim: usize, ids: &Tensor) -> Result<()> {
-        Err(unavailable(Device::Cpu))
+        index::gather(out, x, dim, ids)
     }
+
     fn scatter_add(&self, out: &Tensor, dim: usize, ids: &Tensor, src: &Tensor) -> Result<()> {
-        Err(unavailable(Device::Cpu))
+        in_lane!(out.dtype, scatter_add(out, dim, ids, src))
     }
+
     fn matmul(&self, out: &Tensor, a: &Tensor, b: &Tensor) -> Result<()> {
-        Err(unavailable(Device::Cpu))
+        matmul::matmul(out, a, b);
+        Ok(())
     }
+
     fn softmax(&self, out: &Tensor, kind: Softmax, x: &Tensor) -> Result<()> {
-        Err(unavailable(Device::Cpu))
+        in_float!(x.dtype, softmax(out, kind, x));
+        Ok(())
     }
+
     fn cross_entropy_grad(
         &self,
         out: &Tensor,
@@ -64,26 +120,35 @@ impl Kernels for Cpu {
         on_target: f64,
         everywhere: f64,
     ) -> Result<()> {
-        Err(unavailable(Device::Cpu))
+        in_float!(out.dtype, cross_entropy_grad(out, operands, on_target, everywhere));
+        Ok(())
     }
-    fn norm(&self, out: &Tensor, x: &Tensor, norm: Norm<'_>, bias: Option<&Tensor>) -> Result<()> {
-        Err(unavailable(Device::Cpu))
+
+    fn norm(&self, out: &Tensor, x: &Tensor, how: Norm<'_>, bias: Option<&Tensor>) -> Result<()> {
+        in_float!(x.dtype, norm(out, x, how, bias));
+        Ok(())
     }
+
     fn norm_backward(
         &self,
         out: [&Tensor; 2],
         x: &Tensor,
-        norm: Norm<'_>,
+        how: Norm<'_>,
         grad: &Tensor,
     ) -> Result<()> {
-        Err(unavailable(Device::Cpu))
+        in_float!(x.dtype, norm_backward(out, x, how, grad))
     }
+
     fn rope(&self, out: &Tensor, x: &Tensor, tables: [&Tensor; 2], inverse: bool) -> Result<()> {
-        Err(unavailable(Device::Cpu))
+        in_float!(x.dtype, rope(out, x, tables, inverse));
+        Ok(())
     }
+
     fn attention(&self, out: [&Tensor; 2], qkv: [&Tensor; 3], how: &Attention) -> Result<()> {
-        Err(unavailable(Device::Cpu))
+        in_float!(qkv[0].dtype, forward(out, qkv, how));
+        Ok(())
     }
+
     fn attention_backward(
         &self,
         grads: [&Tensor; 3],
@@ -91,8 +156,10 @@ impl Kernels for Cpu {
         forward: [&Tensor; 3],
         how: &Attention,
     ) -> Result<()> {
-        Err(unavailable(Device::Cpu))
+        in_float!(qkv[0].dtype, backward(grads, qkv, forward, how));
+        Ok(())
     }
+
     fn random(
         &self,
         out: &Tensor,
@@ -100,9 +167,12 @@ impl Kernels for Cpu {
         key: RandomKey,
         offsets: &[Vec<u64>],
     ) -> Result<()> {
-        Err(unavailable(Device::Cpu))
+        random::random(out, distribution, key, offsets);
+        Ok(())
     }
+
     fn adamw(&self, state: [&Tensor; 3], grad: &Tensor, step: &AdamWStep) -> Result<()> {
-        Err(unavailable(Device::Cpu))
+        in_float!(grad.dtype, adamw(state, grad, step));
+        Ok(())
     }
 }

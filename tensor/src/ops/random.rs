@@ -1,7 +1,7 @@
 //! Random numbers that are a function of their position.
 
 use crate::tensor::Dims;
-use crate::{DType, Device, Result, Tensor, ensure};
+use crate::{DType, Device, Result, Tensor, bf16, ensure, f16};
 
 /// What random numbers are drawn from.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -57,6 +57,20 @@ impl Tensor {
 }
 
 impl Distribution {
+    /// The largest draw, which keeps rounding to `dtype` from reaching the open end of a range.
+    pub(crate) fn ceiling(self, dtype: DType) -> f64 {
+        let Self::Uniform { low, high } = self else { return f64::INFINITY };
+        let (digits, least) = match dtype {
+            DType::F64 => return high.next_down().max(low),
+            DType::BF16 => (bf16::MANTISSA_DIGITS, bf16::MIN_POSITIVE_SUBNORMAL.to_f64()),
+            DType::F16 => (f16::MANTISSA_DIGITS, f16::MIN_POSITIVE_SUBNORMAL.to_f64()),
+            _ => (f32::MANTISSA_DIGITS, f32::from_bits(1).into()),
+        };
+        let below = high.next_down();
+        let spacing = libm::ldexp(1.0, libm::frexp(below).1 - digits as i32).max(least);
+        ((below / spacing).floor() * spacing).max(low)
+    }
+
     /// A draw is `start + spread * x`, with `x` from the standard form of the distribution.
     pub(crate) fn start_and_spread(self) -> (f64, f64) {
         match self {

@@ -1,0 +1,131 @@
+//! Kernels driven by indices.
+
+use std::ops::Range;
+
+use super::lane::Lane;
+use super::line::{CHUNK, Line, walk};
+use crate::kernels::bad_index;
+use crate::threads::alone;
+use crate::{Binary, Result, Tensor};
+
+pub(super) fn locate(
+    out: &Tensor,
+    ids: &Tensor,
+    held: &[Range<usize>],
+    size: usize,
+    ignore: Option<i64>,
+) -> Result<()> {
+    let starts: Vec<usize> =
+        held.iter().scan(0, |at, run| Some(std::mem::replace(at, *at + run.len()))).collect();
+    let position = |id: i64| {
+        if Some(id) == ignore {
+            return Ok(-1);
+        }
+        let index =
+            usize::try_from(id).ok().filter(|&i| i < size).ok_or_else(|| bad_index(id, size))?;
+        let run = held.partition_point(|run| run.end <= index);
+        let within = held.get(run).and_then(|run| index.checked_sub(run.start));
+        Ok(within.map_or(-1, |within| (starts[run] + within) as i64))
+    };
+    let positions: Vec<i64> = Line::of(ids)
+        .read(&mut Vec::new())
+        .iter()
+        .map(|&id| position(id))
+        .collect::<Result<_>>()?;
+    // SAFETY: the result is this kernel's alone.
+    unsafe { Line::of(out).store(&positions) };
+    Ok(())
+}
+
+/// Checks that every id is -1 or below `size`.
+fn check(ids: &Tensor, size: usize) -> Result<()> {
+    let mut distinct = ids.clone();
+    for dim in (0..ids.ndim()).filter(|&dim| ids.strides[dim] == 0) {
+        distinct.shape[dim] = 1;
+    }
+    let distinct = distinct.dense()?;
+    match Line::of(&distinct)
+        .read::<i64>(&mut Vec::new())
+        .iter()
+        .find(|&&id| id < -1 || id >= size as i64)
+    {
+        Some(&id) => Err(bad_index(id, size)),
+        None => Ok(()),
+    }
+}
+
+/// `table` stretched to `shape` by repeating the first entry of `dim`.
+fn first_entries(table: &Tensor, dim: usize, shape: &[usize]) -> Result<Tensor> {
+    table.narrow(dim, 0, 1)?.expand(shape)
+}
+
+/// Calls `visit` on matching parts of `line` and of the table, or with `None` for an id of -1.
+///
+/// # Safety
+/// `first` must be a line of [`first_entries`], `step` the table's stride there, and the ids checked.
+unsafe fn follow<'a>(
+    [line, first, ids]: [Line<'a>; 3],
+    step: usize,
+    scratch: &mut Vec<i64>,
+    mut visit: impl FnMut(Line<'a>, Option<Line<'a>>),
+) {
+    // One id for the whole line, as in an embedding, moves it in one piece.
+    let (count, len) = if ids.stride == 0 { (1, line.len) } else { (line.len, 1) };
+    for (i, &id) in ids.part(0, count).read(scratch).iter().enumerate() {
+        // SAFETY: the table has entry `id`.
+        let entry = (id >= 0).then(|| unsafe { first.part(i, len).moved(id as usize * step) });
+        visit(line.part(i, len), entry);
+    }
+}
+
+pub(super) fn gather(out: &Tensor, x: &Tensor, dim: usize, ids: &Tensor) -> Result<()> {
+    check(ids, x.shape[dim])?;
+    if x.numel() == 0 {
+        super::elementwise::fill::<i64>(out, 0.into());
+        return Ok(());
+    }
+    walk([out, &first_entries(x, dim, out.shape())?, ids], CHUNK, |lines| {
+        let (mut scratch, mut zeros) = (Vec::new(), Vec::<f32>::new());
+        for lines in lines {
+            // SAFETY: the ids were checked, and lines of a result are disjoint.
+            unsafe {
+                follow(lines, x.strides[dim], &mut scratch, |out, entry| match entry {
+                    Some(entry) => out.copy_from(entry),
+                    None => out.write(&mut zeros, |out| out.fill(0.0)),
+                });
+            }
+        }
+    });
+    Ok(())
+}
+
+pub(super) fn scatter_add<L: Lane>(
+    out: &Tensor,
+    dim: usize,
+    ids: &Tensor,
+    src: &Tensor,
+) -> Result<()> {
+    check(ids, out.shape[dim])?;
+    if out.numel() == 0 {
+        return Ok(());
+    }
+    let first = first_entries(out, dim, src.shape())?;
+    // Ids may repeat, so threads would race.
+    let _alone = alone();
+    walk([src, &first, ids], CHUNK, |lines| {
+        let (mut scratch, [sums, olds, terms]) = (Vec::new(), &mut <[Vec<L>; 3]>::default());
+        for lines in lines {
+            // SAFETY: the ids were checked, and this thread alone uses the result.
+            unsafe {
+                follow(lines, out.strides[dim], &mut scratch, |src, entry| {
+                    if let Some(entry) = entry {
+                        sums.resize(src.len, L::default());
+                        L::binary(Binary::Add, sums, entry.read(olds), src.read(terms));
+                        entry.store(sums);
+                    }
+                });
+            }
+        }
+    });
+    Ok(())
+}

@@ -1,0 +1,121 @@
+//! Copies a few columns of a matrix into a panel of `f32` that a tile reads in order.
+
+use half::{bf16, f16};
+use pulp::Simd;
+
+use super::Matrix;
+use crate::DType;
+use crate::cpu::lane::Narrow;
+
+/// Panels are a multiple of this wide.
+pub(super) const GROUP: usize = 8;
+
+/// Writes the rows of `from` to `panel`, each padded with zeros to `width`.
+pub(super) fn pack(panel: &mut [f32], width: usize, from: Matrix<'_>) {
+    struct Job<'a>(&'a mut [f32], usize, Matrix<'a>);
+
+    impl pulp::WithSimd for Job<'_> {
+        type Output = ();
+
+        #[inline(always)]
+        fn with_simd<S: Simd>(self, _: S) {
+            let Self(panel, width, from) = self;
+            // SAFETY: the type is that of the elements, and the panel's size was checked.
+            unsafe {
+                match from.dtype {
+                    DType::BF16 => pack_as::<S, bf16>(panel.as_mut_ptr(), width, from),
+                    DType::F16 => pack_as::<S, f16>(panel.as_mut_ptr(), width, from),
+                    _ => pack_as::<S, f32>(panel.as_mut_ptr(), width, from),
+                }
+            }
+        }
+    }
+
+    assert!(from.width <= width && from.height * width <= panel.len());
+    if from.width < width {
+        panel[..from.height * width].fill(0.0);
+    }
+    pulp::Arch::new().dispatch(Job(panel, width, from));
+}
+
+/// # Safety
+/// `T` must be the type of the elements, and `panel` have room for their rows at `width` each.
+#[inline(always)]
+unsafe fn pack_as<S: Simd, T: Narrow>(panel: *mut f32, width: usize, from: Matrix<'_>) {
+    let Matrix { height, down, across, .. } = from;
+    let source = from.ptr.cast::<T>().cast_const();
+    let whole = |len: usize| len - len % GROUP;
+    // SAFETY: every row is below `height`, and every column below `from.width`.
+    unsafe {
+        let group = |at: usize| source.add(at).cast::<[T; GROUP]>().read();
+        let put = |at: usize, values| panel.add(at).cast::<[f32; GROUP]>().write(values);
+        // The corner that is done in groups.
+        let (mut rows, columns) = (0, whole(from.width));
+        if across == 1 {
+            rows = height;
+            for row in 0..rows {
+                for column in (0..columns).step_by(GROUP) {
+                    put(row * width + column, widen(group(row * down + column)));
+                }
+            }
+        } else if down == 1 {
+            rows = whole(height);
+            for column in (0..columns).step_by(GROUP) {
+                for row in (0..rows).step_by(GROUP) {
+                    let mut square = [[0.0; GROUP]; GROUP];
+                    for (i, values) in square.iter_mut().enumerate() {
+                        *values = widen(group((column + i) * across + row));
+                    }
+                    for (i, values) in transpose::<S>(square).into_iter().enumerate() {
+                        put((row + i) * width + column, values);
+                    }
+                }
+            }
+        }
+        for row in if columns == from.width { rows } else { 0 }..height {
+            for column in if row < rows { columns } else { 0 }..from.width {
+                *panel.add(row * width + column) =
+                    (*source.add(row * down + column * across)).widen();
+            }
+        }
+    }
+}
+
+#[inline(always)]
+fn widen<T: Narrow>(group: [T; GROUP]) -> [f32; GROUP] {
+    let mut wide = [0.0; GROUP];
+    for i in 0..GROUP {
+        wide[i] = group[i].widen();
+    }
+    wide
+}
+
+#[inline(always)]
+fn transpose<S: Simd>(square: [[f32; GROUP]; GROUP]) -> [[f32; GROUP]; GROUP] {
+    #[cfg(target_arch = "x86_64")]
+    if S::F32_LANES >= GROUP {
+        use std::arch::x86_64::*;
+        // SAFETY: vectors this wide are chosen only where AVX is present.
+        return unsafe {
+            let r: [__m256; GROUP] = bytemuck::cast(square);
+            let mut quads = r;
+            for i in [0, 4] {
+                let low =
+                    [_mm256_unpacklo_ps(r[i], r[i + 1]), _mm256_unpacklo_ps(r[i + 2], r[i + 3])];
+                let high =
+                    [_mm256_unpackhi_ps(r[i], r[i + 1]), _mm256_unpackhi_ps(r[i + 2], r[i + 3])];
+                quads[i] = _mm256_shuffle_ps::<0x44>(low[0], low[1]);
+                quads[i + 1] = _mm256_shuffle_ps::<0xee>(low[0], low[1]);
+                quads[i + 2] = _mm256_shuffle_ps::<0x44>(high[0], high[1]);
+                quads[i + 3] = _mm256_shuffle_ps::<0xee>(high[0], high[1]);
+            }
+            let mut out = r;
+            for i in 0..4 {
+                out[i] = _mm256_permute2f128_ps::<0x20>(quads[i], quads[i + 4]);
+                out[i + 4] = _mm256_permute2f128_ps::<0x31>(quads[i], quads[i + 4]);
+            }
+            bytemuck::cast(out)
+        };
+    }
+    std::array::from_fn(|i| std::array::from_fn(|j| square[j][i]))
+}

@@ -1,0 +1,213 @@
+//! The product of many rows, where arithmetic is the limit.
+//!
+//! A block of `a` is packed once and stays in the second-level cache. `b` passes by one narrow panel
+//! at a time, and while the tiles of one panel are computed, the source of the next is prefetched.
+//! So weights that come cold from memory cost hardly more than warm ones.
+
+use std::cell::RefCell;
+
+use pulp::Simd;
+
+use super::Matrix;
+use super::pack::{GROUP, pack};
+use crate::cpu::line::sized;
+use crate::cpu::simd::prefetch;
+
+/// The most rows of `a`, and the most of the shared dim, in a block.
+const HEIGHT: usize = 512;
+const DEPTH: usize = 256;
+/// A tile is this many vectors wide.
+const VECTORS: usize = 3;
+const CACHE_LINE: usize = 64;
+
+thread_local! {
+    static SCRATCH: RefCell<(Vec<f32>, Vec<*const u8>)> = const { RefCell::new((Vec::new(), Vec::new())) };
+}
+
+/// # Safety
+/// As for [`super::product`], with `c` in `f32`.
+pub(super) unsafe fn product(c: Matrix<'_>, add: bool, a: Matrix<'_>, b: Matrix<'_>) {
+    struct Job<'a>(Matrix<'a>, bool, Matrix<'a>, Matrix<'a>, &'a mut (Vec<f32>, Vec<*const u8>));
+
+    impl pulp::WithSimd for Job<'_> {
+        type Output = ();
+
+        #[inline(always)]
+        fn with_simd<S: Simd>(self, simd: S) {
+            let Self(c, add, a, b, (floats, upcoming)) = self;
+            // SAFETY: the contract is the same.
+            unsafe { blocks(simd, c, add, a, b, floats, upcoming) }
+        }
+    }
+
+    SCRATCH.with_borrow_mut(|scratch| pulp::Arch::new().dispatch(Job(c, add, a, b, scratch)));
+}
+
+/// The size, a multiple of [`GROUP`] up to `most`, that cuts `len` into the fewest even blocks.
+#[inline]
+fn even_block(len: usize, most: usize) -> usize {
+    if len <= most { len } else { len.div_ceil(len.div_ceil(most)) }.next_multiple_of(GROUP)
+}
+
+#[inline(always)]
+unsafe fn blocks<S: Simd>(
+    simd: S,
+    c: Matrix<'_>,
+    add: bool,
+    a: Matrix<'_>,
+    b: Matrix<'_>,
+    floats: &mut Vec<f32>,
+    upcoming: &mut Vec<*const u8>,
+) {
+    let breadth = VECTORS * S::F32_LANES;
+    let (height, depth) = (even_block(a.height, HEIGHT), even_block(a.width, DEPTH));
+    let floats = sized(floats, (breadth + height) * depth + CACHE_LINE);
+    let misalignment = floats.as_ptr().addr().wrapping_neg() % CACHE_LINE / size_of::<f32>();
+    let (panel, block) = floats[misalignment..].split_at_mut(breadth * depth);
+
+    for top in (0..a.height).step_by(height) {
+        for front in (0..a.width).step_by(depth) {
+            let a = a.rows(top..top + height).columns(front..front + depth).transposed();
+            let (steps, tiles) = (a.height, a.width.div_ceil(GROUP));
+            for tile in 0..tiles {
+                pack(
+                    &mut block[tile * GROUP * steps..],
+                    GROUP,
+                    a.columns(tile * GROUP..(tile + 1) * GROUP),
+                );
+            }
+            let source = |front, left| b.rows(front..front + depth).columns(left..left + breadth);
+            for left in (0..b.width).step_by(breadth) {
+                let vectors = breadth.min(b.width - left).div_ceil(S::F32_LANES);
+                pack(panel, vectors * S::F32_LANES, source(front, left));
+                let last = left + breadth >= b.width;
+                list_lines(
+                    upcoming,
+                    if last { source(front + depth, 0) } else { source(front, left + breadth) },
+                );
+                let mut shares = upcoming.chunks(upcoming.len().div_ceil(tiles).max(1));
+
+                let c = c.rows(top..top + height).columns(left..left + breadth);
+                // Sixteen registers hold only half a tile.
+                let rows = if S::REGISTER_COUNT >= 32 { GROUP } else { GROUP / 2 };
+                for row in (0..c.height).step_by(rows) {
+                    let tile = Tile {
+                        c: c.rows(row..row + rows),
+                        add: add || front > 0,
+                        a: block[row / GROUP * GROUP * steps + row % GROUP..].as_ptr(),
+                        b: panel.as_ptr(),
+                        steps,
+                        upcoming: shares.next().unwrap_or_default(),
+                    };
+                    // SAFETY: the panels were packed for this tile, and the caller has `c` to itself.
+                    unsafe {
+                        match (rows, vectors) {
+                            (GROUP, 1) => tile.run::<S, GROUP, 1>(simd),
+                            (GROUP, 2) => tile.run::<S, GROUP, 2>(simd),
+                            (GROUP, _) => tile.run::<S, GROUP, VECTORS>(simd),
+                            (_, 1) => tile.run::<S, { GROUP / 2 }, 1>(simd),
+                            (_, 2) => tile.run::<S, { GROUP / 2 }, 2>(simd),
+                            (_, _) => tile.run::<S, { GROUP / 2 }, VECTORS>(simd),
+                        }
+                    }
+                }
+            }
+        }
+    }
+}
+
+/// Lists the cache lines of `matrix`, if its rows or its columns are dense.
+fn list_lines(lines: &mut Vec<*const u8>, matrix: Matrix<'_>) {
+    lines.clear();
+    let matrix = if matrix.across == 1 { matrix } else { matrix.transposed() };
+    if matrix.across == 1 && matrix.width > 0 {
+        for row in 0..matrix.height {
+            let start = matrix.rows(row..row + 1).ptr.cast_const();
+            let count = (start.addr() % CACHE_LINE + matrix.width * matrix.dtype.size())
+                .div_ceil(CACHE_LINE);
+            lines.extend((0..count).map(|line| start.wrapping_add(line * CACHE_LINE)));
+        }
+    }
+}
+
+/// The part of a product whose sums fit in registers.
+struct Tile<'a> {
+    c: Matrix<'a>,
+    add: bool,
+    /// [`GROUP`] values for each step.
+    a: *const f32,
+    /// The tile's vectors for each step.
+    b: *const f32,
+    steps: usize,
+    /// Lines to prefetch on the way.
+    upcoming: &'a [*const u8],
+}
+
+impl Tile<'_> {
+    /// # Safety
+    /// The panels must hold `steps` steps of `ROWS` values and `WIDE` vectors, which cover `c`, and
+    /// nothing else may use `c` meanwhile.
+    #[inline(always)]
+    unsafe fn run<S: Simd, const ROWS: usize, const WIDE: usize>(self, simd: S) {
+        const UNROLL: usize = 4;
+        let (c, lanes) = (self.c.ptr.cast::<f32>(), S::F32_LANES);
+        let at = |row: usize, vector: usize| {
+            c.wrapping_add(row.wrapping_mul(self.c.down).wrapping_add(vector * lanes))
+        };
+        for row in 0..ROWS {
+            (0..WIDE).for_each(|vector| prefetch(at(row, vector)));
+        }
+        let mut sums = [[simd.splat_f32s(0.0); WIDE]; ROWS];
+        let (mut a, mut b) = (self.a, self.b.cast::<[S::f32s; WIDE]>());
+        // SAFETY: the panels are read once through, and `c` only within its height and width.
+        unsafe {
+            macro_rules! step {
+                () => {
+                    let vectors = b.read_unaligned();
+                    for (row, sums) in sums.iter_mut().enumerate() {
+                        let factor = simd.splat_f32s(*a.add(row));
+                        for vector in 0..WIDE {
+                            sums[vector] =
+                                simd.mul_add_e_f32s(factor, vectors[vector], sums[vector]);
+                        }
+                    }
+                    (a, b) = (a.add(GROUP), b.add(1));
+                };
+            }
+            let mut upcoming = self.upcoming.iter();
+            for _ in 0..self.steps / UNROLL {
+                if let Some(&line) = upcoming.next() {
+                    prefetch(line);
+                }
+                for _ in 0..UNROLL {
+                    step!();
+                }
+            }
+            for _ in 0..self.steps % UNROLL {
+                step!();
+            }
+
+            if self.c.height == ROWS && self.c.width == WIDE * lanes {
+                for (row, sums) in sums.iter().enumerate() {
+                    for (vector, &sum) in sums.iter().enumerate() {
+                        let out = at(row, vector).cast::<S::f32s>();
+                        out.write_unaligned(if self.add {
+                            simd.add_f32s(out.read_unaligned(), sum)
+                        } else {
+                            sum
+                        });
+                    }
+                }
+            } else {
+                // A copy, so that the sums themselves never need an address.
+                let spilled = sums;
+                for (row, sums) in spilled.iter().enumerate().take(self.c.height) {
+                    let out = std::slice::from_raw_parts_mut(at(row, 0), self.c.width);
+                    for (out, &sum) in out.iter_mut().zip(bytemuck::cast_slice::<_, f32>(sums)) {
+                        *out = if self.add { *out + sum } else { sum };
+                    }
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,145 @@
+//! Reductions, running sums and ranking. Floats are summed in `f64`, in an order that does not
+//! depend on the number of threads.
+
+use super::lane::Lane;
+use super::line::{CHUNK, Line, sized};
+use crate::kernels::Fold;
+use crate::threads::split;
+use crate::{Binary, Device, Reduction, Result, Tensor};
+
+/// Longer dims are folded in segments, which threads can share.
+const SEGMENT: usize = 1 << 16;
+/// How many partial results the fold of one row keeps.
+const WIDTH: usize = 256;
+
+pub(super) fn reduce<L: Lane>(out: &Tensor, fold: Fold, x: &Tensor) -> Result<()> {
+    let (outer, n, inner) = (x.shape[0], x.shape[1], x.shape[2]);
+    if n <= SEGMENT {
+        fold_segments::<L>(out, fold, x);
+        return Ok(());
+    }
+    let partial = Tensor::empty(&[outer, n.div_ceil(SEGMENT), inner], L::DTYPE, Device::Cpu)?;
+    fold_segments::<L>(&partial, fold, x);
+    reduce::<L>(out, Fold::Plain(joining(fold)), &partial)
+}
+
+fn joining(fold: Fold) -> Reduction {
+    match fold {
+        Fold::Plain(op) => op,
+        Fold::SumOfSquares => Reduction::Sum,
+    }
+}
+
+/// Folds `[outer, n, inner]` into `[outer, segments, inner]`.
+fn fold_segments<L: Lane>(out: &Tensor, fold: Fold, x: &Tensor) {
+    let (outer, n, inner) = (x.shape[0], x.shape[1], x.shape[2]);
+    let (segments, strips) = (n.div_ceil(SEGMENT), inner.div_ceil(WIDTH));
+    let (out, x, op) = (Line::of(out), Line::of(x), joining(fold).binary());
+    split(outer * segments * strips, n.min(SEGMENT) * inner.min(WIDTH), &|tasks| {
+        let [total, spare, values, squares] = &mut <[Vec<L>; 4]>::default();
+        for task in tasks {
+            let (slab, column) = (task / strips, task % strips * WIDTH);
+            let rows = SEGMENT.min(n - slab % segments * SEGMENT);
+            let x = x.part((slab / segments * n + slab % segments * SEGMENT) * inner, rows * inner);
+            // Short rows are taken several at a time, and those partial results joined afterwards.
+            let width = WIDTH.min(inner - column);
+            let together = (WIDTH / inner).clamp(1, rows);
+            total.clear();
+            for row in (0..rows).step_by(together) {
+                let mut terms = x.part(row * inner + column, together * width).read(values);
+                if fold == Fold::SumOfSquares {
+                    L::binary(Binary::Mul, sized(squares, terms.len()), terms, terms);
+                    terms = &squares[..terms.len()];
+                }
+                if row == 0 {
+                    total.extend_from_slice(terms);
+                } else {
+                    join(op, total, terms, spare);
+                }
+            }
+            while total.len() > width {
+                let kept = (total.len() / width).div_ceil(2) * width;
+                values.clear();
+                values.extend(total.drain(kept..));
+                join(op, total, values, spare);
+            }
+            // SAFETY: each task has its own elements of the result.
+            unsafe { out.part(slab * inner + column, width).store(total) };
+        }
+    });
+}
+
+/// Joins `terms` to the first elements of `total`.
+fn join<L: Lane>(op: Binary, total: &mut Vec<L>, terms: &[L], spare: &mut Vec<L>) {
+    spare.resize(terms.len(), L::default());
+    L::binary(op, spare, total, terms);
+    spare.extend_from_slice(&total[terms.len()..]);
+    std::mem::swap(total, spare);
+}
+
+pub(super) fn cumsum<L: Lane>(
+    out: &Tensor,
+    x: &Tensor,
+    reverse: bool,
+    add: impl Fn(L, L) -> L + Sync,
+) {
+    let len = x.shape[x.ndim() - 1];
+    split(x.numel() / len, 4 * len, &|rows| {
+        let mut scratch = Vec::new();
+        for row in rows {
+            let scan = |values: &mut [L]| {
+                Line::row(x, row).read_into(values);
+                let mut total = L::default();
+                for i in 0..len {
+                    let value = &mut values[if reverse { len - 1 - i } else { i }];
+                    total = add(total, *value);
+                    *value = total;
+                }
+            };
+            // SAFETY: each thread has its own rows of the result.
+            unsafe { Line::row(out, row).write(&mut scratch, scan) };
+        }
+    });
+}
+
+pub(super) fn top_k(indices: &Tensor, x: &Tensor, largest: bool) {
+    let (len, k) = (x.shape[x.ndim() - 1], indices.shape[x.ndim() - 1]);
+    let nan = if largest || k == 1 { i64::MIN } else { i64::MAX };
+    let directed = |rank: i64| if largest { !rank } else { rank };
+    // Integers that order as the floats do. Adding zero makes the two zeros equal.
+    let float_key = |x: f64| match (x + 0.0).to_bits() as i64 {
+        _ if x.is_nan() => nan,
+        bits => directed(if bits < 0 { bits ^ i64::MAX } else { bits }),
+    };
+    split(x.numel() / len, 4 * len, &|rows| {
+        let (mut floats, mut keys, mut best) = (Vec::new(), Vec::new(), Vec::new());
+        for row in rows {
+            best.clear();
+            // Once `k` entries are known to reach `bar`, later ones must beat it.
+            let mut bar = None;
+            for start in (0..len).step_by(CHUNK) {
+                let part = Line::row(x, row).part(start, CHUNK);
+                let keys = sized(&mut keys, part.len);
+                if x.dtype.is_float() {
+                    keys.iter_mut()
+                        .zip(part.read(&mut floats))
+                        .for_each(|(key, &x)| *key = float_key(x));
+                } else {
+                    part.read_into(keys);
+                    keys.iter_mut().for_each(|key| *key = directed(*key));
+                }
+                let entries = keys.iter().copied().zip(start as i64..);
+                best.extend(entries.filter(|&(key, _)| bar.is_none_or(|bar| key < bar)));
+                if best.len() >= 2 * k {
+                    bar = Some(best.select_nth_unstable(k - 1).1.0);
+                    best.truncate(k);
+                }
+            }
+            best.sort_unstable();
+            let list =
+                |out: &mut [i64]| out.iter_mut().zip(&best).for_each(|(out, best)| *out = best.1);
+            // SAFETY: each thread has its own rows of the result.
+            unsafe { Line::row(indices, row).write(&mut keys, list) };
+        }
+    });
+}

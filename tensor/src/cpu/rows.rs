@@ -1,0 +1,170 @@
+//! Fused kernels over the last dim.
+
+use std::ops::Range;
+
+use super::lane::Float;
+use super::line::{Line, sized};
+use super::reduce::reduce;
+use super::simd::{self, vectorized};
+use crate::kernels::{Fold, Norm, Softmax};
+use crate::threads::split;
+use crate::{Device, Reduction, Result, Tensor};
+
+/// Shares the rows of `x` among the threads.
+fn split_rows(x: &Tensor, work: &(dyn Fn(Range<usize>) + Sync)) {
+    let len = x.shape[x.ndim() - 1];
+    split(x.numel() / len, 4 * len, work);
+}
+
+/// What to subtract before `exp`, given the largest element. Infinity would turn itself into NaN.
+pub(super) fn shift_for<R: Float>(max: R) -> R {
+    if max.abs() < -R::NEG_INFINITY { max } else { R::ZERO }
+}
+
+pub(super) fn softmax<R: Float>(out: &Tensor, kind: Softmax, x: &Tensor) {
+    split_rows(x, &|rows| {
+        let [outs, exps] = &mut <[Vec<R>; 2]>::default();
+        for row in rows {
+            let x = Line::row(x, row);
+            let compute = |out: &mut [R]| {
+                let exps = if kind == Softmax::LogSumExp { sized(exps, x.len) } else { &mut *out };
+                x.read_into(exps);
+                let shift = shift_for(simd::max(exps));
+                simd::exp_minus(exps, shift);
+                let sum = simd::sum(exps);
+                match kind {
+                    Softmax::Probabilities => simd::shift_and_scale(out, R::ZERO, R::ONE / sum),
+                    Softmax::LogSumExp => out[0] = shift + sum.ln(),
+                    Softmax::Log => {
+                        // Two steps, since a large shift would swallow the logarithm.
+                        x.read_into(out);
+                        simd::shift_and_scale(out, shift, R::ONE);
+                        simd::shift_and_scale(out, sum.ln(), R::ONE);
+                    }
+                }
+            };
+            // SAFETY: each thread has its own rows of the result.
+            unsafe { Line::row(out, row).write(outs, compute) };
+        }
+    });
+}
+
+pub(super) fn cross_entropy_grad<R: Float>(
+    out: &Tensor,
+    [logits, lse, target, scale]: [&Tensor; 4],
+    on_target: f64,
+    everywhere: f64,
+) {
+    let (on_target, everywhere) = (R::of(on_target), R::of(everywhere));
+    split_rows(logits, &|rows| {
+        let [outs, xs] = &mut <[Vec<R>; 2]>::default();
+        for row in rows {
+            let (lse, scale): (R, R) = (Line::of(lse).get(row), Line::of(scale).get(row));
+            let target = usize::try_from(Line::of(target).get::<i64>(row)).ok();
+            let x = Line::row(logits, row).read(xs);
+            let compute = |out: &mut [R]| {
+                vectorized!(for (out, &x) in out.iter_mut().zip(x) {
+                    *out = scale * ((x - lse).exp() - everywhere);
+                });
+                if let Some(class) = target.filter(|&class| class < x.len()) {
+                    out[class] = scale * ((x[class] - lse).exp() - on_target - everywhere);
+                }
+            };
+            // SAFETY: each thread has its own rows of the result.
+            unsafe { Line::row(out, row).write(outs, compute) };
+        }
+    });
+}
+
+/// Reads a row into `values`, centred if the norm asks, and gives one over its root mean square.
+fn standardize<R: Float>(x: Line<'_>, norm: Norm<'_>, values: &mut [R]) -> R {
+    let len = R::of(x.len as f64);
+    x.read_into(values);
+    if norm.center {
+        simd::shift_and_scale(values, simd::sum(values) / len, R::ONE);
+    }
+    R::ONE / (simd::dot(values, values) / len + R::of(norm.eps)).sqrt()
+}
+
+pub(super) fn norm<R: Float>(out: &Tensor, x: &Tensor, norm: Norm<'_>, bias: Option<&Tensor>) {
+    split_rows(x, &|rows| {
+        let [outs, weights, biases] = &mut <[Vec<R>; 3]>::default();
+        let weight = Line::of(norm.weight).read(weights);
+        let bias = bias.map_or(&[][..], |bias| Line::of(bias).read(biases));
+        for row in rows {
+            let compute = |out: &mut [R]| {
+                let scale = standardize(Line::row(x, row), norm, out);
+                vectorized!({
+                    out.iter_mut()
+                        .zip(weight)
+                        .for_each(|(out, &weight)| *out = *out * scale * weight);
+                    out.iter_mut().zip(bias).for_each(|(out, &bias)| *out += bias);
+                });
+            };
+            // SAFETY: each thread has its own rows of the result.
+            unsafe { Line::row(out, row).write(outs, compute) };
+        }
+    });
+}
+
+pub(super) fn norm_backward<R: Float>(
+    [dx, dweight]: [&Tensor; 2],
+    x: &Tensor,
+    norm: Norm<'_>,
+    grad: &Tensor,
+) -> Result<()> {
+    /// The weight's gradient is summed over this many rows at a time, however many threads there are.
+    const BLOCK: usize = 64;
+    let len = dweight.numel();
+    let (rows, count) = (x.numel() / len, R::of(len as f64));
+    let partial = Tensor::zeros(&[1, rows.div_ceil(BLOCK), len], R::DTYPE, Device::Cpu)?;
+    split(rows.div_ceil(BLOCK), 4 * BLOCK * len, &|blocks| {
+        let [dxs, sums, weights, grads, units] = &mut <[Vec<R>; 5]>::default();
+        let (weight, unit) = (Line::of(norm.weight).read(weights), sized(units, len));
+        for row in blocks.start * BLOCK..rows.min(blocks.end * BLOCK) {
+            let scale = standardize(Line::row(x, row), norm, unit);
+            let grad = Line::row(grad, row).read(grads);
+            let mut compute = |dx: &mut [R], sum: &mut [R]| {
+                let elements = dx.iter_mut().zip(sum).zip(&mut *unit).zip(grad.iter().zip(weight));
+                vectorized!(for (((dx, sum), unit), (&grad, &weight)) in elements {
+                    *unit *= scale;
+                    *sum += grad * *unit;
+                    *dx = grad * weight;
+                });
+                let along = simd::dot(dx, unit) / count;
+                let mean = if norm.center { simd::sum(dx) / count } else { R::ZERO };
+                vectorized!(for (dx, &unit) in dx.iter_mut().zip(&*unit) {
+                    *dx = (*dx - mean - unit * along) * scale;
+                });
+            };
+            let (dx, sum) = (Line::row(dx, row), Line::row(&partial, row / BLOCK));
+            // SAFETY: each thread has its own blocks, and their rows of the result.
+            unsafe { dx.write(dxs, |dx| sum.update(sums, |sum| compute(dx, sum))) };
+        }
+    });
+    reduce::<f64>(dweight, Fold::Plain(Reduction::Sum), &partial)
+}
+
+pub(super) fn rope<R: Float>(out: &Tensor, x: &Tensor, [cos, sin]: [&Tensor; 2], inverse: bool) {
+    let (positions, half) = (cos.shape[0], cos.shape[1]);
+    let (results, cos, sin) = (Line::of(out), Line::of(cos), Line::of(sin));
+    let sign = if inverse { -R::ONE } else { R::ONE };
+    split_rows(x, &|rows| {
+        let [outs, xs, cosines, sines] = &mut <[Vec<R>; 4]>::default();
+        let (cos, sin) = (cos.read(cosines), sin.read(sines));
+        for row in rows {
+            let (first, second) = Line::row(x, row).read(xs).split_at(half);
+            let at = row % positions * half;
+            let terms = first.iter().zip(second).zip(cos[at..].iter().zip(&sin[at..]));
+            let turn = |out: &mut [R]| {
+                let (low, high) = out.split_at_mut(half);
+                let elements = low.iter_mut().zip(high).zip(terms);
+                vectorized!(for ((low, high), ((&a, &b), (&cos, &sin))) in elements {
+                    (*low, *high) = (a * cos - b * sin * sign, b * cos + a * sin * sign);
+                });
+            };
+            // SAFETY: each thread has its own rows of the result.
+            unsafe { results.part(row * 2 * half, 2 * half).write(outs, turn) };
+        }
+    });
+}
