@@ -1,1 +1,50 @@
-//! Ranks, collectives and device meshes, for Shardwise.
+//! Ranks, collectives and device meshes. This crate knows no placements.
+//!
+//! | module | job |
+//! |---|---|
+//! | `launch`, `abort` | start a job's ranks, and stop them |
+//! | `world` | one rank's view of the job |
+//! | `device_mesh` | ranks arranged along named axes |
+//! | `group`, `collective` | the collectives: validation, signatures, handles |
+//! | `board` | where calls meet: sequence numbers, mismatches, dead ranks, deadlocks, deadlines |
+//! | `backend` | what moves and reduces the buffers |
+//! | `record`, [`context`] | what a rank did and why: counts, tables, traces |
+//! | `verify` | checks a program's schedule without running its ranks together |
+
+mod abort;
+mod backend;
+mod board;
+mod collective;
+pub mod context;
+mod device_mesh;
+mod group;
+mod launch;
+mod record;
+mod verify;
+mod world;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+pub use abort::Abort;
+pub use backend::{Backend, DeviceKind};
+pub use collective::{Collective, Handle, ReduceOp};
+pub use device_mesh::{DeviceMesh, MAX_AXES, MAX_RANKS, MeshShape};
+pub use group::Group;
+pub use launch::{Launch, launch};
+pub use record::{CollectiveEvent, Event, Log, OperatorEvent};
+pub use verify::{Verify, verify};
+pub use world::{FakeWorld, World};
+
+/// What a backend is written against. None of it is a promise.
+#[doc(hidden)]
+pub mod internal {
+    pub use crate::backend::{Checks, Job, Settings, Transfer, Transport, reduce};
+    pub use crate::board::{Board, Link, Seat, Ticket};
+    pub use crate::collective::{Pattern, Signature, Split};
+}
+
+/// Locks `mutex` even if a rank panicked with it: no update in this crate is left half done, and
+/// the other ranks need the state to learn of the panic.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

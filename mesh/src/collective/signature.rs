@@ -1,0 +1,276 @@
+//! One member's call, in full: what it does, and what its peers must agree with.
+
+use std::borrow::Cow;
+use std::fmt;
+use std::ops::Range;
+use std::sync::Arc;
+
+use itertools::Itertools;
+use serde::{Deserialize, Serialize};
+use shardwise_tensor::{Call, DType};
+use smallvec::SmallVec;
+
+use super::{Collective, ReduceOp};
+
+pub(crate) type Shape = SmallVec<[usize; 4]>;
+
+/// The length of dim 0. A scalar is one row.
+pub(crate) fn rows(shape: &[usize]) -> usize {
+    shape.first().copied().unwrap_or(1)
+}
+
+fn row_length(shape: &[usize]) -> usize {
+    shape.iter().skip(1).product()
+}
+
+/// How dim 0 is shared among the members. Equal counts are always `Even`.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Split {
+    /// Each member has this many rows.
+    Even(usize),
+    /// Where each member's rows end.
+    Uneven(Box<[usize]>),
+}
+
+impl Split {
+    pub(crate) fn new(counts: &[usize]) -> Self {
+        if let Ok(&count) = counts.iter().all_equal_value() {
+            return Self::Even(count);
+        }
+        let ends = counts.iter().scan(0, |end, count| {
+            *end += count;
+            Some(*end)
+        });
+        Self::Uneven(ends.collect())
+    }
+
+    /// Pieces that differ by at most one row.
+    pub(crate) fn balanced(rows: usize, members: usize) -> Self {
+        let counts = (0..members).map(|at| rows / members + usize::from(at < rows % members));
+        Self::new(&counts.collect_vec())
+    }
+
+    /// The rows of `member`.
+    pub fn range(&self, member: usize) -> Range<usize> {
+        match self {
+            Self::Even(count) => member * count..(member + 1) * count,
+            Self::Uneven(ends) => member.checked_sub(1).map_or(0, |at| ends[at])..ends[member],
+        }
+    }
+
+    pub(crate) fn count(&self, member: usize) -> usize {
+        self.range(member).len()
+    }
+
+    pub(crate) fn total(&self, members: usize) -> usize {
+        self.range(members - 1).end
+    }
+}
+
+impl fmt::Display for Split {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Even(count) => write!(f, "{count} each"),
+            Self::Uneven(ends) => {
+                write!(f, "[{}]", (0..ends.len()).map(|member| self.count(member)).format(", "))
+            }
+        }
+    }
+}
+
+/// A collective with its arguments. Members are named by their position in the group; in
+/// `Send` and `Recv`, the sender is member 0 of a pair.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[expect(missing_docs, reason = "each variant is the method of `Group` with its name")]
+pub enum Pattern {
+    AllReduce(ReduceOp),
+    ReduceScatter(ReduceOp, Split),
+    AllGather(Split),
+    AllToAll { send: Split, receive: Split },
+    Permute { to: Option<usize>, from: Option<usize> },
+    Broadcast { root: usize },
+    Scatter { root: usize, split: Split },
+    Gather { root: usize, split: Split },
+    Send,
+    Recv,
+    Barrier,
+}
+
+impl Pattern {
+    /// Which collective this is.
+    pub fn kind(&self) -> Collective {
+        match self {
+            Self::AllReduce(_) => Collective::AllReduce,
+            Self::ReduceScatter(..) => Collective::ReduceScatter,
+            Self::AllGather(_) => Collective::AllGather,
+            Self::AllToAll { .. } => Collective::AllToAll,
+            Self::Permute { .. } => Collective::Permute,
+            Self::Broadcast { .. } => Collective::Broadcast,
+            Self::Scatter { .. } => Collective::Scatter,
+            Self::Gather { .. } => Collective::Gather,
+            Self::Send => Collective::Send,
+            Self::Recv => Collective::Recv,
+            Self::Barrier => Collective::Barrier,
+        }
+    }
+}
+
+impl fmt::Display for Pattern {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let uneven = |split: &Split| match split {
+            Split::Even(_) => String::new(),
+            Split::Uneven(_) => format!(", counts {split}"),
+        };
+        let peer = |peer: &Option<usize>| peer.map_or("nobody".into(), |at| at.to_string());
+        f.write_str(self.kind().name())?;
+        match self {
+            Self::AllReduce(op) => write!(f, "({op})"),
+            Self::ReduceScatter(op, split) => write!(f, "({op}{})", uneven(split)),
+            Self::AllGather(split @ Split::Uneven(_)) => write!(f, "(counts {split})"),
+            Self::AllToAll { send, receive } => write!(f, "(send {send}, receive {receive})"),
+            Self::Permute { to, from } => write!(f, "(to {}, from {})", peer(to), peer(from)),
+            Self::Broadcast { root } => write!(f, "(root {root})"),
+            Self::Scatter { root, split } | Self::Gather { root, split } => {
+                write!(f, "(root {root}{})", uneven(split))
+            }
+            Self::AllGather(_) | Self::Send | Self::Recv | Self::Barrier => Ok(()),
+        }
+    }
+}
+
+/// A line of the user's program, perhaps in another process.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Site {
+    line: u32,
+    file: Cow<'static, str>,
+}
+
+impl Site {
+    pub(crate) fn current() -> Self {
+        let site = Call::current().map(|call| call.site());
+        site.map_or_else(Self::default, |site| Self { line: site.line(), file: site.file().into() })
+    }
+}
+
+impl fmt::Display for Site {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}:{}", self.file, self.line)
+    }
+}
+
+/// One member's call.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Signature {
+    /// What is done.
+    pub pattern: Pattern,
+    /// The type of the input and of the result.
+    #[serde(with = "dtype_name")]
+    pub dtype: DType,
+    /// The shape of this member's input.
+    pub shape: Shape,
+    /// The shape of what arrives here. It has no elements if nothing does.
+    pub result: Shape,
+    pub(crate) meta: bool,
+    /// The tensors that a coalesced call packed into its input.
+    pub(crate) parts: Option<Box<str>>,
+    pub(crate) subject: Option<Arc<str>>,
+    /// The caller's name for the group. Like the site, it is reported but need not agree.
+    pub(crate) group: Arc<str>,
+    pub(crate) site: Site,
+}
+
+impl Signature {
+    /// In an exchange, the elements of the contiguous input that member `me` sends to member `to`.
+    pub fn sent(&self, me: usize, to: usize) -> Range<usize> {
+        let (rows, length) = (self.sent_rows(me, to), row_length(&self.shape));
+        rows.start * length..rows.end * length
+    }
+
+    /// In an exchange, the elements of the result that member `me` receives from member `from`.
+    pub fn received(&self, me: usize, from: usize) -> Range<usize> {
+        let (rows, length) = (self.received_rows(me, from), row_length(&self.result));
+        rows.start * length..rows.end * length
+    }
+
+    pub(crate) fn sent_rows(&self, me: usize, to: usize) -> Range<usize> {
+        let all = 0..rows(&self.shape);
+        match &self.pattern {
+            Pattern::AllGather(_) => all,
+            Pattern::AllToAll { send, .. } => send.range(to),
+            Pattern::Permute { to: peer, .. } if *peer == Some(to) => all,
+            Pattern::Broadcast { root } if *root == me => all,
+            Pattern::Scatter { root, split } if *root == me => split.range(to),
+            Pattern::Gather { root, .. } if *root == to => all,
+            Pattern::Send if to != me => all,
+            _ => 0..0,
+        }
+    }
+
+    pub(crate) fn received_rows(&self, me: usize, from: usize) -> Range<usize> {
+        let all = 0..rows(&self.result);
+        match &self.pattern {
+            Pattern::AllGather(split) => split.range(from),
+            Pattern::AllToAll { receive, .. } => receive.range(from),
+            Pattern::Permute { from: peer, .. } if *peer == Some(from) => all,
+            Pattern::Broadcast { root } | Pattern::Scatter { root, .. } if *root == from => all,
+            Pattern::Gather { root, split } if *root == me => split.range(from),
+            Pattern::Recv if from != me => all,
+            _ => 0..0,
+        }
+    }
+
+    /// The bytes that member `me` receives from the others; for a reduction, as a ring would.
+    pub(crate) fn bytes(&self, me: usize, members: usize) -> usize {
+        let result: usize = self.result.iter().product();
+        let elements = match self.pattern {
+            Pattern::AllReduce(_) => 2 * (members - 1) * result.div_ceil(members),
+            Pattern::ReduceScatter(..) => (members - 1) * result,
+            _ => result - self.received(me, me).len(),
+        };
+        elements * self.dtype.size()
+    }
+
+    /// The shape of the tensor that the call is about.
+    pub(crate) fn operand_shape(&self) -> &[usize] {
+        if self.pattern == Pattern::Recv { &self.result } else { &self.shape }
+    }
+
+    /// The operand in words: `f32[8, 16] for layers.0.weight`.
+    pub(crate) fn operand(&self) -> String {
+        let mut text = match (&self.pattern, &self.parts) {
+            (Pattern::Barrier, _) => String::new(),
+            (_, Some(parts)) => format!("{}({parts})", self.dtype),
+            (Pattern::Permute { from: Some(_), .. }, _) if self.shape != self.result => {
+                format!("{}{:?} -> {:?}", self.dtype, self.shape, self.result)
+            }
+            _ => format!("{}{:?}", self.dtype, self.operand_shape()),
+        };
+        if self.meta {
+            text += " (shape only)";
+        }
+        if let Some(subject) = &self.subject {
+            text += &format!(" for {subject}");
+        }
+        text
+    }
+}
+
+impl fmt::Display for Signature {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let call = format!("{} {}", self.pattern, self.operand());
+        write!(f, "{} at {}", call.trim_end(), self.site)
+    }
+}
+
+mod dtype_name {
+    use serde::{Deserialize, Deserializer, Serializer, de};
+    use shardwise_tensor::DType;
+
+    pub fn serialize<S: Serializer>(dtype: &DType, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(dtype)
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<DType, D::Error> {
+        <&str>::deserialize(deserializer)?.parse().map_err(de::Error::custom)
+    }
+}

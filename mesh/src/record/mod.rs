@@ -1,0 +1,228 @@
+//! What a rank did: its operators and collectives, in order.
+
+mod log;
+mod trace;
+
+use std::ops::Range;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, LazyLock, Mutex};
+use std::time::{Duration, Instant, SystemTime};
+
+use shardwise_tensor::{Call, DType};
+
+pub use log::Log;
+
+use crate::collective::{Pattern, Signature};
+use crate::context::{self, Cause, Phase};
+use crate::group::Team;
+use crate::{Collective, ReduceOp, lock};
+
+/// One thing that a rank did.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum Event {
+    /// It computed.
+    Operator(OperatorEvent),
+    /// It communicated.
+    Collective(CollectiveEvent),
+}
+
+/// A collective, as one member saw it.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct CollectiveEvent {
+    /// Which collective.
+    pub kind: Collective,
+    /// Its reduction, if it has one.
+    pub op: Option<ReduceOp>,
+    /// The group's name.
+    pub group: Arc<str>,
+    /// The members' ranks.
+    pub ranks: Arc<[usize]>,
+    /// The mesh axes that the group runs along; none for a group that no mesh made.
+    pub axes: Arc<[String]>,
+    /// The type of what was sent.
+    pub dtype: DType,
+    /// The shape of this rank's input, or for `recv`, of what arrives.
+    pub shape: Vec<usize>,
+    /// What this rank receives from the others: the elements that it lacked for a gather or an
+    /// exchange, n-1 times its piece for a reduce-scatter, and 2(n-1)⌈L/n⌉ of an all-reduce's L.
+    pub bytes: usize,
+    /// Why it was issued.
+    pub cause: Cause,
+    /// In which pass.
+    pub phase: Phase,
+    /// By which module.
+    pub module: Option<Arc<str>>,
+    /// For which parameter.
+    pub subject: Option<Arc<str>>,
+    /// The user's call that led to it.
+    pub call: Option<Call>,
+    /// From its start to the end of its wait, since the Unix epoch. It is empty if the handle was
+    /// not waited on during the recording.
+    pub times: Range<Duration>,
+}
+
+/// A primitive operator.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct OperatorEvent {
+    /// Which operator.
+    pub name: &'static str,
+    /// Its inputs' types, shapes and layouts.
+    pub inputs: Vec<String>,
+    /// Its result's.
+    pub output: String,
+    /// The floating-point operations that it took on this rank.
+    pub flops: u64,
+    /// In which pass it ran.
+    pub phase: Phase,
+    /// In which module.
+    pub module: Option<Arc<str>>,
+    /// The user's call that led to it.
+    pub call: Option<Call>,
+    /// From the event before it to its return, since the Unix epoch.
+    pub times: Range<Duration>,
+}
+
+impl Event {
+    /// The module that it happened in.
+    pub fn module(&self) -> Option<&str> {
+        match self {
+            Self::Operator(event) => event.module.as_deref(),
+            Self::Collective(event) => event.module.as_deref(),
+        }
+    }
+
+    /// The pass that it happened in.
+    pub fn phase(&self) -> Phase {
+        match self {
+            Self::Operator(event) => event.phase,
+            Self::Collective(event) => event.phase,
+        }
+    }
+}
+
+/// Collects a rank's events while any recording is under way.
+#[derive(Default)]
+pub(crate) struct Recorder {
+    /// Changes only under the tape's lock.
+    recordings: AtomicUsize,
+    tape: Mutex<Tape>,
+}
+
+#[derive(Default)]
+struct Tape {
+    /// How many events came before those that are kept.
+    erased: usize,
+    events: Vec<Event>,
+    /// When anything last happened.
+    latest: Duration,
+}
+
+/// An event's place among all that a rank has recorded.
+#[derive(Clone, Copy)]
+pub(crate) struct EventId(usize);
+
+/// A recording under way. It ends when dropped.
+pub(crate) struct Recording<'a> {
+    recorder: &'a Recorder,
+    start: usize,
+}
+
+impl Recorder {
+    #[inline]
+    pub fn is_on(&self) -> bool {
+        self.recordings.load(Ordering::Relaxed) > 0
+    }
+
+    pub fn begin(&self) -> Recording<'_> {
+        let mut tape = lock(&self.tape);
+        self.recordings.fetch_add(1, Ordering::Relaxed);
+        tape.tick();
+        Recording { recorder: self, start: tape.events.len() }
+    }
+
+    pub fn operator(&self, name: &'static str, inputs: Vec<String>, output: String, flops: u64) {
+        let mut tape = lock(&self.tape);
+        if self.is_on() {
+            let times = tape.latest..tape.tick();
+            let (phase, module) = (context::current_phase(), context::current_module());
+            let call = Call::current();
+            let event = OperatorEvent { name, inputs, output, flops, phase, module, call, times };
+            tape.events.push(Event::Operator(event));
+        }
+    }
+
+    pub fn collective(&self, team: &Team, index: usize, call: &Signature) -> Option<EventId> {
+        if !self.is_on() {
+            return None;
+        }
+        let mut tape = lock(&self.tape);
+        let (id, now) = (EventId(tape.erased + tape.events.len()), tape.tick());
+        tape.events.push(Event::Collective(CollectiveEvent {
+            kind: call.pattern.kind(),
+            op: match call.pattern {
+                Pattern::AllReduce(op) | Pattern::ReduceScatter(op, _) => Some(op),
+                _ => None,
+            },
+            group: team.name.clone(),
+            ranks: team.members.ranks.clone(),
+            axes: team.axes.clone(),
+            dtype: call.dtype,
+            shape: call.operand_shape().to_vec(),
+            bytes: call.bytes(index, team.members.ranks.len()),
+            cause: context::current_cause(),
+            phase: context::current_phase(),
+            module: context::current_module(),
+            subject: call.subject.clone(),
+            call: Call::current(),
+            times: now..now,
+        }));
+        Some(id)
+    }
+
+    /// Notes that a collective's wait has ended.
+    pub fn end(&self, EventId(id): EventId) {
+        let tape = &mut *lock(&self.tape);
+        let now = tape.tick();
+        let event = id.checked_sub(tape.erased).and_then(|at| tape.events.get_mut(at));
+        if let Some(Event::Collective(event)) = event {
+            event.times.end = now;
+        }
+    }
+}
+
+impl Tape {
+    /// The time since the Unix epoch, so that processes' traces line up, on a clock that never
+    /// goes back.
+    fn tick(&mut self) -> Duration {
+        static ORIGIN: LazyLock<(Duration, Instant)> = LazyLock::new(|| {
+            (SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default(), Instant::now())
+        });
+        self.latest = ORIGIN.0 + ORIGIN.1.elapsed();
+        self.latest
+    }
+
+    fn erase(&mut self) -> Vec<Event> {
+        self.erased += self.events.len();
+        std::mem::take(&mut self.events)
+    }
+}
+
+impl Recording<'_> {
+    pub fn events(self) -> Vec<Event> {
+        let mut tape = lock(&self.recorder.tape);
+        let alone = self.start == 0 && self.recorder.recordings.load(Ordering::Relaxed) == 1;
+        if alone { tape.erase() } else { tape.events[self.start..].to_vec() }
+    }
+}
+
+impl Drop for Recording<'_> {
+    fn drop(&mut self) {
+        let mut tape = lock(&self.recorder.tape);
+        if self.recorder.recordings.fetch_sub(1, Ordering::Relaxed) == 1 {
+            tape.erase();
+        }
+    }
+}

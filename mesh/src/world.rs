@@ -1,0 +1,407 @@
+//! One rank's view of a job.
+
+use std::fmt;
+use std::sync::{Arc, Mutex, OnceLock};
+use std::time::Duration;
+
+use itertools::Itertools;
+use shardwise_tensor::{Call, Device, Error, Memory, Result, Tensor, ensure, usage};
+
+use crate::backend::{Checks, Transport};
+use crate::board::Seat;
+use crate::collective::{Pattern, Progress, Signature};
+use crate::group::Team;
+use crate::record::Recorder;
+use crate::verify::Schedule;
+use crate::{Abort, Backend, Group, Handle, Log, MAX_RANKS, lock};
+
+/// One rank's view of a job: who it is, where it computes, and how it reaches the others.
+///
+/// [`launch`](crate::launch) gives one to each rank. [`World::fake`] and [`World::solo`] make one
+/// on the spot.
+#[derive(Clone)]
+pub struct World(Arc<Inner>);
+
+struct Inner {
+    rank: usize,
+    size: usize,
+    device: Device,
+    backend: Backend,
+    memory: Memory,
+    abort: Abort,
+    peers: Peers,
+    recorder: Recorder,
+    everyone: OnceLock<Arc<Team>>,
+    /// How shutting down went.
+    ended: OnceLock<Result<()>>,
+}
+
+enum Peers {
+    Real(Connection),
+    /// Nobody else runs. A world of one is this too, and never asks for a result.
+    Fake {
+        zeros: bool,
+        schedule: Option<Mutex<Schedule>>,
+    },
+}
+
+/// How a launched rank reaches its peers.
+pub(crate) struct Connection {
+    pub seat: Arc<Seat>,
+    pub transport: Box<dyn Transport>,
+    pub checks: Checks,
+}
+
+/// The options of a fake world. See [`World::fake`].
+#[derive(Clone, Debug)]
+#[must_use = "call `build` to get the world"]
+pub struct FakeWorld {
+    rank: usize,
+    size: usize,
+    device: Device,
+    zeros: bool,
+    abort: Abort,
+}
+
+impl FakeWorld {
+    /// Plays `rank` of `size`, on the CPU.
+    pub fn new(rank: usize, size: usize) -> Self {
+        Self { rank, size, device: Device::Cpu, zeros: false, abort: Abort::new() }
+    }
+
+    /// Where tensors are made. On [`Device::Meta`] nothing takes memory or time.
+    pub fn device(self, device: Device) -> Self {
+        Self { device, ..self }
+    }
+
+    /// Makes collectives return zeros, for stepping through a program that reads their results.
+    pub fn zeros(self, zeros: bool) -> Self {
+        Self { zeros, ..self }
+    }
+
+    /// Makes the world.
+    #[track_caller]
+    pub fn build(self) -> Result<World> {
+        let _call = Call::enter("FakeWorld::build");
+        self.build_with(None)
+    }
+
+    pub(crate) fn abort_on(self, abort: &Abort) -> Self {
+        Self { abort: abort.clone(), ..self }
+    }
+
+    pub(crate) fn build_with(self, schedule: Option<Schedule>) -> Result<World> {
+        let Self { rank, size, device, zeros, abort } = self;
+        check_size(size)?;
+        check_ranks(&[rank], size)?;
+        let peers = Peers::Fake { zeros, schedule: schedule.map(Mutex::new) };
+        Ok(World::new(rank, size, device, Backend::Fake, abort, peers))
+    }
+}
+
+impl World {
+    /// Plays `rank` of a world of `size` on this thread, alone. [`FakeWorld`] has more options.
+    ///
+    /// What a collective returns is shape-only, so reading it is an error and never a made-up
+    /// number. To count memory, install [`memory`](Self::memory) on the thread.
+    #[track_caller]
+    pub fn fake(rank: usize, size: usize) -> Result<Self> {
+        FakeWorld::new(rank, size).build()
+    }
+
+    /// A world of one CPU rank on this thread, with no launch.
+    pub fn solo() -> Self {
+        let peers = Peers::Fake { zeros: false, schedule: None };
+        Self::new(0, 1, Device::Cpu, Backend::Threads, Abort::new(), peers)
+    }
+
+    pub(crate) fn connected(
+        to: Connection,
+        device: Device,
+        backend: Backend,
+        abort: Abort,
+    ) -> Self {
+        Self::new(to.seat.rank(), to.seat.board().size(), device, backend, abort, Peers::Real(to))
+    }
+
+    fn new(
+        rank: usize,
+        size: usize,
+        device: Device,
+        backend: Backend,
+        abort: Abort,
+        peers: Peers,
+    ) -> Self {
+        Self(Arc::new(Inner {
+            rank,
+            size,
+            device,
+            backend,
+            memory: Memory::new(),
+            abort,
+            peers,
+            recorder: Recorder::default(),
+            everyone: OnceLock::new(),
+            ended: OnceLock::new(),
+        }))
+    }
+
+    /// Which rank this is, from 0.
+    pub fn rank(&self) -> usize {
+        self.0.rank
+    }
+
+    /// The number of ranks.
+    pub fn size(&self) -> usize {
+        self.0.size
+    }
+
+    /// Where this rank keeps its tensors.
+    pub fn device(&self) -> Device {
+        self.0.device
+    }
+
+    /// How ranks communicate.
+    pub fn backend(&self) -> Backend {
+        self.0.backend
+    }
+
+    /// Counts the bytes of this rank's tensors.
+    pub fn memory(&self) -> &Memory {
+        &self.0.memory
+    }
+
+    /// How long a wait in any group may last. `None` in a world that never waits.
+    pub fn timeout(&self) -> Option<Duration> {
+        self.connection().map(|to| to.seat.board().timeout())
+    }
+
+    /// The handle that stops this job.
+    pub fn abort_handle(&self) -> Abort {
+        self.0.abort.clone()
+    }
+
+    /// The group of `ranks`, in that order. This rank need not be one of them.
+    #[track_caller]
+    pub fn group(&self, ranks: &[usize]) -> Result<Group> {
+        let _call = Call::enter("World::group");
+        ensure!(!ranks.is_empty(), "a group needs at least one rank");
+        check_ranks(ranks, self.size())?;
+        Ok(Group::new(self, Arc::new(Team::new(self.rank(), ranks.into(), "ranks", vec![]))))
+    }
+
+    /// The group of all ranks.
+    pub fn all(&self) -> Group {
+        let team = || Arc::new(Team::new(self.rank(), (0..self.size()).collect(), "world", vec![]));
+        Group::new(self, self.0.everyone.get_or_init(team).clone())
+    }
+
+    /// Runs `body`, and returns with its value what this rank did meanwhile. Recordings nest.
+    pub fn record<T>(&self, body: impl FnOnce() -> Result<T>) -> Result<(T, Log)> {
+        let recording = self.0.recorder.begin();
+        let value = body()?;
+        Ok((value, Log::new(self, recording.events())))
+    }
+
+    /// Whether a [`record`](Self::record) is under way.
+    #[inline]
+    pub fn is_recording(&self) -> bool {
+        self.0.recorder.is_on()
+    }
+
+    /// Adds an operator that has just run to the recordings under way.
+    pub fn note_operator(
+        &self,
+        name: &'static str,
+        inputs: Vec<String>,
+        output: String,
+        flops: u64,
+    ) {
+        self.0.recorder.operator(name, inputs, output, flops);
+    }
+
+    /// Waits for the checks that run beside the work, so that what is read or saved next comes
+    /// from collectives on which all ranks agreed. Where checks come first, it only notices an
+    /// abort.
+    #[track_caller]
+    pub fn synchronize(&self) -> Result<()> {
+        let _call = Call::enter("World::synchronize");
+        self.admitted()?;
+        match self.connection() {
+            Some(to) if self.0.ended.get().is_none() => {
+                to.seat.check_used().and_then(|()| to.transport.synchronize())
+            }
+            _ => Ok(()),
+        }
+        .map_err(|error| error.on_rank(self.rank()))
+    }
+
+    /// After a failure, agrees with the other live ranks on who is left, in ascending order.
+    ///
+    /// Every rank that means to go on calls it. Calls that were under way fail, which brings the
+    /// ranks that were waiting in them here too, and all groups start afresh. A rank that does not
+    /// come within the timeout is left out. Give the result to
+    /// [`DeviceMesh::with_ranks`](crate::DeviceMesh::with_ranks).
+    #[track_caller]
+    pub fn survivors(&self) -> Result<Vec<usize>> {
+        let _call = Call::enter("World::survivors");
+        self.usable()?;
+        self.connection().map_or_else(|| Ok((0..self.size()).collect()), |to| to.seat.regroup())
+    }
+
+    /// Leaves the job: finishes the checks that are owed and frees the communicators.
+    ///
+    /// A launch does this when the body returns. Calling it again returns the same outcome, and a
+    /// later collective is an error.
+    #[track_caller]
+    pub fn shutdown(&self) -> Result<()> {
+        let _call = Call::enter("World::shutdown");
+        self.end(None)
+    }
+
+    /// Shuts down, because the body returned or because of its `failure`.
+    pub(crate) fn end(&self, failure: Option<&Error>) -> Result<()> {
+        let end = || {
+            let Some(Connection { seat, transport, .. }) = self.connection() else { return Ok(()) };
+            // Peers are told first, so that none waits for this rank while it waits for them.
+            seat.board().depart(self.rank(), failure);
+            let checked = match failure {
+                None => seat.check_used().and_then(|()| seat.check_abandoned()),
+                Some(_) => Ok(()),
+            };
+            let closed = transport.shutdown(failure.or(checked.as_ref().err()));
+            checked.and(closed).map_err(|error| error.on_rank(self.rank()))
+        };
+        self.0.ended.get_or_init(end).clone()
+    }
+
+    pub(crate) fn recorder(&self) -> &Recorder {
+        &self.0.recorder
+    }
+
+    pub(crate) fn take_schedule(&self) -> Schedule {
+        match &self.0.peers {
+            Peers::Fake { schedule: Some(schedule), .. } => std::mem::take(&mut lock(schedule)),
+            _ => Schedule::default(),
+        }
+    }
+
+    /// Starts a collective whose arguments are valid. Every one comes through here.
+    pub(crate) fn start(
+        &self,
+        team: &Team,
+        signature: Signature,
+        input: &Tensor,
+    ) -> Result<Handle> {
+        let index = team.position()?;
+        self.usable()?;
+        if team.members.ranks.len() == 1 {
+            let result = match signature.pattern {
+                Pattern::Permute { from: None, .. } => blank(&signature, input.device())?,
+                _ => input.clone(),
+            };
+            return Ok(Handle::new(self, Progress::Done(result), None));
+        }
+        tracing::trace!(rank = self.rank(), "{team}: {signature}");
+        let event = self.0.recorder.collective(team, index, &signature);
+        let progress = match &self.0.peers {
+            Peers::Fake { zeros, schedule } => {
+                let result = match zeros {
+                    true => Tensor::zeros(&signature.result, signature.dtype, input.device())?,
+                    false => blank(&signature, Device::Meta)?,
+                };
+                let step =
+                    schedule.as_ref().map(|steps| lock(steps).post(&team.members, signature));
+                Progress::Faked(result, step)
+            }
+            Peers::Real(to) if input.is_meta() => {
+                let result = blank(&signature, Device::Meta)?;
+                Progress::Checked(to.seat.post(team, signature.into(), None)?, result)
+            }
+            Peers::Real(Connection { seat, transport, checks }) => {
+                let shared = (*checks == Checks::WithInput).then(|| input.clone());
+                let ticket = seat.post(team, signature.into(), shared)?;
+                let transfer = transport.start(&ticket, input)?;
+                Progress::Moving(ticket, transfer)
+            }
+        };
+        Ok(Handle::new(self, progress, event))
+    }
+
+    /// Waits for a collective's result.
+    pub(crate) fn finish(&self, progress: Progress) -> Result<Tensor> {
+        match progress {
+            Progress::Done(result) => Ok(result),
+            Progress::Faked(result, step) => {
+                if let (Peers::Fake { schedule: Some(schedule), .. }, Some(step)) =
+                    (&self.0.peers, step)
+                {
+                    lock(schedule).wait(step);
+                }
+                Ok(result)
+            }
+            Progress::Checked(ticket, result) => ticket.agreed().map(|()| result),
+            Progress::Moving(ticket, transfer) => {
+                let beside = self.connection().is_some_and(|to| to.checks == Checks::Beside);
+                // A barrier's only result is that the others have arrived.
+                if beside && ticket.signature().pattern != Pattern::Barrier {
+                    ticket.defer();
+                } else {
+                    ticket.agreed()?;
+                }
+                transfer.finish(&ticket)
+            }
+        }
+    }
+
+    fn connection(&self) -> Option<&Connection> {
+        match &self.0.peers {
+            Peers::Real(connection) => Some(connection),
+            Peers::Fake { .. } => None,
+        }
+    }
+
+    /// Fails if the job was stopped, or has gone on without this rank.
+    fn admitted(&self) -> Result<()> {
+        match self.connection() {
+            Some(to) => to.seat.board().admits(self.rank()),
+            None => self.0.abort.check(),
+        }
+    }
+
+    fn usable(&self) -> Result<()> {
+        ensure!(
+            self.0.ended.get().is_none(),
+            "this world has shut down; communicate before `shutdown`, and inside the launch"
+        );
+        self.admitted()
+    }
+}
+
+impl fmt::Debug for World {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Inner { rank, size, device, backend, .. } = &*self.0;
+        write!(f, "World(rank {rank} of {size}, {device}, {backend})")
+    }
+}
+
+/// A result that has no values: it is shape-only, or has no elements.
+fn blank(signature: &Signature, device: Device) -> Result<Tensor> {
+    Tensor::empty(&signature.result, signature.dtype, device)
+}
+
+pub(crate) fn check_size(size: usize) -> Result<()> {
+    ensure!((1..=MAX_RANKS).contains(&size), "a world has 1 to {MAX_RANKS} ranks, not {size}");
+    Ok(())
+}
+
+/// Checks that `ranks` are different ranks of a world of `size`.
+pub(crate) fn check_ranks(ranks: &[usize], size: usize) -> Result<()> {
+    for &rank in ranks {
+        ensure!(rank < size, "there is no rank {rank} in a world of {size} (ranks count from 0)");
+    }
+    match ranks.iter().duplicates().next() {
+        Some(rank) => Err(usage!("rank {rank} is listed twice")),
+        None => Ok(()),
+    }
+}
