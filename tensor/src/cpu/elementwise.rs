@@ -116,7 +116,7 @@ pub(super) fn combine<L: Lane>(out: &Tensor, op: Reduction, parts: &[&Tensor]) {
                 // The running result alternates between two buffers, and ends in `out`.
                 let spare = sized(spares, if parts.len() > 2 { len } else { 0 });
                 let (mut last, mut next) =
-                    if parts.len() % 2 == 0 { (out, spare) } else { (spare, out) };
+                    if parts.len().is_multiple_of(2) { (out, spare) } else { (spare, out) };
                 L::binary(op, last, part(0).read(firsts), part(1).read(nexts));
                 for i in 2..parts.len() {
                     L::binary(op, next, last, part(i).read(nexts));

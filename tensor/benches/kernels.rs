@@ -1,0 +1,132 @@
+//! Times the CPU kernels of one rank of a small Llama, on one thread.
+//!
+//! `cargo bench -p shardwise-tensor -- WORD` runs the cases whose names contain `WORD`.
+
+use std::hint::black_box;
+use std::time::{Duration, Instant};
+
+use shardwise_tensor::DType::{BF16, F16, F32};
+use shardwise_tensor::*;
+
+/// Weights are cycled through this many bytes, so that each comes cold from memory.
+const COLD: usize = 256 << 20;
+
+fn wanted(name: &str) -> bool {
+    std::env::args().skip(1).filter(|word| !word.starts_with('-')).all(|word| name.contains(&word))
+}
+
+fn random(shape: &[usize], dtype: DType) -> Result<Tensor> {
+    let offsets = [(0..shape.iter().product::<usize>() as u64).collect()];
+    let (range, key) =
+        (Distribution::Uniform { low: -1.0, high: 1.0 }, RandomKey { seed: 0, stream: 0 });
+    Tensor::random(range, key, &offsets, dtype, Device::Cpu)?.reshape(shape)
+}
+
+/// Prints the best mean time among many short bursts, and `amount` a second in billions of `unit`.
+fn time<T>(
+    name: &str,
+    amount: usize,
+    unit: &str,
+    mut run: impl FnMut() -> Result<T>,
+) -> Result<()> {
+    if !wanted(name) {
+        return Ok(());
+    }
+    let (start, mut best, mut burst) = (Instant::now(), f64::INFINITY, 1);
+    while start.elapsed() < Duration::from_millis(300) {
+        let began = Instant::now();
+        for _ in 0..burst {
+            black_box(run()?);
+        }
+        let seconds = began.elapsed().as_secs_f64();
+        if seconds < 1e-3 {
+            burst *= 2;
+        } else {
+            best = best.min(seconds / f64::from(burst));
+        }
+    }
+    println!("{name:<44}{:>12.3} µs{:>9.1} G{unit}/s", best * 1e6, amount as f64 / best / 1e9);
+    Ok(())
+}
+
+/// `order` has a `t` for each operand that is stored transposed: a linear layer is `nt`.
+fn product(order: &str, [m, k, n]: [usize; 3], dtype: DType) -> Result<()> {
+    let name = format!("matmul {dtype} {order} {m}x{k}x{n}");
+    if !wanted(&name) {
+        return Ok(());
+    }
+    let operand = |turned, rows, columns| {
+        if turned {
+            random(&[columns, rows], dtype)?.transpose(0, 1)
+        } else {
+            random(&[rows, columns], dtype)
+        }
+    };
+    let (a, b) = (operand(order.starts_with('t'), m, k)?, operand(order.ends_with('t'), k, n)?);
+    let dim = usize::from(order.ends_with('t'));
+    let stored = b.transpose(0, dim)?;
+    let copies =
+        (0..COLD.div_ceil(b.bytes())).map(|_| Tensor::cat(&[&stored], 0)?.transpose(0, dim));
+    let copies = copies.collect::<Result<Vec<_>>>()?;
+    let mut cold = copies.iter().cycle();
+    let (amount, unit) = if m > 8 { (2 * m * k * n, "FLOP") } else { (b.bytes(), "B") };
+    time(&name, amount, unit, || a.matmul(cold.next().unwrap_or(&b), dtype))
+}
+
+fn main() -> Result<()> {
+    for sizes in
+        [[256, 768, 1024], [256, 1024, 768], [256, 768, 384], [256, 768, 128], [512, 768, 16000]]
+    {
+        product("nt", sizes, F32)?;
+    }
+    product("nn", [512, 1024, 768], F32)?;
+    product("tn", [1024, 512, 768], F32)?;
+    product("nt", [256, 768, 1024], BF16)?;
+    for dtype in [F32, BF16, F16] {
+        product("nt", [1, 768, 1024], dtype)?;
+        product("nn", [1, 768, 1024], dtype)?;
+    }
+    for sizes in [[1, 768, 128], [4, 768, 1024], [12, 768, 1024], [16, 768, 1024]] {
+        product("nt", sizes, F32)?;
+    }
+
+    let small = random(&[8, 8], F32)?;
+    time("small add", 64, "FLOP", || small.binary(Binary::Add, &small))?;
+    time("small matmul", 1024, "FLOP", || small.matmul(&small, F32))?;
+
+    let how =
+        Attention { scale: 0.125, causal: Some(0), group: 3, first_head: 0, first_kv_head: 0 };
+    let (q, kv) = (random(&[1, 6, 256, 64], F32)?, random(&[1, 2, 256, 64], F32)?);
+    let (flops, (out, lse)) = (2 * q.numel() * 256, q.attention(&kv, &kv, &how)?);
+    time("attention", flops, "FLOP", || q.attention(&kv, &kv, &how))?;
+    time("attention backward", flops * 5 / 2, "FLOP", || {
+        q.attention_backward(&kv, &kv, &out, &lse, &q, &how)
+    })?;
+    let (last, all) = (q.narrow(2, 255, 1)?, Attention { causal: None, ..how });
+    time("attention of one query", 2 * kv.bytes(), "B", || last.attention(&kv, &kv, &all))?;
+    let table = random(&[256, 32], F32)?;
+    time("rope", q.bytes(), "B", || q.rope(&table, &table, false))?;
+
+    let (x, weight) = (random(&[256, 1024], F32)?, random(&[1024], F32)?);
+    time("add", x.bytes(), "B", || x.binary(Binary::Add, &x))?;
+    time("swiglu", x.bytes(), "B", || x.binary(Binary::SwiGlu, &x))?;
+    time("softmax", x.bytes(), "B", || x.softmax(false))?;
+    time("norm", x.bytes(), "B", || x.norm(&weight, None, 1e-5, false))?;
+    time("norm backward", x.bytes(), "B", || x.norm_backward(&weight, &x, 1e-5, false))?;
+    time("sum of squares", x.bytes(), "B", || x.sum_of_squares())?;
+    time("column sums", x.bytes(), "B", || x.reduce(Reduction::Sum, &[0], F32))?;
+    time("argmax", x.bytes(), "B", || x.reshape(&[16, 16384])?.top_k(1, 1, true))?;
+    time("transpose", x.bytes(), "B", || x.transpose(0, 1)?.contiguous())?;
+    time("cast to bf16", x.bytes(), "B", || x.cast(BF16))?;
+    let (mut param, mut first, mut second) = (x.clone(), x.clone(), x.unary(Unary::Abs)?);
+    let step = AdamWStep {
+        lr: 1e-3,
+        beta1: 0.9,
+        beta2: 0.99,
+        eps: 1e-8,
+        weight_decay: 0.1,
+        step: 9,
+        grad_scale: 1.0,
+    };
+    time("adamw", x.bytes(), "B", || Tensor::adamw(&mut param, &mut first, &mut second, &x, &step))
+}

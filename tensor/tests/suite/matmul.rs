@@ -1,0 +1,104 @@
+//! Matrix products.
+
+use ndarray::{ArrayD, Ix2, s};
+use shardwise_tensor::*;
+
+use crate::oracle::*;
+
+on_each_device!(
+    products_match_in_every_order_and_size,
+    batches_broadcast,
+    infinities_stay_in_their_own_sums
+);
+
+fn product(a: ArrayD<f64>, b: ArrayD<f64>) -> ndarray::Array2<f64> {
+    a.into_dimensionality::<Ix2>().unwrap().dot(&b.into_dimensionality::<Ix2>().unwrap())
+}
+
+fn products_match_in_every_order_and_size(device: Device) -> Result<()> {
+    let mut inputs = Inputs::new(device);
+    let mut sizes = vec![
+        [0, 3, 4],
+        [3, 0, 4],
+        [3, 4, 0],
+        [1, 1, 1],
+        [1, 515, 301],
+        [531, 70, 19],
+        [21, 531, 101],
+        [13, 9, 1601],
+    ];
+    sizes.extend((0..30).map(|i| {
+        [if i % 2 == 0 { 14 } else { 40 }, 100, 100].map(|most| inputs.rng.usize(1..most))
+    }));
+    for dtype in FLOATS {
+        for &[m, k, n] in &sizes {
+            for turned in [false, true] {
+                let a = inputs.any(&[m, k], dtype)?;
+                let b = if turned {
+                    inputs.dense(&[n, k], dtype)?.transpose(0, 1)?
+                } else {
+                    inputs.any(&[k, n], dtype)?
+                };
+                let want = product(array(&a), array(&b));
+                for out in [dtype, dtype.accumulator()] {
+                    assert_close(&a.matmul(&b, out)?, &want, 8.0 + 2.0 * k as f64);
+                }
+            }
+        }
+    }
+    Ok(())
+}
+
+fn batches_broadcast(device: Device) -> Result<()> {
+    let mut inputs = Inputs::new(device);
+    for dtype in [DType::F32, DType::BF16] {
+        for (left, right) in
+            [(&[2, 1][..], &[3][..]), (&[2, 3], &[]), (&[], &[2, 3]), (&[2, 3], &[2, 3])]
+        {
+            for (m, k, n) in [(3, 40, 7), (30, 131, 100)] {
+                let a = inputs.any(&[left, &[m, k]].concat(), dtype)?;
+                let b = inputs.any(&[right, &[k, n]].concat(), dtype)?;
+                let (got, a, b) = (
+                    a.matmul(&b, dtype)?,
+                    array(&a.expand(&[2, 3, m, k])?),
+                    array(&b.expand(&[2, 3, k, n])?),
+                );
+                let mut want = ndarray::Array4::zeros([2, 3, m, n]);
+                for (i, j) in ndarray::indices([2, 3]) {
+                    let [a, b] = [&a, &b].map(|x| x.slice(s![i, j, .., ..]).to_owned().into_dyn());
+                    want.slice_mut(s![i, j, .., ..]).assign(&product(a, b));
+                }
+                assert_close(&got, &want, 2.0 * k as f64);
+            }
+        }
+    }
+    Ok(())
+}
+
+fn infinities_stay_in_their_own_sums(device: Device) -> Result<()> {
+    for m in [1, 3, 19] {
+        for turned in [false, true] {
+            let mut b = Tensor::full(&[37, 37], 1, DType::F32, device)?;
+            b.write(&[0, 0], &Tensor::full(&[1, 1], f64::INFINITY, DType::F32, device)?)?;
+            let b = b.transpose(0, turned.into())?;
+            let a = Tensor::full(&[], 1, DType::F32, device)?.expand(&[m, 37])?;
+            let want =
+                ndarray::Array2::from_shape_fn(
+                    [m, 37],
+                    |(_, j)| if j == 0 { f64::INFINITY } else { 37.0 },
+                );
+            assert_close(&a.matmul(&b, DType::F32)?, &want, 0.0);
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn impossible_products_are_refused() -> Result<()> {
+    let zeros = |shape: &[usize]| Tensor::zeros(shape, DType::F32, Device::Cpu).unwrap();
+    assert_refused(zeros(&[2, 3]).matmul(&zeros(&[2, 3]), DType::F32), "3 columns meet 2 rows");
+    assert_refused(zeros(&[3]).matmul(&zeros(&[3, 3]), DType::F32), "at least 2 dims");
+    assert_refused(zeros(&[2, 1, 1]).matmul(&zeros(&[3, 1, 1]), DType::F32), "do not broadcast");
+    assert_refused(zeros(&[1, 1]).matmul(&zeros(&[1, 1]), DType::F16), "cannot be f16");
+    Ok(())
+}
