@@ -1,6 +1,6 @@
 //! Checking a program's collectives without running its ranks together.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 use itertools::Itertools;
 use shardwise_tensor::{Device, Error, ErrorKind, Result, ensure};
@@ -68,12 +68,13 @@ impl Verify {
         ensure!(!ranks.is_empty(), "choose at least one rank to verify");
         check_ranks(&ranks, self.size)?;
         let (mut results, mut schedules) = (Vec::new(), BTreeMap::new());
+        let mut groups = HashSet::new();
         for rank in ranks {
             let fake = FakeWorld::new(rank, self.size).device(self.device).zeros(self.zeros);
             let world = fake.build_with(Some(Schedule::default()))?;
             let _memory = world.memory().install();
             results.push(body(world.clone()).map_err(|error| error.on_rank(rank))?);
-            schedules.insert(rank, world.take_schedule());
+            schedules.insert(rank, world.take_schedule().sharing(&mut groups));
         }
         Replay::new(&schedules).run()?;
         Ok(results)
@@ -100,6 +101,19 @@ impl Schedule {
 
     pub fn wait(&mut self, step: usize) {
         self.steps.push(Step::Wait(step));
+    }
+
+    /// Keeps one copy of each group's ranks, rather than one for each of its members.
+    fn sharing(mut self, groups: &mut HashSet<Members>) -> Self {
+        for step in &mut self.steps {
+            if let Step::Post(members, _) = step {
+                match groups.get(members) {
+                    Some(known) => members.clone_from(known),
+                    None => groups.extend([members.clone()]),
+                }
+            }
+        }
+        self
     }
 }
 

@@ -248,7 +248,8 @@ impl Group {
         result: Shape,
         parts: Option<String>,
     ) -> Result<Handle> {
-        let bytes = result.iter().try_fold(input.dtype().size(), |n, &size| n.checked_mul(size));
+        let bytes =
+            result.iter().try_fold(input.dtype().size(), |n, &size| n.checked_mul(size.max(1)));
         ensure!(bytes.is_some_and(|n| n <= MAX_BYTES), "a result of shape {result:?} is too large");
         let signature = Signature {
             pattern,

@@ -63,7 +63,10 @@ impl Split {
     }
 
     pub(crate) fn total(&self, members: usize) -> usize {
-        self.range(members - 1).end
+        match self {
+            Self::Even(count) => count.saturating_mul(members),
+            Self::Uneven(ends) => ends[members - 1],
+        }
     }
 }
 
@@ -224,10 +227,10 @@ impl Signature {
         let result: usize = self.result.iter().product();
         let elements = match self.pattern {
             Pattern::AllReduce(_) => 2 * (members - 1) * result.div_ceil(members),
-            Pattern::ReduceScatter(..) => (members - 1) * result,
+            Pattern::ReduceScatter(..) => result.saturating_mul(members - 1),
             _ => result - self.received(me, me).len(),
         };
-        elements * self.dtype.size()
+        elements.saturating_mul(self.dtype.size())
     }
 
     /// The shape of the tensor that the call is about.

@@ -58,7 +58,7 @@ impl Log {
                         "bytes": e.bytes,
                         "cause": e.cause.to_string(),
                         "subject": e.subject.as_deref(),
-                        "in_flight_us": (end - start).as_secs_f64() * 1e6,
+                        "in_flight_ns": (end - start).as_nanos() as u64,
                     });
                     (e.kind.name(), "collective", e.call, args)
                 }
