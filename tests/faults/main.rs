@@ -1,0 +1,30 @@
+//! Ranks that disagree, die or freeze. None may hang the others or give them a wrong number.
+//!
+//! `scenarios` has the faults that every backend must report alike.
+
+mod scenarios;
+mod soak;
+mod threads;
+
+use std::env;
+use std::process::{Command, Output};
+use std::thread;
+
+/// Runs the calling test again in a process of its own, and returns that process's output. In that
+/// process it returns `None`.
+fn in_own_process(variables: &[(&str, &str)]) -> Option<Output> {
+    const MARK: &str = "SHARDWISE_TEST_IS_ALONE";
+    if env::var_os(MARK).is_some() {
+        return None;
+    }
+    let mut command = Command::new(env::current_exe().unwrap());
+    command.args([thread::current().name().unwrap(), "--exact", "--nocapture"]);
+    Some(command.env(MARK, "1").envs(variables.iter().copied()).output().unwrap())
+}
+
+/// Runs `test` where no other test's threads, memory or environment can disturb it.
+fn alone(variables: &[(&str, &str)], test: impl FnOnce()) {
+    let Some(output) = in_own_process(variables) else { return test() };
+    let [out, err] = [&output.stdout, &output.stderr].map(|bytes| String::from_utf8_lossy(bytes));
+    assert!(output.status.success() && out.contains("1 passed"), "{out}{err}");
+}
