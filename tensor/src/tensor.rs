@@ -6,7 +6,7 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use crate::storage::Storage;
-use crate::{DType, Device, Result, Scalar, ensure, usage};
+use crate::{DType, Device, Element, Result, Scalar, ensure, usage};
 
 /// Sizes or strides, one for each dim.
 pub(crate) type Dims = SmallVec<[usize; 4]>;
@@ -172,10 +172,23 @@ pub(crate) fn contiguous_strides(shape: &[usize]) -> Dims {
     strides
 }
 
-/// Shows dtype and shape, as in `f32[8, 16]`.
+/// Shows dtype and shape, as in `f32[8, 16]`; with `{:#}`, the values instead, abridged if many.
 impl fmt::Display for Tensor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}{:?}", self.dtype, self.shape())
+        fn values<T: Element + fmt::Display>(tensor: &Tensor) -> Result<String> {
+            Ok(tensor.cast(T::DTYPE)?.to_ndarray::<T>()?.to_string())
+        }
+        if !f.alternate() {
+            return write!(f, "{}{:?}", self.dtype, self.shape());
+        }
+        let values = match self.dtype {
+            _ if self.is_meta() => Ok("(shape only)".to_owned()),
+            DType::Bool => values::<bool>(self),
+            DType::F64 => values::<f64>(self),
+            dtype if dtype.is_float() => values::<f32>(self),
+            _ => values::<i64>(self),
+        };
+        f.write_str(&values.unwrap_or_else(|error| format!("({error})")))
     }
 }
 

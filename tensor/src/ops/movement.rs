@@ -65,4 +65,19 @@ impl Tensor {
             Ok(())
         })
     }
+
+    /// The elements of tensors of any shapes, one tensor after another, as a 1-D tensor.
+    pub fn pack(parts: &[&Tensor]) -> Result<Self> {
+        let first = *parts.first().ok_or_else(|| usage!("pack needs at least one tensor"))?;
+        parts.iter().try_for_each(|part| first.expect_dtype_of(part, "pack"))?;
+        let total = parts.iter().map(|part| part.numel()).fold(0, usize::saturating_add);
+        Self::empty(&[total], first.dtype, device_of(parts)?)?.computed(|kernels, out| {
+            let mut start = 0;
+            for part in parts.iter().filter(|part| part.numel() > 0) {
+                kernels.copy(&out.narrow(0, start, part.numel())?.reshape(part.shape())?, part)?;
+                start += part.numel();
+            }
+            Ok(())
+        })
+    }
 }
