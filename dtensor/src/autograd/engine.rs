@@ -1,0 +1,156 @@
+//! Walks the graph from a result back to its leaves.
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use shardwise_mesh::context::{self, Cause, Phase};
+use shardwise_tensor::{Binary, Call, Reduction, Result, ensure, usage};
+use smallvec::{SmallVec, smallvec};
+
+use super::graph::{Action, Edge, Node};
+use super::{lock, no_grad};
+use crate::{DTensor, Layout, scoped};
+
+type Callback = Box<dyn FnOnce() -> Result<()>>;
+
+thread_local! {
+    /// `Some` while backward runs.
+    static AFTERWARDS: RefCell<Option<Vec<Callback>>> = const { RefCell::new(None) };
+}
+
+/// Has the backward call that is running on this thread end with `callback`, such as a wait for
+/// reductions that it started. Outside backward, `callback` runs at once.
+pub fn after_backward(callback: impl FnOnce() -> Result<()> + 'static) -> Result<()> {
+    if AFTERWARDS.with_borrow(Option::is_none) {
+        return callback();
+    }
+    AFTERWARDS.with_borrow_mut(|all| all.get_or_insert_default().push(Box::new(callback)));
+    Ok(())
+}
+
+pub(super) fn run(root: &Edge, gradient: &DTensor) -> Result<()> {
+    let _phase = context::phase(Phase::Backward);
+    no_grad(|| {
+        let (walked, callbacks) = scoped::with(&AFTERWARDS, Some(Vec::new()), || {
+            let mut frontier = Frontier::default();
+            frontier.reach(root, Some(gradient.detach()))?;
+            // All uses of a value are later than the node that made it, so they have all run.
+            while let Some((_, visit)) = frontier.0.pop_last() {
+                visit.run(&mut frontier)?;
+            }
+            Result::<()>::Ok(())
+        });
+        walked?;
+        callbacks.into_iter().flatten().try_for_each(|callback| callback())
+    })
+}
+
+/// The nodes that have been reached and have not yet run.
+#[derive(Default)]
+struct Frontier(BTreeMap<(u64, *const Node), Visit>);
+
+struct Visit {
+    node: Arc<Node>,
+    /// For each output, the sum of its contributions in each way that they are cut.
+    sums: SmallVec<[SmallVec<[DTensor; 1]>; 1]>,
+}
+
+impl Frontier {
+    fn reach(&mut self, edge: &Edge, gradient: Option<DTensor>) -> Result<()> {
+        let node = &edge.node;
+        let visit = self.0.entry((node.order, Arc::as_ptr(node))).or_insert_with(|| Visit {
+            node: node.clone(),
+            sums: smallvec![SmallVec::new(); node.outputs.len()],
+        });
+        let Some(gradient) = gradient else { return Ok(()) };
+        let (layout, dtype) = &node.outputs[edge.output];
+        ensure!(
+            gradient.shape() == layout.shape() && gradient.mesh() == layout.mesh(),
+            "{gradient:?} can't be the gradient of {layout:?}: they need one shape and one mesh"
+        );
+        let _cause = context::cause(Cause::Gradient);
+        let gradient = match gradient.layout().reduction() {
+            Reduction::Sum => gradient.to_dtype(*dtype)?,
+            _ => gradient.to_layout(layout)?.to_dtype(*dtype)?,
+        };
+        let sums = &mut visit.sums[edge.output];
+        match sums.iter_mut().find(|sum| sum.layout().dims() == gradient.layout().dims()) {
+            Some(sum) => *sum = accumulate(sum, &gradient)?,
+            None => sums.push(gradient),
+        }
+        Ok(())
+    }
+}
+
+impl Visit {
+    fn run(self, frontier: &mut Frontier) -> Result<()> {
+        let node = &*self.node;
+        let _call = Call::resume(node.call.or(Call::current()));
+        let _module = context::module(node.module.clone());
+        let mut gradients = Vec::with_capacity(node.outputs.len());
+        for (sums, (layout, dtype)) in self.sums.into_iter().zip(&node.outputs) {
+            gradients.push(match settle(sums, layout, node.keeps_pending)? {
+                None if node.always => Some(DTensor::full_in(layout, 0, *dtype)?),
+                gradient => gradient,
+            });
+        }
+        let results = match &node.action {
+            _ if gradients.iter().all(Option::is_none) => Vec::new(),
+            Action::Store(store) => {
+                return gradients.iter().flatten().try_for_each(|g| store.add(g));
+            }
+            Action::Formula(formula) => {
+                let formula = lock(formula).take().ok_or_else(|| {
+                    usage!(
+                        "backward has been through this operator before, and freed what it \
+                         saved; run forward again, or add the losses and call backward once"
+                    )
+                })?;
+                formula(gradients)?
+            }
+        };
+        // Nodes are reached even without a gradient, for the sake of those that always run.
+        let results = results.into_iter().chain(std::iter::repeat(None));
+        let mut onward = node.inputs.iter().zip(results);
+        onward.try_for_each(|(edge, result)| {
+            edge.as_ref().map_or(Ok(()), |e| frontier.reach(e, result))
+        })
+    }
+}
+
+/// The sum of `sums`, in `layout`.
+fn settle(
+    sums: SmallVec<[DTensor; 1]>,
+    layout: &Layout,
+    keeps_pending: bool,
+) -> Result<Option<DTensor>> {
+    let _cause = context::cause(Cause::Gradient);
+    let mut total = None;
+    for sum in sums {
+        let sum =
+            sum.to_layout(&if keeps_pending { cut_like(layout, &sum) } else { layout.clone() })?;
+        total = Some(total.map_or(Ok(sum.clone()), |total| accumulate(&total, &sum))?);
+    }
+    Ok(total)
+}
+
+/// The cuts of `layout`, with as much of the pending sum of `gradient` as they leave room for.
+fn cut_like(layout: &Layout, gradient: &DTensor) -> Layout {
+    layout.with_pending(gradient.layout().pending_axes() - layout.cut_axes(), Reduction::Sum)
+}
+
+/// `sum + term`, cut as `sum` is. Unlike `add`, it never reduces what can stay pending.
+pub(super) fn accumulate(sum: &DTensor, term: &DTensor) -> Result<DTensor> {
+    ensure!(
+        (sum.shape(), sum.dtype(), sum.mesh()) == (term.shape(), term.dtype(), term.mesh()),
+        "can't add the gradient {term:?} to {sum:?}"
+    );
+    let pending = sum.layout().pending_axes() | cut_like(sum.layout(), term).pending_axes();
+    let layout = sum.layout().with_pending(pending, Reduction::Sum);
+    let (sum, term) = (sum.to_layout(&layout)?, term.to_layout(&layout)?);
+    let (a, b) = (sum.local_tensor(), term.local_tensor());
+    let wider = if a.dtype().size() < b.dtype().size() { b.dtype() } else { a.dtype() };
+    let piece = a.cast(wider)?.binary(Binary::Add, &b.cast(wider)?)?;
+    Ok(DTensor::with_dtype(piece, layout, sum.dtype()))
+}

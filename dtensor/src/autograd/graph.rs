@@ -1,0 +1,184 @@
+//! The nodes that operators leave behind for backward.
+
+use std::cell::Cell;
+use std::sync::{Arc, Mutex};
+
+use shardwise_mesh::context;
+use shardwise_tensor::{Call, DType, Result};
+use smallvec::SmallVec;
+
+use super::Gradient;
+use crate::{DTensor, Layout};
+
+/// From the gradients of the outputs to those of the inputs.
+type Formula = Box<dyn FnOnce(Vec<Option<DTensor>>) -> Result<Vec<Option<DTensor>>> + Send>;
+
+/// One output of a node.
+#[derive(Clone)]
+pub(crate) struct Edge {
+    pub(super) node: Arc<Node>,
+    pub(super) output: usize,
+}
+
+pub(super) struct Node {
+    /// Greater than that of every node before it. Ranks make the nodes that communicate in the
+    /// same order, so going by it keeps them in step.
+    pub order: u64,
+    pub call: Option<Call>,
+    pub module: Option<Arc<str>>,
+    pub inputs: SmallVec<[Option<Edge>; 2]>,
+    pub outputs: SmallVec<[(Layout, DType); 1]>,
+    pub keeps_pending: bool,
+    /// Runs even if no gradient came, with zeros.
+    pub always: bool,
+    /// Whether this node or one before it always runs.
+    shared_with_other_ranks: bool,
+    pub action: Action,
+}
+
+pub(super) enum Action {
+    /// `None` once it has run.
+    Formula(Mutex<Option<Formula>>),
+    Store(Gradient),
+}
+
+thread_local! {
+    static LAST_ORDER: Cell<u64> = const { Cell::new(0) };
+}
+
+impl Node {
+    fn new(backward: Backward, outputs: &[DTensor], action: Action) -> Arc<Self> {
+        let Backward { inputs, keeps_pending, always, .. } = backward;
+        let before = || inputs.iter().flatten().map(|edge| &edge.node);
+        let order = before().map(|node| node.order).fold(LAST_ORDER.get(), u64::max) + 1;
+        LAST_ORDER.set(order);
+        Arc::new(Node {
+            order,
+            call: Call::current(),
+            module: context::current_module(),
+            shared_with_other_ranks: always || before().any(|node| node.shared_with_other_ranks),
+            outputs: outputs.iter().map(|out| (out.layout().reduced(), out.dtype())).collect(),
+            inputs,
+            keeps_pending,
+            always,
+            action,
+        })
+    }
+}
+
+/// Frees a chain of any length without recursion.
+impl Drop for Node {
+    fn drop(&mut self) {
+        let mut edges: Vec<Edge> = self.inputs.drain(..).flatten().collect();
+        while let Some(edge) = edges.pop() {
+            if let Some(mut node) = Arc::into_inner(edge.node) {
+                edges.extend(node.inputs.drain(..).flatten());
+            }
+        }
+    }
+}
+
+impl Edge {
+    pub(super) fn leaf(value: &DTensor, gradient: Gradient, keeps_pending: bool) -> Self {
+        let backward = Backward { keeps_pending, ..Backward::new(&[]) };
+        Self {
+            node: Node::new(backward, std::slice::from_ref(value), Action::Store(gradient)),
+            output: 0,
+        }
+    }
+
+    pub(super) fn gradient(&self) -> Option<&Gradient> {
+        match &self.node.action {
+            Action::Store(gradient) => Some(gradient),
+            Action::Formula(_) => None,
+        }
+    }
+
+    /// Whether a gradient sent here could reach another rank.
+    pub(crate) fn is_shared_with_other_ranks(&self) -> bool {
+        self.node.shared_with_other_ranks
+    }
+}
+
+/// A node of the graph in the making, for what [`DTensor::with_gradient`] can't express: several
+/// outputs, gradients that are computed together, or communication.
+#[must_use]
+pub struct Backward {
+    inputs: SmallVec<[Option<Edge>; 2]>,
+    keeps_pending: bool,
+    always: bool,
+    forced: bool,
+}
+
+impl Backward {
+    /// A node that sends gradients to `inputs`.
+    pub fn new(inputs: &[&DTensor]) -> Self {
+        let inputs = inputs.iter().map(|input| input.edge().cloned()).collect();
+        Self { inputs, keeps_pending: false, always: false, forced: false }
+    }
+
+    /// Gradients reach the formula cut as the outputs are, but a pending sum stays pending.
+    pub fn keep_pending(self) -> Self {
+        Self { keeps_pending: true, ..self }
+    }
+
+    /// The formula runs whenever backward passes, with zeros for gradients that didn't come. A
+    /// formula that communicates needs this if ranks may have taken different branches.
+    pub fn always(self) -> Self {
+        Self { always: true, ..self }
+    }
+
+    /// Whether a node will be made. If not, there is no need to save anything.
+    pub fn is_needed(&self) -> bool {
+        self.forced || self.inputs.iter().any(Option::is_some)
+    }
+
+    /// Which inputs need a gradient.
+    pub fn wanted(&self) -> Vec<bool> {
+        self.inputs.iter().map(Option::is_some).collect()
+    }
+
+    /// Gives `outputs` their history. `formula` runs once, after all that used them. It gets one
+    /// entry for each output and returns one for each input, in any layout.
+    pub fn attach(
+        self,
+        mut outputs: Vec<DTensor>,
+        formula: impl FnOnce(Vec<Option<DTensor>>) -> Result<Vec<Option<DTensor>>> + Send + 'static,
+    ) -> Vec<DTensor> {
+        if self.is_needed() {
+            let node =
+                Node::new(self, &outputs, Action::Formula(Mutex::new(Some(Box::new(formula)))));
+            for (output, tensor) in outputs.iter_mut().enumerate() {
+                let edge = tensor.dtype().is_float().then(|| Edge { node: node.clone(), output });
+                tensor.parts_mut().history = edge;
+            }
+        }
+        outputs
+    }
+
+    /// [`attach`](Self::attach) for one output.
+    pub fn attach_one(
+        self,
+        output: DTensor,
+        formula: impl FnOnce(DTensor) -> Result<Vec<Option<DTensor>>> + Send + 'static,
+    ) -> DTensor {
+        if !self.is_needed() {
+            return output;
+        }
+        let formula = |mut gradients: Vec<Option<DTensor>>| {
+            gradients.remove(0).map_or(Ok(Vec::new()), formula)
+        };
+        self.attach(vec![output], formula).remove(0)
+    }
+
+    /// Makes backward visit `earlier` too, although no gradient goes there from this node.
+    pub(crate) fn leading_to(mut self, earlier: impl IntoIterator<Item = Edge>) -> Self {
+        self.inputs.extend(earlier.into_iter().map(Some));
+        self
+    }
+
+    /// Makes a node even if no input of this rank needs one, because another rank's may.
+    pub(crate) fn forced(self, forced: bool) -> Self {
+        Self { forced, ..self }
+    }
+}

@@ -1,0 +1,202 @@
+//! Reverse-mode differentiation, above sharding.
+//!
+//! Formulas are written in `DTensor` operators on global values, so they hold on every mesh. Before
+//! a formula runs, its gradient is brought to the layout in which the value was made. Until then,
+//! contributions add up as they are, pending or not, so a value with many uses is reduced once.
+//!
+//! `graph` records the nodes, `engine` walks them, and `saved` holds what formulas need.
+
+mod engine;
+mod graph;
+mod saved;
+
+use std::cell::RefCell;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use shardwise_tensor::{Call, Result, ensure, usage};
+
+use crate::{DTensor, scoped};
+
+pub use engine::after_backward;
+pub use graph::Backward;
+pub(crate) use graph::Edge;
+pub use saved::{Saved, checkpoint};
+pub(crate) use saved::{Source, replayable_key};
+
+thread_local! {
+    static ENABLED: RefCell<bool> = const { RefCell::new(true) };
+}
+
+/// Runs `body` without recording any history.
+pub fn no_grad<T>(body: impl FnOnce() -> T) -> T {
+    scoped::with(&ENABLED, false, body).0
+}
+
+/// Whether operators on this thread record history: not within [`no_grad`], nor within backward.
+pub fn is_grad_enabled() -> bool {
+    ENABLED.with_borrow(|enabled| *enabled)
+}
+
+/// Nothing that is locked here can be left half changed by a panic.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// A place in which gradients add up, over any number of uses and backward calls. Clones share it.
+#[derive(Clone, Debug, Default)]
+pub struct Gradient(Arc<Mutex<Option<DTensor>>>);
+
+impl Gradient {
+    /// An empty one.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// The sum so far, or `None` if no gradient has come.
+    pub fn get(&self) -> Option<DTensor> {
+        lock(&self.0).clone()
+    }
+
+    /// Puts `gradient` in place of the sum so far, and returns that.
+    pub fn replace(&self, gradient: Option<DTensor>) -> Option<DTensor> {
+        std::mem::replace(&mut lock(&self.0), gradient)
+    }
+
+    /// Adds `gradient`. If it is cut like the sum so far, this doesn't communicate.
+    #[track_caller]
+    pub fn add(&self, gradient: &DTensor) -> Result<()> {
+        let _call = Call::enter("Gradient::add");
+        let sum = match self.get() {
+            Some(sum) => engine::accumulate(&sum, gradient)?,
+            None => gradient.detach(),
+        };
+        self.replace(Some(sum));
+        Ok(())
+    }
+}
+
+impl DTensor {
+    /// This value as a leaf: after backward, [`grad`](Self::grad) has its gradient, in its layout.
+    #[track_caller]
+    pub fn requires_grad(&self) -> Result<DTensor> {
+        let _call = Call::enter("requires_grad");
+        self.leaf(Gradient::new(), false)
+    }
+
+    /// This value as a leaf whose gradient is added to `gradient`, cut as this value is but with
+    /// any pending sum left pending. Parameters use it, so that their gradients can be reduced
+    /// together and once a step.
+    #[track_caller]
+    pub fn accumulating_into(&self, gradient: &Gradient) -> Result<DTensor> {
+        let _call = Call::enter("accumulating_into");
+        self.leaf(gradient.clone(), true)
+    }
+
+    /// Whether a gradient would flow back through this tensor.
+    pub fn is_tracked(&self) -> bool {
+        self.parts().history.is_some()
+    }
+
+    /// The gradient of a leaf, summed over the backward calls so far.
+    pub fn grad(&self) -> Option<DTensor> {
+        self.parts().history.as_ref()?.gradient()?.get()
+    }
+
+    /// The gradient of a leaf, which starts again from nothing.
+    pub fn take_grad(&self) -> Option<DTensor> {
+        self.parts().history.as_ref()?.gradient()?.replace(None)
+    }
+
+    /// The same value without its history.
+    #[must_use]
+    pub fn detach(&self) -> DTensor {
+        let mut detached = self.clone();
+        if self.is_tracked() {
+            detached.parts_mut().history = None;
+        }
+        detached
+    }
+
+    /// Adds the gradient of this one-element tensor to the leaves that it came from. What the
+    /// graph saved is freed on the way, so a graph serves one backward call.
+    #[track_caller]
+    pub fn backward(&self) -> Result<()> {
+        let _call = Call::enter("backward");
+        ensure!(
+            self.numel() == 1,
+            "backward needs one element, but got {}; reduce it, or use backward_with",
+            self.summary()
+        );
+        self.backward_with(&DTensor::constant(self.layout(), 1.into(), self.dtype())?)
+    }
+
+    /// [`backward`](Self::backward) from a tensor of any shape, given its gradient.
+    #[track_caller]
+    pub fn backward_with(&self, gradient: &DTensor) -> Result<()> {
+        let _call = Call::enter("backward");
+        let root = self.parts().history.as_ref().ok_or_else(|| {
+            usage!(
+                "{} has no history: nothing that it came from requires a gradient",
+                self.summary()
+            )
+        })?;
+        engine::run(root, gradient)
+    }
+
+    /// Gives an operator's result its backward formula.
+    ///
+    /// `formula(i, saved, gradient)` returns the gradient of `inputs[i]`, and is called only for
+    /// inputs that need one. `gradient` is cut as the result is, and is not pending.
+    ///
+    /// ```
+    /// # use shardwise_dtensor::{DTensor, Rule};
+    /// # use shardwise_tensor::{Binary, Result};
+    /// fn square(x: &DTensor) -> Result<DTensor> {
+    ///     let operands = Rule::new("...->...").align("square", &[x])?;
+    ///     let y = operands.output(operands.piece(0).binary(Binary::Mul, operands.piece(0))?)?;
+    ///     let x = &operands.inputs()[0];
+    ///     Ok(y.with_gradient(&[x], [x], |_, [x], gradient| gradient.mul(x)?.mul(2.0)))
+    /// }
+    /// ```
+    #[must_use]
+    pub fn with_gradient<const N: usize>(
+        self,
+        inputs: &[&DTensor],
+        saved: [&DTensor; N],
+        formula: impl Fn(usize, &[DTensor; N], &DTensor) -> Result<DTensor> + Send + 'static,
+    ) -> DTensor {
+        let backward = Backward::new(inputs);
+        if !backward.is_needed() || !self.dtype().is_float() {
+            return self;
+        }
+        let (saved, wanted) = (saved.map(DTensor::save), backward.wanted());
+        backward.attach_one(self, move |gradient| {
+            let saved = Saved::load_all(saved)?;
+            let of =
+                |(index, wanted): (usize, bool)| wanted.then(|| formula(index, &saved, &gradient));
+            wanted.into_iter().enumerate().map(of).map(Option::transpose).collect()
+        })
+    }
+
+    /// This value, with `hook` to be called when backward reaches it: after all that used the
+    /// result, and before all that made this value.
+    #[must_use]
+    pub fn on_backward(&self, hook: impl FnOnce() -> Result<()> + Send + 'static) -> DTensor {
+        Backward::new(&[self]).keep_pending().attach_one(self.detach(), |gradient| {
+            hook()?;
+            Ok(vec![Some(gradient)])
+        })
+    }
+
+    /// Where this tensor's gradient would go, if history is being recorded.
+    pub(crate) fn edge(&self) -> Option<&Edge> {
+        self.parts().history.as_ref().filter(|_| is_grad_enabled())
+    }
+
+    fn leaf(&self, gradient: Gradient, keeps_pending: bool) -> Result<DTensor> {
+        ensure!(self.dtype().is_float(), "only floats have gradients, not {}", self.summary());
+        let mut leaf = self.clone();
+        leaf.parts_mut().history = Some(Edge::leaf(self, gradient, keeps_pending));
+        Ok(leaf)
+    }
+}

@@ -1,0 +1,207 @@
+//! The way out of a mesh and back in: each rank's piece as a tensor of its own.
+//!
+//! Gradients cross by one convention, which is right whatever the ranks do in between: what they
+//! compute are terms of one sum. So the ranks' gradients of a replicated input add up, and of the
+//! replicas of an output only the first counts.
+
+use std::cell::RefCell;
+
+use itertools::Itertools;
+use shardwise_mesh::DeviceMesh;
+use shardwise_tensor::{Call, Reduction, Result, Tensor, ensure};
+
+use crate::autograd::{Backward, Edge, is_grad_enabled};
+use crate::layout::{Axes, Shape};
+use crate::{DTensor, Layout, Placement, Placements, scoped};
+
+/// What a running [`local_map`] has to reach in backward.
+#[derive(Default)]
+struct Crossings {
+    /// Whether any input of the map is tracked, on which all ranks agree.
+    tracked: bool,
+    edges: Vec<Edge>,
+}
+
+thread_local! {
+    static CROSSINGS: RefCell<Option<Crossings>> = const { RefCell::new(None) };
+}
+
+/// Gives `output` a backward `formula` that all ranks must run, whatever becomes of `output`.
+pub(crate) fn in_step(
+    input: &DTensor,
+    output: DTensor,
+    within_map: bool,
+    formula: impl FnOnce(DTensor) -> Result<DTensor> + Send + 'static,
+) -> DTensor {
+    let tracked = CROSSINGS.with_borrow(|map| map.as_ref().is_some_and(|map| map.tracked));
+    let backward =
+        Backward::new(&[input]).always().forced(within_map && tracked && is_grad_enabled());
+    let output = backward.attach_one(output, |gradient| Ok(vec![Some(formula(gradient)?)]));
+    CROSSINGS
+        .with_borrow_mut(|map| map.iter_mut().for_each(|m| m.edges.extend(output.edge().cloned())));
+    output
+}
+
+/// Runs `body` on each rank's pieces of `inputs`, and takes what it returns as that rank's piece
+/// of a tensor in `output`.
+///
+/// Ranks may take different branches and have tensors of different sizes within `body`, and may
+/// call the functions of [`collective`](crate::collective). Backward keeps them in step even if a
+/// rank uses none of an input. Pass every tracked tensor that `body` needs through `inputs`.
+///
+/// ```
+/// # use shardwise_dtensor::{DTensor, local_map};
+/// # use shardwise_mesh::{DeviceMesh, launch};
+/// launch(2, |world| {
+///     let mesh = DeviceMesh::new(&world, [("tp", 2)])?;
+///     let x = DTensor::arange(0..5, &mesh, "S(0)")?;
+///     let y = local_map(&[&x], x.layout(), |pieces| pieces[0].cumsum(0))?;
+///     assert_eq!(y.to_vec::<i64>()?, [0, 1, 3, 3, 7]);
+///     Ok(())
+/// })?;
+/// # Ok::<(), shardwise_tensor::Error>(())
+/// ```
+#[track_caller]
+pub fn local_map(
+    inputs: &[&DTensor],
+    output: &Layout,
+    body: impl FnOnce(&[DTensor]) -> Result<DTensor>,
+) -> Result<DTensor> {
+    let tracked = inputs.iter().any(|input| input.edge().is_some());
+    let (piece, crossings) =
+        scoped::with(&CROSSINGS, Some(Crossings { tracked, edges: Vec::new() }), || {
+            body(&inputs.iter().map(|input| input.to_local()).collect_vec())
+        });
+    let _call = Call::enter("local_map");
+    join(&piece?, output, crossings.unwrap_or_default().edges)
+}
+
+/// This rank's piece of a tensor: a plain [`Tensor`], or a [`DTensor`] on the rank's own mesh.
+pub trait Piece {
+    /// The piece as a tensor on `mesh.local()`.
+    fn on_rank(self, mesh: &DeviceMesh) -> Result<DTensor>;
+}
+
+impl Piece for &DTensor {
+    fn on_rank(self, _: &DeviceMesh) -> Result<DTensor> {
+        self.check_local()?;
+        Ok(self.clone())
+    }
+}
+
+impl Piece for &Tensor {
+    fn on_rank(self, mesh: &DeviceMesh) -> Result<DTensor> {
+        DTensor::from_whole(self, &mesh.local(), Placement::Replicate)
+    }
+}
+
+impl DTensor {
+    /// This rank's piece, as a tensor on the rank's own one-rank mesh, where it keeps its history
+    /// and every operator. Of a pending tensor it is this rank's term.
+    #[must_use]
+    #[track_caller]
+    pub fn to_local(&self) -> DTensor {
+        let _call = Call::enter("to_local");
+        let (layout, piece) = (self.layout().clone(), self.local_tensor().clone());
+        let local = Layout::replicated(piece.shape(), &self.mesh().local());
+        in_step(self, DTensor::new(piece, local), false, move |gradient| {
+            check_differentiable(&layout)?;
+            let terms = layout.with_pending(layout.replica_axes(), Reduction::Sum);
+            Ok(DTensor::new(gradient.local_tensor().clone(), terms))
+        })
+    }
+
+    /// The tensor of which each rank gives its piece. The ranks tell each other their pieces'
+    /// shapes, so uneven pieces give the right global shape and pieces that `placements` can't
+    /// produce are an error. On the fake backend the other pieces are taken to be like this one.
+    #[track_caller]
+    pub fn from_local(
+        piece: impl Piece,
+        mesh: &DeviceMesh,
+        placements: impl Placements,
+    ) -> Result<DTensor> {
+        let _call = Call::enter("from_local");
+        let (piece, placements) = (piece.on_rank(mesh)?, placements.on(mesh)?);
+        join(&piece, &agree_on_layout(piece.shape(), mesh, &placements)?, Vec::new())
+    }
+
+    /// [`from_local`](Self::from_local) for a known layout, without communication.
+    #[track_caller]
+    pub fn from_local_in(piece: impl Piece, layout: &Layout) -> Result<DTensor> {
+        let _call = Call::enter("from_local_in");
+        join(&piece.on_rank(layout.mesh())?, layout, Vec::new())
+    }
+
+    pub(crate) fn check_local(&self) -> Result<()> {
+        ensure!(self.mesh().size() == 1, "{self:?} is not one rank's piece; call to_local first");
+        Ok(())
+    }
+}
+
+fn join(piece: &DTensor, layout: &Layout, crossings: Vec<Edge>) -> Result<DTensor> {
+    piece.check_local()?;
+    let (shape, rank) = (layout.piece_shape(), layout.mesh().world().rank());
+    let tensor = match layout.mesh().coordinate() {
+        Some(_) => piece.local_tensor().clone(),
+        None => Tensor::empty(&shape, piece.dtype(), layout.device())?,
+    };
+    ensure!(
+        tensor.shape() == &shape[..],
+        "rank {rank}'s piece of {layout:?} has shape {shape:?}, not {:?}",
+        piece.shape()
+    );
+    // A gradient that stays on this rank is added to no other, so each replica gets all of it.
+    let shared = piece.edge().is_some_and(Edge::is_shared_with_other_ranks);
+    let counts = layout.is_first_replica() || layout.mesh().coordinate().is_some() && !shared;
+    let (global, local) = (layout.clone(), piece.layout().clone());
+    let backward = Backward::new(&[piece]).leading_to(crossings).always();
+    Ok(backward.attach_one(DTensor::new(tensor, layout.clone()), move |gradient| {
+        check_differentiable(&global)?;
+        Ok(vec![counts.then(|| DTensor::new(gradient.local_tensor().clone(), local))])
+    }))
+}
+
+fn check_differentiable(layout: &Layout) -> Result<()> {
+    ensure!(
+        layout.reduction() == Reduction::Sum,
+        "the terms of {layout:?} have no gradient; only those of a pending sum do"
+    );
+    Ok(())
+}
+
+fn agree_on_layout(mine: &[usize], mesh: &DeviceMesh, placements: &[Placement]) -> Result<Layout> {
+    let (sizes, ndim) = (mesh.sizes(), mine.len());
+    let all = Axes::spanning(sizes);
+    let mut shapes = mine.repeat(mesh.size());
+    if mesh.coordinate().is_some() {
+        let sent = Tensor::from_vec(mine.iter().map(|&size| size as i64).collect(), &[ndim])?;
+        let group = mesh.group_over(&all.to_list())?;
+        let gathered = group.all_gather(&sent.to_device(mesh.device())?)?.wait()?;
+        if mesh.world().backend() != shardwise_mesh::Backend::Fake {
+            shapes = gathered.to_vec::<i64>()?.into_iter().map(|size| size as usize).collect();
+        }
+    }
+    let shape_at = |at: &[usize]| &shapes[all.position(sizes, at) * ndim..][..ndim];
+
+    let total = |dim: usize| {
+        let cuts = |placement: &Placement| match placement {
+            Placement::Shard(shard) => {
+                shard.dim() == dim as isize || shard.dim() == dim as isize - ndim as isize
+            }
+            _ => false,
+        };
+        let axes: Axes = placements.iter().positions(cuts).collect();
+        axes.members(sizes, &[]).map(|at| shape_at(&at)[dim]).sum()
+    };
+    let layout = Layout::new((0..ndim).map(total).collect::<Shape>(), mesh, placements)?;
+    for (at, rank) in all.members(sizes, &[]).zip(mesh.ranks()) {
+        let expected: Shape = layout.dims().iter().map(|dim| dim.len_at(&at)).collect();
+        ensure!(
+            shape_at(&at) == &expected[..],
+            "the pieces add up to {layout:?}, of which rank {rank} would hold {expected:?}, \
+             but it gave {:?}",
+            shape_at(&at)
+        );
+    }
+    Ok(layout)
+}

@@ -1,0 +1,161 @@
+//! Attention with grouped kv heads, and rotary position embeddings.
+
+use std::ops::Range;
+
+use shardwise_mesh::DeviceMesh;
+use shardwise_tensor::{Attention, Call, DType, Reduction, Result, Tensor, ensure};
+use smallvec::smallvec;
+
+use crate::layout::{Dim, Layout};
+use crate::{Backward, DTensor, Placement, Rule, Saved};
+
+const ROPE: Rule = Rule::new("...sd,sh,sh->...sd").whole("dh").linear_in_each(&[0]);
+
+/// Which keys a query may see.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Mask {
+    /// All of them.
+    None,
+    /// Query `i` sees keys `0..=i`.
+    Causal,
+    /// Query `i` sees keys `0..=i + n`: the first `n` keys come from a cache.
+    CausalAfter(usize),
+}
+
+impl DTensor {
+    /// Scaled dot-product attention of these queries, `[batch, heads, queries, width]`, over keys
+    /// and values of shape `[batch, kv heads, keys, width]`. Consecutive heads share a kv head.
+    ///
+    /// The queries' layout decides. Each rank needs the kv heads of its own heads, and all keys:
+    /// if the heads are cut by whole kv groups the kv heads are cut with them, and otherwise every
+    /// rank needs all of them.
+    #[track_caller]
+    pub fn attention(&self, keys: &DTensor, values: &DTensor, mask: Mask) -> Result<DTensor> {
+        let _call = Call::enter("attention");
+        self.attention_scaled(keys, values, mask, (self.size(-1)? as f64).sqrt().recip())
+    }
+
+    /// [`attention`](Self::attention) with a `scale` other than `1 / sqrt(width)`.
+    #[track_caller]
+    pub fn attention_scaled(
+        &self,
+        keys: &DTensor,
+        values: &DTensor,
+        mask: Mask,
+        scale: f64,
+    ) -> Result<DTensor> {
+        let _call = Call::enter("attention");
+        DTensor::check_same_mesh("attention", &[self, keys, values])?;
+        let ([batch, heads, _, width], [kv_batch, kv_heads, _, kv_width]) =
+            (self.sizes()?, keys.sizes()?);
+        ensure!(
+            (batch, width, keys.shape()) == (kv_batch, kv_width, values.shape())
+                && heads >= kv_heads
+                && kv_heads > 0
+                && heads.is_multiple_of(kv_heads),
+            "attention can't take {}, {} and {}: batch and width must agree, keys and values \
+             need one shape, and the heads must be a multiple of the kv heads",
+            self.summary(),
+            keys.summary(),
+            values.summary()
+        );
+        let (q_layout, kv_layout, options) = arrange(self.layout(), keys.shape(), mask, scale);
+        let (q, k, v) =
+            (self.implied(&q_layout)?, keys.implied(&kv_layout)?, values.implied(&kv_layout)?);
+        let (out, lse) =
+            q.local_tensor().attention(k.local_tensor(), v.local_tensor(), &options)?;
+        let flops = 4 * out.numel() as u64 * keys.shape()[2] as u64;
+        let y = DTensor::new(out, q_layout.clone());
+        y.note("attention", &[&q, &k, &v], flops);
+
+        let backward = Backward::new(&[&q, &k, &v]);
+        if !backward.is_needed() {
+            return Ok(y);
+        }
+        let lse = DTensor::new(lse, q_layout.with_dims(q_layout.dims()[..3].into()));
+        let saved = [&q, &k, &v, &y, &lse].map(DTensor::save);
+        Ok(backward.attach_one(y, move |g| {
+            let saved = Saved::load_all(saved)?;
+            let [q, k, v, y, lse] = saved.each_ref().map(DTensor::local_tensor);
+            let (dq, dk, dv) = q.attention_backward(k, v, y, lse, g.local_tensor(), &options)?;
+            // Ranks that share kv heads, or keys, each have a term of their gradient.
+            let terms =
+                kv_layout.with_pending(q_layout.cut_axes() - kv_layout.cut_axes(), Reduction::Sum);
+            let dq = DTensor::new(dq, q_layout);
+            dq.note("attention_backward", &saved[..3], flops * 5 / 2);
+            Ok(vec![Some(dq), Some(DTensor::new(dk, terms.clone())), Some(DTensor::new(dv, terms))])
+        }))
+    }
+
+    /// Rotates the two halves of the last dim of `[..., positions, width]` by the angles of
+    /// [`rope_tables`](Self::rope_tables).
+    #[track_caller]
+    pub fn rope(&self, cos: &DTensor, sin: &DTensor) -> Result<DTensor> {
+        let _call = Call::enter("rope");
+        ensure!(!cos.is_tracked() && !sin.is_tracked(), "rope has no gradient for its tables");
+        let dtype = self.dtype().accumulator();
+        self.rotated(&cos.to_dtype(dtype)?, &sin.to_dtype(dtype)?, false)
+    }
+
+    /// The cosines and sines of `position x frequency`, replicated, in f32. There is one
+    /// frequency for each pair of the width that is rotated.
+    #[track_caller]
+    pub fn rope_tables(
+        mesh: &DeviceMesh,
+        positions: Range<usize>,
+        frequencies: &[f32],
+    ) -> Result<(DTensor, DTensor)> {
+        let _call = Call::enter("rope_tables");
+        let range = positions.start as i64..positions.end as i64;
+        let positions = DTensor::arange(range, mesh, Placement::Replicate)?.to_dtype(DType::F32)?;
+        let frequencies = Tensor::from_vec(frequencies.to_vec(), &[frequencies.len()])?;
+        let angles = positions.unsqueeze(1)?.mul(DTensor::from_whole(
+            &frequencies,
+            mesh,
+            Placement::Replicate,
+        )?)?;
+        Ok((angles.cos()?, angles.sin()?))
+    }
+
+    fn rotated(&self, cos: &DTensor, sin: &DTensor, inverse: bool) -> Result<DTensor> {
+        let operands = ROPE.align("rope", &[self, cos, sin])?;
+        let y = operands.output(operands.piece(0).rope(
+            operands.piece(1),
+            operands.piece(2),
+            inverse,
+        )?)?;
+        let tables = [1, 2].map(|input| &operands.inputs()[input]);
+        Ok(y.with_gradient(&[self], tables, move |_, [cos, sin], g| g.rotated(cos, sin, !inverse)))
+    }
+}
+
+/// The layouts in which the kernel takes the queries and the keys, and what it must know of them.
+fn arrange(
+    queries: &Layout,
+    kv_shape: &[usize],
+    mask: Mask,
+    scale: f64,
+) -> (Layout, Layout, Attention) {
+    let (given, here, group) = (queries.dims(), queries.here(), queries.shape()[1] / kv_shape[1]);
+    let contiguous =
+        |dim: &Dim| dim.coarsenings().find(Dim::is_contiguous).unwrap_or(Dim::whole(dim.size()));
+    let first = |dim: &Dim| dim.runs_at(here).first().map_or(0, |run| run.start);
+    let (heads, kv_heads, group, first_head) = match given[1].split(group) {
+        Some((kv_heads, members)) => (given[1].clone(), kv_heads, members.len_at(here).max(1), 0),
+        None => {
+            let heads = contiguous(&given[1]);
+            (heads.clone(), Dim::whole(kv_shape[1]), group, first(&heads))
+        }
+    };
+    let positions = if mask == Mask::None { given[2].clone() } else { contiguous(&given[2]) };
+    let causal = match mask {
+        Mask::None => None,
+        Mask::Causal => Some(first(&positions) as i64),
+        Mask::CausalAfter(past) => Some((first(&positions) + past.min(kv_shape[2])) as i64),
+    };
+    let (batch, width) = (&given[0], Dim::whole(kv_shape[3]));
+    let q = queries.reduced().with_dims(smallvec![batch.clone(), heads, positions, width.clone()]);
+    let kv = q.with_dims(smallvec![batch.clone(), kv_heads, Dim::whole(kv_shape[2]), width]);
+    (q, kv, Attention { scale, causal, group, first_head, first_kv_head: 0 })
+}

@@ -1,0 +1,97 @@
+//! Matrix products. A product over a factor that is cut is a pending sum.
+
+use shardwise_tensor::{Call, DType, Result, Tensor, ensure};
+
+use crate::layout::Shape;
+use crate::{DTensor, Operands, Rule};
+
+const LINEAR: Rule = Rule::new("...i,oi->...o").linear_in_each(&[0, 1]);
+const WEIGHT_GRADIENT: Rule = Rule::new("...o,...i->oi").linear_in_each(&[0, 1]);
+const BATCHED: Rule = Rule::new("...mk,...kn->...mn").linear_in_each(&[0, 1]);
+
+impl DTensor {
+    /// `self @ weight.T`, for `self` of shape `[..., in]` and `weight` of shape `[out, in]`.
+    #[track_caller]
+    pub fn linear(&self, weight: &DTensor) -> Result<DTensor> {
+        let _call = Call::enter("linear");
+        self.linear_as(weight, self.dtype())
+    }
+
+    /// [`linear`](Self::linear) for half precision, with the result kept in f32 as long as it is a
+    /// pending sum. That doubles the bytes that travel, and rounds once instead of on each rank.
+    #[track_caller]
+    pub fn linear_exact(&self, weight: &DTensor) -> Result<DTensor> {
+        let _call = Call::enter("linear_exact");
+        self.linear_as(weight, self.dtype().accumulator())?.to_dtype(self.dtype())
+    }
+
+    /// The matrix product, as `torch.matmul`: leading dims broadcast, and either side may be 1-D.
+    #[track_caller]
+    pub fn matmul(&self, other: &DTensor) -> Result<DTensor> {
+        let _call = Call::enter("matmul");
+        let inner = other.shape().get(other.ndim().saturating_sub(2));
+        ensure!(
+            inner.is_some() && self.shape().last() == inner,
+            "matmul can't take {} and {}: their inner sizes differ",
+            self.summary(),
+            other.summary()
+        );
+        match (self.ndim(), other.ndim()) {
+            (_, 1) => self.linear(&other.unsqueeze(0)?)?.squeeze(-1),
+            (_, 2) => self.linear(&other.transpose(0, 1)?),
+            (1, _) => self.unsqueeze(0)?.batched(other)?.squeeze(-2),
+            _ => self.batched(other),
+        }
+    }
+
+    fn linear_as(&self, weight: &DTensor, dtype: DType) -> Result<DTensor> {
+        let operands = align(LINEAR, "linear", self, weight)?;
+        let (x, w) = (operands.piece(0), operands.piece(1));
+        let mut shape = Shape::from(x.shape());
+        shape[x.ndim() - 1] = w.shape()[0];
+        let (piece, flops) =
+            (rows(x)?.matmul(&w.transpose(0, 1)?, dtype)?, 2 * x.numel() * w.shape()[0]);
+        let operands = operands.flops(flops);
+        let (x, w) = (&operands.inputs()[0], &operands.inputs()[1]);
+        let y = operands.output(piece.reshape(&shape)?)?;
+        Ok(y.with_gradient(&[x, w], [x, w], |input, [x, w], g| match input {
+            0 => g.to_dtype(w.dtype())?.linear(&w.transpose(0, 1)?),
+            _ => weight_gradient(&g.to_dtype(x.dtype())?, x),
+        }))
+    }
+
+    fn batched(&self, other: &DTensor) -> Result<DTensor> {
+        let operands = align(BATCHED, "matmul", self, other)?;
+        let piece = operands.piece(0).matmul(operands.piece(1), self.dtype())?;
+        let flops = 2 * piece.numel() * operands.piece(0).shape()[self.ndim() - 1];
+        let operands = operands.flops(flops);
+        let (a, b) = (&operands.inputs()[0], &operands.inputs()[1]);
+        Ok(operands.output(piece)?.with_gradient(&[a, b], [a, b], |input, [a, b], g| match input {
+            0 => g.batched(&b.transpose(-1, -2)?)?.sum_to(a.shape()),
+            _ => a.transpose(-1, -2)?.batched(g)?.sum_to(b.shape()),
+        }))
+    }
+}
+
+fn weight_gradient(gradient: &DTensor, x: &DTensor) -> Result<DTensor> {
+    let operands = align(WEIGHT_GRADIENT, "weight_gradient", gradient, x)?;
+    let (gradient, x) = (rows(operands.piece(0))?, rows(operands.piece(1))?);
+    let piece = gradient.transpose(0, 1)?.matmul(&x, x.dtype())?;
+    operands.flops(2 * gradient.numel() * x.shape()[1]).output(piece)
+}
+
+fn align(rule: Rule, name: &'static str, a: &DTensor, b: &DTensor) -> Result<Operands> {
+    ensure!(
+        a.dtype() == b.dtype(),
+        "{name} can't take {} and {}: convert one with to_dtype",
+        a.summary(),
+        b.summary()
+    );
+    rule.align(name, &[a, b])
+}
+
+/// `piece` as a matrix, with all dims but the last merged.
+pub(super) fn rows(piece: &Tensor) -> Result<Tensor> {
+    let (leading, last) = piece.shape().split_at(piece.ndim() - 1);
+    piece.reshape(&[leading.iter().product(), last[0]])
+}

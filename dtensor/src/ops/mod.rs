@@ -1,0 +1,24 @@
+//! The operators. A primitive is a rule, a local kernel and a backward formula; the rest are
+//! composed of primitives, and so shard and differentiate for free.
+
+mod arithmetic;
+mod attention;
+mod binary;
+mod cast;
+mod einsum;
+mod index;
+mod join;
+mod loss;
+mod matmul;
+mod norm;
+mod order;
+mod reduce;
+mod reshape;
+mod unary;
+mod view;
+
+pub use attention::Mask;
+pub use binary::Operand;
+pub use loss::{CrossEntropy, LossReduction};
+pub use reduce::{Dims, Keep};
+pub use reshape::Extent;

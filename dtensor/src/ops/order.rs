@@ -1,0 +1,84 @@
+//! The largest and smallest elements along a dim. Over a dim that is cut, each rank nominates its
+//! own best, and only the nominees travel.
+
+use shardwise_tensor::{Call, DType, Result, Scalar, Tensor, ensure};
+
+use crate::DTensor;
+use crate::layout::{Dim, ORIGIN, Shape};
+
+impl DTensor {
+    /// The index of the largest element along `dim`: the first of a tie, or the first NaN.
+    #[track_caller]
+    pub fn argmax(&self, dim: isize) -> Result<DTensor> {
+        let _call = Call::enter("argmax");
+        self.detach().best(1, self.dim(dim)?, true)?.1.squeeze(dim)
+    }
+
+    /// The index of the smallest element along `dim`: the first of a tie, or the first NaN.
+    #[track_caller]
+    pub fn argmin(&self, dim: isize) -> Result<DTensor> {
+        let _call = Call::enter("argmin");
+        self.detach().best(1, self.dim(dim)?, false)?.1.squeeze(dim)
+    }
+
+    /// The `k` largest elements along `dim`, in falling order, and their indices. Of a tie the
+    /// lower index comes first, and NaN counts as largest.
+    #[track_caller]
+    pub fn topk(&self, k: usize, dim: isize) -> Result<(DTensor, DTensor)> {
+        let _call = Call::enter("topk");
+        self.best(k, self.dim(dim)?, true)
+    }
+
+    fn best(&self, k: usize, dim: usize, largest: bool) -> Result<(DTensor, DTensor)> {
+        ensure!(
+            k <= self.shape()[dim],
+            "{} has fewer than {k} elements along dim {dim}",
+            self.summary()
+        );
+        let x = self.implied_reduced()?;
+        let (values, indices) = match x.layout().dims()[dim].is_whole() {
+            true => x.local_tensor().top_k(k, dim, largest)?,
+            false => x.best_of_nominees(k, dim, largest)?,
+        };
+        let (from, layout) = (x.layout().clone(), x.layout().with_dim(dim, Dim::whole(k)));
+        let (values, indices) =
+            (DTensor::new(values, layout.clone()), DTensor::new(indices, layout));
+        values.note("topk", &[&x], 0);
+        let values = values.with_gradient(&[&x], [&indices], move |_, [indices], g| {
+            DTensor::scattered(&from, dim, indices, g)
+        });
+        Ok((values, indices))
+    }
+
+    fn best_of_nominees(&self, k: usize, dim: usize, largest: bool) -> Result<(Tensor, Tensor)> {
+        let (piece, size) = (self.local_tensor(), self.shape()[dim]);
+        let seats = k.min(self.layout().dims()[dim].len_at(&ORIGIN));
+        let (values, local) = piece.top_k(seats.min(piece.shape()[dim]), dim, largest)?;
+        let positions = DTensor::positions(self.layout(), dim)?;
+        let indices = positions.local_tensor().expand(piece.shape())?.gather(dim, &local)?;
+
+        // Values and indices travel together, in a dtype that holds both exactly. Empty seats get
+        // the worst value and an index past the end, so they lose even a tie.
+        let (wire, worst): (_, Scalar) = match (self.dtype().is_float(), largest) {
+            (true, true) => (DType::F64, f64::NEG_INFINITY.into()),
+            (true, false) => (DType::F64, f64::INFINITY.into()),
+            (false, true) => (DType::I64, i64::MIN.into()),
+            (false, false) => (DType::I64, i64::MAX.into()),
+        };
+        let mut empty = Shape::from(values.shape());
+        empty[dim] = seats - empty[dim];
+        let filler = |value: Scalar| Tensor::full(&empty, value, wire, piece.device());
+        let parts =
+            [&values.cast(wire)?, &filler(worst)?, &indices.cast(wire)?, &filler(size.into())?];
+        let all = self.gather_summaries(dim, Tensor::cat(&parts, dim)?)?;
+
+        let ranks = self.layout().dims()[dim].axes().ranks(self.mesh().sizes());
+        let half = |which: usize| {
+            let parts = (0..ranks).map(|rank| all.narrow(dim, (2 * rank + which) * seats, seats));
+            Tensor::cat(&parts.collect::<Result<Vec<_>>>()?.iter().collect::<Vec<_>>(), dim)
+        };
+        let (indices, order) = half(1)?.top_k(ranks * seats, dim, false)?;
+        let (values, winners) = half(0)?.gather(dim, &order)?.top_k(k, dim, largest)?;
+        Ok((values.cast(self.dtype())?, indices.gather(dim, &winners)?.cast(DType::I64)?))
+    }
+}

@@ -1,0 +1,72 @@
+//! Moves a tensor to another mesh of the same world, in one exchange.
+
+use itertools::Itertools;
+use shardwise_mesh::{Collective, DeviceMesh};
+use shardwise_tensor::{Device, Reduction, Result, Tensor};
+use smallvec::smallvec;
+
+use super::region::Region;
+use super::routes::Routes;
+use super::transfer::{Cargo, Flight};
+use crate::layout::Layout;
+
+/// This rank's piece under `to`. Neither layout may be pending.
+///
+/// A submesh is a different slice of its root on different ranks, so all ranks of both roots take
+/// part, and each is supplied by its own slice of the source.
+pub(crate) fn move_across(piece: &Tensor, from: &Layout, to: &Layout) -> Result<Tensor> {
+    let (source, target, world) = (from.mesh(), to.mesh(), from.mesh().world());
+    let (me, dtype) = (world.rank(), piece.dtype());
+    let roots = [source.root(), target.root()];
+    let ranks = roots.iter().flat_map(DeviceMesh::ranks).copied().sorted().dedup().collect_vec();
+    let shape_only = || Tensor::empty(&to.piece_shape(), dtype, Device::Meta);
+    if ranks.binary_search(&me).is_err() {
+        return shape_only();
+    }
+
+    let (old, new) = (Region::held(from), Region::held(to));
+    let wanted_at = |rank| target.seen_from(rank).coordinate_of(rank);
+    let mut routes = Routes::default();
+    for (member, &rank) in ranks.iter().enumerate() {
+        if rank == me {
+            if source.coordinate().is_some() && target.coordinate().is_some() {
+                let old_part = old.overlap(to.dims(), to.here());
+                routes.keep = old_part.zip(new.overlap(from.dims(), from.here()));
+            }
+            continue;
+        }
+        if supplier_at(from, me, rank).is_some()
+            && let Some(region) = wanted_at(rank).and_then(|at| old.overlap(to.dims(), &at))
+        {
+            routes.send.push((member, region));
+        }
+        if target.coordinate().is_some()
+            && let Some(at) = supplier_at(from, rank, me)
+            && let Some(region) = new.overlap(from.dims(), &at)
+        {
+            routes.receive.push((member, region));
+        }
+    }
+
+    let piece = match source.coordinate() {
+        Some(_) => piece.clone(),
+        None => Tensor::empty(&[0], dtype, world.device())?,
+    };
+    let new_shape = target.coordinate().map_or(smallvec![0], |_| to.piece_shape());
+    let cargo = smallvec![Cargo { piece, routes, new_shape }];
+    let flight = Flight::start(&world.group(&ranks)?, Collective::AllToAll, Reduction::Sum, cargo)?;
+    let arrived = flight.land()?.remove(0);
+    target.coordinate().map_or_else(shape_only, |_| Ok(arrived))
+}
+
+/// The coordinate of `giver` in the source, if it is the replica that serves `taker`. A rank of
+/// the source is served by the replicas in line with it, and outsiders take turns.
+fn supplier_at(from: &Layout, giver: usize, taker: usize) -> Option<Vec<usize>> {
+    let (slice, replicas) = (from.mesh().seen_from(taker), from.replica_axes());
+    let (at, sizes) = (slice.coordinate_of(giver)?, slice.sizes());
+    let turn = match slice.coordinate_of(taker) {
+        Some(own) => replicas.position(sizes, &own),
+        None => taker % replicas.ranks(sizes),
+    };
+    (replicas.position(sizes, &at) == turn).then_some(at)
+}

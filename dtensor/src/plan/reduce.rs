@@ -1,0 +1,109 @@
+//! The steps that carry out a pending reduction, and the search for the layout to do it in.
+
+use std::cmp::Reverse;
+
+use itertools::Itertools;
+use shardwise_mesh::Collective;
+
+use super::exchange::lacked;
+use super::{Action, Step, Steps};
+use crate::layout::{Axes, Dim, DimList, Layout, ORIGIN, cut_axes, elements_at};
+
+/// About how many middle layouts are weighed at most.
+const MAX_CANDIDATES: usize = 700;
+
+pub(super) fn scatter_cost(ranks: usize, piece: usize) -> usize {
+    (ranks - 1).saturating_mul(piece)
+}
+
+pub(crate) fn all_reduce_cost(ranks: usize, elements: usize) -> usize {
+    elements.div_ceil(ranks).saturating_mul(2 * (ranks - 1))
+}
+
+/// Reduces over `reduced`, in a layout from which `goal` is one exchange away at most.
+pub(super) fn plan(from: &Layout, reduced: Axes, goal: &Layout, steps: &mut Steps) {
+    let scattered = reduced & goal.cut_axes();
+    let direct = (scattered.is_empty() || scattered == reduced)
+        && goal.dims().iter().zip(from.dims()).all(|(new, old)| new.is_within(old));
+    let middle = if direct { goal.clone() } else { cheapest_middle(from, reduced, goal) };
+
+    let (scattered, rest) = (reduced & middle.cut_axes(), reduced - middle.cut_axes());
+    let cut = || middle.with_pending(from.pending_axes() - scattered, from.reduction());
+    if !scattered.is_empty() {
+        let action = Action::Communicate(Collective::ReduceScatter);
+        steps.push(Step { action, axes: scattered, to: cut() });
+    } else if middle.dims() != from.dims() {
+        steps.push(Step::local(Action::Slice, cut()));
+    }
+    if !rest.is_empty() {
+        let action = Action::Communicate(Collective::AllReduce);
+        steps.push(Step { action, axes: rest, to: middle });
+    }
+}
+
+/// Tries the ways in which the pending axes, and the replicated ones that `goal` cuts with, can
+/// divide the pieces of `from` further.
+fn cheapest_middle(from: &Layout, reduced: Axes, goal: &Layout) -> Layout {
+    let movable = reduced | (goal.cut_axes() & from.replica_axes());
+    // Axes in the order in which they cut in `goal`, each with the dim that it cuts there.
+    let homes = goal.dims().iter().enumerate();
+    let homes = homes.flat_map(|(index, dim)| dim.cuts().map(move |cut| (cut.axis, Some(index))));
+    let homeless = (reduced - goal.cut_axes()).iter().map(|axis| (axis, None));
+    let axes = homes.filter(|(axis, _)| movable.contains(*axis)).chain(homeless).collect_vec();
+
+    let affordable = |count: &usize| (count + 1).pow(axes.len() as u32) <= MAX_CANDIDATES;
+    let longest = (0..from.dims().len())
+        .sorted_by_key(|&dim| Reverse(from.dims()[dim].len_at(&ORIGIN)))
+        .take((1..=from.dims().len()).take_while(affordable).count())
+        .collect_vec();
+    let choices = |&(_, home): &(usize, Option<usize>)| {
+        [home, None].into_iter().chain(longest.iter().copied().map(Some)).unique().collect_vec()
+    };
+
+    let mut best = (Cost::WORST, DimList::from(from.dims()));
+    for chosen in axes.iter().map(choices).multi_cartesian_product() {
+        let mut dims = DimList::from(from.dims());
+        let cuts = axes
+            .iter()
+            .zip(chosen)
+            .filter_map(|(&(axis, home), dim)| Some((axis, dim?, dim == home)));
+        // Cuts that stay go first, so that those which will move again lie inside them.
+        for (axis, index, _) in cuts.sorted_by_key(|&(_, _, stays)| !stays) {
+            let (cut, dim) = (from.cut_by(axis), &dims[index]);
+            let as_in_goal = goal.dims()[index].around(axis);
+            let as_in_goal = as_in_goal.and_then(|(groups, unit)| dim.cut(cut, groups, unit));
+            dims[index] = as_in_goal.unwrap_or_else(|| dim.cut_further(cut));
+        }
+        if let Some(cost) = Cost::below(best.0, &dims, reduced, goal) {
+            best = (cost, dims);
+        }
+    }
+    goal.with_dims(best.1)
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Cost {
+    elements: usize,
+    collectives: usize,
+}
+
+impl Cost {
+    const WORST: Cost = Cost { elements: usize::MAX, collectives: usize::MAX };
+
+    /// The cost of reducing in `middle` and going on to `goal`, if it is below `limit`.
+    fn below(limit: Cost, middle: &[Dim], reduced: Axes, goal: &Layout) -> Option<Cost> {
+        let (sizes, cut) = (goal.mesh().sizes(), cut_axes(middle));
+        let (scattering, summing) = ((reduced & cut).ranks(sizes), (reduced - cut).ranks(sizes));
+        let (mut elements, mut exchanges) = (0, false);
+        for at in (cut | goal.cut_axes()).corners(sizes) {
+            let (piece, lacks) = (elements_at(middle, &at), lacked(middle, goal.dims(), &at));
+            let reducing = scatter_cost(scattering, piece) + all_reduce_cost(summing, piece);
+            (elements, exchanges) = (elements.max(reducing + lacks), exchanges || lacks > 0);
+            if elements > limit.elements {
+                return None;
+            }
+        }
+        let collectives = [scattering > 1, summing > 1, exchanges].map(usize::from).iter().sum();
+        Some(Cost { elements, collectives }).filter(|cost| *cost < limit)
+    }
+}

@@ -1,0 +1,193 @@
+//! Moving a tensor between layouts and meshes, and reading it.
+//!
+//! A redistribution within a mesh changes no value, so autograd doesn't see it: the result shares
+//! the input's history, and the gradient goes straight to the layout in which the value was made.
+
+use shardwise_mesh::DeviceMesh;
+use shardwise_mesh::context::{self, Cause};
+use shardwise_tensor::{Call, DType, Element, Result, Tensor, ensure};
+use smallvec::smallvec;
+
+use crate::autograd::{Backward, Edge};
+use crate::plan::{Job, Transfer, move_across};
+use crate::{DTensor, Layout, Placements, Redistribution};
+
+impl DTensor {
+    /// The same value under other placements, moved with the fewest bytes.
+    #[track_caller]
+    pub fn redistribute(&self, placements: impl Placements) -> Result<DTensor> {
+        let _call = Call::enter("redistribute");
+        self.to_layout(&Layout::new(self.shape(), self.mesh(), placements)?)
+    }
+
+    /// The same value on another mesh of the same world. All ranks of both meshes must call it,
+    /// and for a submesh, all ranks of the mesh that it was taken from.
+    #[track_caller]
+    pub fn to_mesh(&self, mesh: &DeviceMesh, placements: impl Placements) -> Result<DTensor> {
+        let _call = Call::enter("to_mesh");
+        self.to_layout(&Layout::new(self.shape(), mesh, placements)?)
+    }
+
+    /// The same value in `layout`, on this mesh or another.
+    #[track_caller]
+    pub fn to_layout(&self, layout: &Layout) -> Result<DTensor> {
+        let _call = Call::enter("to_layout");
+        if self.layout() == layout {
+            Ok(self.clone())
+        } else if self.mesh() == layout.mesh() || self.shape() != layout.shape() {
+            self.follow(Redistribution::new(self.layout(), layout)?, layout)
+        } else {
+            self.cross_to(layout)
+        }
+    }
+
+    /// The whole value, on every rank of the mesh.
+    #[track_caller]
+    pub fn full_tensor(&self) -> Result<Tensor> {
+        let (_call, _cause) = (Call::enter("full_tensor"), context::cause(Cause::Read));
+        let whole = self.to_layout(&Layout::replicated(self.shape(), self.mesh()))?;
+        self.mesh().world().synchronize()?;
+        Ok(whole.local_tensor().clone())
+    }
+
+    /// The elements of the whole tensor in row-major order. `T` must be the tensor's dtype.
+    #[track_caller]
+    pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
+        let _call = Call::enter("to_vec");
+        let (mesh, rank) = (self.mesh(), self.mesh().world().rank());
+        ensure!(
+            mesh.coordinate().is_some(),
+            "rank {rank} is outside mesh {mesh}: it has no values"
+        );
+        self.full_tensor()?.to_vec()
+    }
+
+    /// The value of a tensor with one element. `T` must be the tensor's dtype.
+    #[track_caller]
+    pub fn item<T: Element>(&self) -> Result<T> {
+        let _call = Call::enter("item");
+        ensure!(self.numel() == 1, "item needs one element, but got {}", self.summary());
+        Ok(self.to_vec()?[0])
+    }
+
+    pub(crate) fn follow(&self, plan: Redistribution, to: &Layout) -> Result<DTensor> {
+        let job = Job::new(self.local_tensor().clone(), self.dtype(), plan)?;
+        let piece = Transfer::start(smallvec![job])?.finish()?.remove(0);
+        Ok(Arrival::new(self, to).with(piece))
+    }
+
+    fn cross_to(&self, layout: &Layout) -> Result<DTensor> {
+        let (from, to) = (self.layout().reduced(), layout.reduced());
+        let piece = move_across(self.to_layout(&from)?.local_tensor(), &from, &to)?;
+        let back = move |grad: DTensor| Ok(vec![Some(grad.to_layout(&from)?)]);
+        Backward::new(&[self]).always().attach_one(DTensor::new(piece, to), back).to_layout(layout)
+    }
+}
+
+/// All of a redistributed tensor but its piece.
+struct Arrival {
+    layout: Layout,
+    dtype: DType,
+    history: Option<Edge>,
+}
+
+impl Arrival {
+    fn new(input: &DTensor, layout: &Layout) -> Self {
+        Self { layout: layout.clone(), dtype: input.dtype(), history: input.edge().cloned() }
+    }
+
+    fn with(self, piece: Tensor) -> DTensor {
+        let mut tensor = DTensor::with_dtype(piece, self.layout, self.dtype);
+        tensor.parts_mut().history = self.history;
+        tensor
+    }
+}
+
+/// Redistributes several tensors at once, in the background, or in another dtype.
+///
+/// Tensors that need the same collective over the same axes share one, which is how a sharded
+/// module gathers all its weights together.
+///
+/// ```
+/// # use shardwise_dtensor::{DTensor, Layout, Redistribute};
+/// # use shardwise_mesh::{DeviceMesh, World};
+/// # use shardwise_tensor::DType;
+/// # let world = World::fake(0, 2)?;
+/// # let mesh = DeviceMesh::new(&world, [("dp", 2)])?;
+/// let a = DTensor::ones([5, 3], &mesh, "S(0)")?;
+/// let b = DTensor::ones([7], &mesh, "S(0)")?;
+/// let (gathered, log) = world.record(|| {
+///     let handle = Redistribute::new()
+///         .with(&a, &Layout::new([5, 3], &mesh, "R")?)
+///         .with(&b, &Layout::new([7], &mesh, "R")?)
+///         .wire(DType::BF16)
+///         .start()?;
+///     handle.wait()
+/// })?;
+/// assert_eq!((gathered.len(), log.total()), (2, 1));
+/// # Ok::<(), shardwise_tensor::Error>(())
+/// ```
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct Redistribute {
+    moves: Vec<(DTensor, Layout)>,
+    wire: Option<DType>,
+}
+
+impl Redistribute {
+    /// With no tensor yet.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Adds a tensor, and the layout on its own mesh that it is to have.
+    pub fn with(mut self, tensor: &DTensor, layout: &Layout) -> Self {
+        self.moves.push((tensor.clone(), layout.clone()));
+        self
+    }
+
+    /// Floats travel, and are reduced, as `dtype`. The results have the dtypes of the inputs, and
+    /// replicas agree: what stays on a rank is rounded too.
+    pub fn wire(self, dtype: DType) -> Self {
+        Self { wire: Some(dtype), ..self }
+    }
+
+    /// Starts the work. If a plan has several collectives, all but the last are done on return.
+    #[track_caller]
+    pub fn start(self) -> Result<Redistributing> {
+        let _call = Call::enter("redistribute");
+        ensure!(self.wire.is_none_or(DType::is_float), "the dtype on the wire must be a float");
+        let job = |(tensor, layout): &(DTensor, Layout)| {
+            let plan = Redistribution::new(tensor.layout(), layout)?;
+            match self.wire.filter(|_| tensor.dtype().is_float() && plan.communicates()) {
+                Some(wire) => Job::new(tensor.local_tensor().cast(wire)?, wire, plan),
+                None => Job::new(tensor.local_tensor().clone(), tensor.dtype(), plan),
+            }
+        };
+        let transfer = Transfer::start(self.moves.iter().map(job).collect::<Result<_>>()?)?;
+        let arrivals = self.moves.iter().map(|(tensor, layout)| Arrival::new(tensor, layout));
+        Ok(Redistributing { transfer, arrivals: arrivals.collect(), wire: self.wire })
+    }
+}
+
+/// A [`Redistribute`] under way. Handles may be waited on in any order, or dropped.
+#[must_use]
+pub struct Redistributing {
+    transfer: Transfer,
+    arrivals: Vec<Arrival>,
+    wire: Option<DType>,
+}
+
+impl Redistributing {
+    /// The tensors in their new layouts, in the order in which they were added.
+    #[track_caller]
+    pub fn wait(self) -> Result<Vec<DTensor>> {
+        let _call = Call::enter("redistribute");
+        let arrive = |(piece, arrival): (Tensor, Arrival)| {
+            let travelled = self.wire == Some(piece.dtype());
+            let piece = if travelled { piece.cast(arrival.dtype)? } else { piece };
+            Ok(arrival.with(piece))
+        };
+        self.transfer.finish()?.into_iter().zip(self.arrivals).map(arrive).collect()
+    }
+}

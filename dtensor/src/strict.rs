@@ -1,0 +1,73 @@
+//! Communication that an operator implies, and the mode that refuses it.
+
+use std::cell::RefCell;
+
+use shardwise_mesh::context::{self, Cause};
+use shardwise_tensor::{Result, ensure};
+
+use crate::{DTensor, Layout, Redistribution, scoped};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Mode {
+    Allowed,
+    Refused,
+    /// An operator is exchanging statistics, which is part of its job.
+    Statistics,
+}
+
+thread_local! {
+    static MODE: RefCell<Mode> = const { RefCell::new(Mode::Allowed) };
+}
+
+/// Runs `body` in strict mode: an operator whose inputs would have to be redistributed fails
+/// instead, with an error that names the fix.
+///
+/// Still allowed are `redistribute` (and so all styles), reading a value, exchanges of statistics
+/// such as a softmax's maximum, and bringing a gradient to the layout of its value.
+///
+/// ```
+/// # use shardwise_dtensor::{DTensor, strict};
+/// # use shardwise_mesh::{DeviceMesh, World};
+/// let mesh = DeviceMesh::new(&World::fake(0, 2)?, [("tp", 2)])?;
+/// let rows = DTensor::ones([4, 4], &mesh, "S(0)")?;
+/// let columns = DTensor::ones([4, 4], &mesh, "S(1)")?;
+/// assert!(strict(|| rows.add(&columns)).is_err());
+/// assert!(strict(|| rows.add(columns.redistribute("S(0)")?)).is_ok());
+/// # Ok::<(), shardwise_tensor::Error>(())
+/// ```
+pub fn strict<T>(body: impl FnOnce() -> T) -> T {
+    scoped::with(&MODE, Mode::Refused, body).0
+}
+
+/// Runs `body`, in which nothing larger than a statistic of its inputs is redistributed.
+pub(crate) fn statistics<T>(body: impl FnOnce() -> T) -> T {
+    scoped::with(&MODE, Mode::Statistics, body).0
+}
+
+impl DTensor {
+    /// Redistributes because an operator needs it.
+    pub(crate) fn implied(&self, to: &Layout) -> Result<DTensor> {
+        if self.layout() == to {
+            return Ok(self.clone());
+        }
+        let (plan, mode) = (Redistribution::between(self.layout(), to), MODE.with_borrow(|m| *m));
+        ensure!(
+            mode != Mode::Refused || !plan.communicates(),
+            "strict mode: {} would be redistributed by {}; if that is meant, call \
+             redistribute(\"{to}\") first, or give the module that made it that output layout",
+            self.summary(),
+            plan.to_string().replace('\n', ", then ")
+        );
+        let _cause = context::cause(if mode == Mode::Statistics {
+            Cause::Statistic
+        } else {
+            Cause::Implied
+        });
+        self.follow(plan, to)
+    }
+
+    /// Carries out a pending reduction because an operator needs it.
+    pub(crate) fn implied_reduced(&self) -> Result<DTensor> {
+        self.implied(&self.layout().reduced())
+    }
+}

@@ -1,0 +1,202 @@
+//! The distributed tensor.
+
+use std::borrow::Borrow;
+use std::fmt;
+use std::sync::Arc;
+
+use shardwise_mesh::DeviceMesh;
+use shardwise_tensor::{Call, DType, Result, Tensor, ensure};
+
+use crate::autograd::{Edge, Source};
+use crate::layout::resolve_dim;
+use crate::{Layout, Placement};
+
+/// A tensor whose elements lie on the ranks of a mesh.
+///
+/// It is an immutable value that is cheap to clone, and it always shows its global shape. Every
+/// operator gives what it would give on one device, on any layout, so all ranks of the mesh must
+/// call the same operators in the same order.
+///
+/// ```
+/// # use shardwise_dtensor::DTensor;
+/// # use shardwise_mesh::{DeviceMesh, launch};
+/// launch(3, |world| {
+///     let mesh = DeviceMesh::new(&world, [("tp", 3)])?;
+///     let x = DTensor::arange(0..5, &mesh, "S(0)")?; // 0 1 | 2 3 | 4
+///     assert_eq!(x.mul(&x)?.sum(..)?.item::<i64>()?, 30);
+///     Ok(())
+/// })?;
+/// # Ok::<(), shardwise_tensor::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct DTensor(Arc<Parts>);
+
+#[derive(Clone)]
+pub(crate) struct Parts {
+    pub layout: Layout,
+    pub piece: Tensor,
+    /// The piece's dtype, unless a pending sum is kept wider until it is carried out.
+    pub dtype: DType,
+    /// Where the gradient goes.
+    pub history: Option<Edge>,
+    /// How backward can get this value again, instead of keeping it.
+    pub source: Option<Source>,
+}
+
+impl DTensor {
+    /// The shape of the whole tensor.
+    pub fn shape(&self) -> &[usize] {
+        self.0.layout.shape()
+    }
+
+    /// The shape as an array, for `let [batch, seq, hidden] = x.sizes()?`.
+    #[track_caller]
+    pub fn sizes<const N: usize>(&self) -> Result<[usize; N]> {
+        let _call = Call::enter("sizes");
+        ensure!(self.ndim() == N, "{} should have {N} dims", self.summary());
+        Ok(std::array::from_fn(|dim| self.shape()[dim]))
+    }
+
+    /// The size of one dim. A negative dim counts from the end.
+    #[track_caller]
+    pub fn size(&self, dim: isize) -> Result<usize> {
+        let _call = Call::enter("size");
+        Ok(self.shape()[self.dim(dim)?])
+    }
+
+    /// The number of dims.
+    pub fn ndim(&self) -> usize {
+        self.shape().len()
+    }
+
+    /// The number of elements in the whole tensor.
+    pub fn numel(&self) -> usize {
+        self.0.layout.numel()
+    }
+
+    /// The type of the elements.
+    pub fn dtype(&self) -> DType {
+        self.0.dtype
+    }
+
+    /// The mesh.
+    pub fn mesh(&self) -> &DeviceMesh {
+        self.0.layout.mesh()
+    }
+
+    /// Which rank holds what.
+    pub fn layout(&self) -> &Layout {
+        &self.0.layout
+    }
+
+    /// The layout as one placement for each axis of the mesh.
+    pub fn placements(&self) -> Vec<Placement> {
+        self.0.layout.placements()
+    }
+
+    /// This rank's piece as a plain tensor, with no gradient. If the layout is pending it is only
+    /// this rank's term, and a half-precision sum's term is f32. On a rank outside the mesh it is
+    /// shape-only.
+    pub fn local_tensor(&self) -> &Tensor {
+        &self.0.piece
+    }
+
+    /// Changes this rank's piece, in place if no other tensor shares it. This is how an optimizer
+    /// steps: replicas must make the same change, and the result has no history.
+    #[track_caller]
+    pub fn update_local<T>(&mut self, update: impl FnOnce(&mut Tensor) -> Result<T>) -> Result<T> {
+        let parts = self.parts_mut();
+        (parts.history, parts.source) = (None, None);
+        let (dtype, result) = (parts.piece.dtype(), update(&mut parts.piece)?);
+        let _call = Call::enter("update_local");
+        ensure!(
+            parts.piece.dtype() == dtype && parts.piece.shape() == &parts.layout.piece_shape()[..],
+            "an update must keep the piece's dtype and shape, {dtype}{:?}",
+            parts.layout.piece_shape()
+        );
+        Ok(result)
+    }
+}
+
+impl DTensor {
+    pub(crate) fn new(piece: Tensor, layout: Layout) -> Self {
+        let dtype = piece.dtype();
+        Self::with_dtype(piece, layout, dtype)
+    }
+
+    pub(crate) fn with_dtype(piece: Tensor, layout: Layout, dtype: DType) -> Self {
+        Self(Arc::new(Parts { layout, piece, dtype, history: None, source: None }))
+    }
+
+    pub(crate) fn parts(&self) -> &Parts {
+        &self.0
+    }
+
+    pub(crate) fn parts_mut(&mut self) -> &mut Parts {
+        Arc::make_mut(&mut self.0)
+    }
+
+    pub(crate) fn is_widened(&self) -> bool {
+        self.0.piece.dtype() != self.0.dtype
+    }
+
+    pub(crate) fn dim(&self, dim: isize) -> Result<usize> {
+        resolve_dim(dim, self.shape())
+    }
+
+    /// Such as `f32[8, 16] S(0),R`.
+    pub(crate) fn summary(&self) -> String {
+        format!("{}{:?} {}", self.dtype(), self.shape(), self.layout())
+    }
+
+    /// Tells the recorder, if one is on, that the primitive `name` made this tensor.
+    pub(crate) fn note(&self, name: &'static str, inputs: &[impl Borrow<DTensor>], flops: u64) {
+        let world = self.mesh().world();
+        if world.is_recording() {
+            let inputs = inputs.iter().map(|input| input.borrow().summary()).collect();
+            world.note_operator(name, inputs, self.summary(), flops);
+        }
+    }
+
+    pub(crate) fn check_same_mesh(name: &str, inputs: &[&DTensor]) -> Result<()> {
+        for pair in inputs.windows(2) {
+            let (first, second) = (pair[0].mesh(), pair[1].mesh());
+            ensure!(
+                first == second,
+                "{name} got {} on mesh [{first}] and {} on another mesh, [{second}]; move one \
+                 with to_mesh, or cross between a mesh and a rank with to_local or from_local",
+                pair[0].summary(),
+                pair[1].summary()
+            );
+        }
+        Ok(())
+    }
+}
+
+/// The dtype, shape and layout, then this rank's piece. Printing never communicates, so one rank
+/// may do it alone; print [`full_tensor`](DTensor::full_tensor) for the whole value.
+impl fmt::Display for DTensor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (layout, rank) = (self.layout(), self.mesh().world().rank());
+        writeln!(f, "{self:?}")?;
+        match self.mesh().coordinate() {
+            None => return write!(f, "rank {rank} is outside the mesh"),
+            Some(_) if layout.is_replicated() => {}
+            Some(_) => {
+                let term = if layout.is_pending() { "a term of " } else { "" };
+                writeln!(f, "rank {rank} holds {term}{:?}:", layout.held())?;
+            }
+        }
+        write!(f, "{:#}", self.local_tensor())
+    }
+}
+
+impl fmt::Debug for DTensor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "DTensor {}", self.summary())?;
+        if !self.mesh().sizes().is_empty() {
+            write!(f, " on {}", self.mesh())?;
+        }
+        Ok(())
+    }
+}
