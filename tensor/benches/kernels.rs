@@ -1,4 +1,4 @@
-//! Times the CPU kernels of one rank of a small Llama, on one thread.
+//! Times the CPU kernels of one rank of a small Llama, on one thread unless a case says otherwise.
 //!
 //! `cargo bench -p shardwise-tensor -- WORD` runs the cases whose names contain `WORD`.
 
@@ -49,7 +49,7 @@ fn time<T>(
     Ok(())
 }
 
-/// `order` has a `t` for each operand that is stored transposed: a linear layer is `nt`.
+/// `order` starts with two letters, a `t` for each operand that is stored transposed: a linear layer is `nt`.
 fn product(order: &str, [m, k, n]: [usize; 3], dtype: DType) -> Result<()> {
     let name = format!("matmul {dtype} {order} {m}x{k}x{n}");
     if !wanted(&name) {
@@ -62,8 +62,9 @@ fn product(order: &str, [m, k, n]: [usize; 3], dtype: DType) -> Result<()> {
             random(&[rows, columns], dtype)
         }
     };
-    let (a, b) = (operand(order.starts_with('t'), m, k)?, operand(order.ends_with('t'), k, n)?);
-    let dim = usize::from(order.ends_with('t'));
+    let (a, b) =
+        (operand(order.starts_with('t'), m, k)?, operand(order[1..].starts_with('t'), k, n)?);
+    let dim = usize::from(order[1..].starts_with('t'));
     let stored = b.transpose(0, dim)?;
     let copies =
         (0..COLD.div_ceil(b.bytes())).map(|_| Tensor::cat(&[&stored], 0)?.transpose(0, dim));
@@ -89,6 +90,11 @@ fn main() -> Result<()> {
     for sizes in [[1, 768, 128], [4, 768, 1024], [12, 768, 1024], [16, 768, 1024]] {
         product("nt", sizes, F32)?;
     }
+
+    let threads = Threads::new(Threads::available())?.install();
+    product("nt on all threads", [1, 768, 768], F32)?;
+    product("nt on all threads", [256, 768, 2048], F32)?;
+    drop(threads);
 
     let small = random(&[8, 8], F32)?;
     time("small add", 64, "FLOP", || small.binary(Binary::Add, &small))?;

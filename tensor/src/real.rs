@@ -87,24 +87,22 @@ impl Real for f64 {
 impl Real for f32 {
     from_std!(abs, sqrt, ln, sin, cos);
 
-    /// `2^n * e^r` with `|r| <= ln(2) / 2`, and a Taylor series for `e^r`. Results too small to be
-    /// normal are zero: subnormal numbers would slow every product that they enter.
+    /// `2^n * e^r` with `|r| <= ln(2) / 2`, and a Taylor series for `e^r`. Results below 3e-38 are
+    /// zero: subnormal numbers would slow every product that they enter.
     #[inline(always)]
     fn exp(self) -> Self {
         // Adding this leaves the nearest integer in the low bits.
         const ROUND: f32 = 12_582_912.0;
         // ln(2) in two parts, the first so short that `n` times it is exact.
         const LN_2: (f32, f32) = (0.693_359_4, -2.121_944_4e-4);
-        const LOWEST: f32 = -87.3;
+        const LOWEST: f32 = -86.5;
         let x = self.clamp(LOWEST, 89.0);
-        let rounded = x * std::f32::consts::LOG2_E + ROUND;
+        let rounded = x.mul_add(std::f32::consts::LOG2_E, ROUND);
         let n = rounded - ROUND;
-        let r = x - n * LN_2.0 - n * LN_2.1;
-        let series = horner(r, [1. / 5040., 1. / 720., 1. / 120., 1. / 24., 1. / 6., 0.5, 1., 1.]);
-        // Two factors, because 2^128 alone would overflow.
-        let n = rounded.to_bits().wrapping_sub(ROUND.to_bits()) as i32;
-        let power = |n: i32| f32::from_bits((n.wrapping_add(127) as u32) << 23);
-        let result = series * power(n >> 1) * power(n.wrapping_sub(n >> 1));
+        let r = n.mul_add(-LN_2.1, n.mul_add(-LN_2.0, x));
+        // Twice the series and half the power, because 2^128 alone would overflow.
+        let series = horner(r, [2. / 5040., 2. / 720., 2. / 120., 2. / 24., 2. / 6., 1., 2., 2.]);
+        let result = series * f32::from_bits(rounded.to_bits().wrapping_add(126) << 23);
         if self < LOWEST { 0.0 } else { result }
     }
 
@@ -133,7 +131,7 @@ impl Real for f32 {
 fn horner<const N: usize>(x: f32, coefficients: [f32; N]) -> f32 {
     let mut sum = coefficients[0];
     for &coefficient in &coefficients[1..] {
-        sum = sum * x + coefficient;
+        sum = sum.mul_add(x, coefficient);
     }
     sum
 }

@@ -33,7 +33,12 @@ impl Storage {
     pub(crate) fn new(bytes: usize, device: Device) -> Result<Arc<Self>> {
         let data = match device {
             Device::Meta => Data::None,
-            Device::Cpu if bytes <= INLINE => Data::Inline(UnsafeCell::new([0; INLINE / 8])),
+            Device::Cpu if bytes <= INLINE => {
+                // Built apart, or the compiler copies the zeros from place to place.
+                let (_charge, data) =
+                    (Charge::new(bytes), Data::Inline(UnsafeCell::new([0; INLINE / 8])));
+                return Ok(Arc::new(Self { device, data, _charge }));
+            }
             Device::Cpu => Data::Host(HostBuffer::new(bytes)?),
             Device::Cuda(_) => return Err(kernels::unavailable(device)),
         };

@@ -9,7 +9,20 @@ use crate::storage::Storage;
 use crate::{DType, Device, Element, Result, Scalar, ensure, usage};
 
 /// Sizes or strides, one for each dim.
-pub(crate) type Dims = SmallVec<[usize; 4]>;
+pub(crate) type Dims = SmallVec<[usize; INLINE_DIMS]>;
+const INLINE_DIMS: usize = 4;
+
+/// [`Dims::from_slice`], without its call to `memcpy`, which would be a tenth of a small operator.
+#[inline]
+pub(crate) fn dims(values: &[usize]) -> Dims {
+    if values.len() > INLINE_DIMS {
+        return Dims::from_slice(values);
+    }
+    Dims::from_buf_and_len(
+        std::array::from_fn(|i| values.get(i).copied().unwrap_or(0)),
+        values.len(),
+    )
+}
 
 /// An array of numbers on one device.
 ///
@@ -40,9 +53,10 @@ impl Tensor {
     pub const MAX_DIMS: usize = 16;
 
     /// A tensor of arbitrary values, which costs nothing to fill.
+    #[inline]
     pub fn empty(shape: &[usize], dtype: DType, device: Device) -> Result<Self> {
         let storage = Storage::new(checked_numel(shape, dtype)? * dtype.size(), device)?;
-        let (shape, strides) = (Dims::from_slice(shape), contiguous_strides(shape));
+        let (shape, strides) = (dims(shape), contiguous_strides(shape));
         Ok(Self { storage, shape, strides, offset: 0, dtype })
     }
 
@@ -163,7 +177,7 @@ pub(crate) fn checked_numel(shape: &[usize], dtype: DType) -> Result<usize> {
 
 #[inline]
 pub(crate) fn contiguous_strides(shape: &[usize]) -> Dims {
-    let mut strides = Dims::from_slice(shape);
+    let mut strides = dims(shape);
     let mut step = 1;
     for stride in strides.iter_mut().rev() {
         let size = std::mem::replace(stride, step);

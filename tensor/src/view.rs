@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use crate::tensor::{Dims, checked_numel, contiguous_strides};
+use crate::tensor::{Dims, checked_numel, contiguous_strides, dims};
 use crate::{Result, Tensor, ensure, usage};
 
 impl Tensor {
@@ -18,7 +18,7 @@ impl Tensor {
             start <= size && len <= size - start,
             "cannot take {len} entries from {start} on in dim {dim} of {self}"
         );
-        let mut view = self.view(Dims::from_slice(&self.shape), Dims::from_slice(&self.strides));
+        let mut view = self.view(dims(&self.shape), dims(&self.strides));
         view.shape[dim] = len;
         if len > 0 {
             view.offset += start * self.strides[dim];
@@ -39,7 +39,7 @@ impl Tensor {
     /// The view with dims `a` and `b` swapped.
     pub fn transpose(&self, a: usize, b: usize) -> Result<Self> {
         self.size(a.max(b))?;
-        let mut view = self.view(Dims::from_slice(&self.shape), Dims::from_slice(&self.strides));
+        let mut view = self.view(dims(&self.shape), dims(&self.strides));
         view.shape.swap(a, b);
         view.strides.swap(a, b);
         Ok(view)
@@ -56,15 +56,15 @@ impl Tensor {
         if !self.is_contiguous()
             && let Some(strides) = self.strides_as(shape)
         {
-            return Ok(self.view(Dims::from_slice(shape), strides));
+            return Ok(self.view(dims(shape), strides));
         }
-        Ok(self.dense()?.view(Dims::from_slice(shape), contiguous_strides(shape)))
+        Ok(self.dense()?.view(dims(shape), contiguous_strides(shape)))
     }
 
     /// Strides that show these elements as `shape`, unless one of its dims would span a gap.
     fn strides_as(&self, shape: &[usize]) -> Option<Dims> {
         let mut old = self.shape.iter().zip(&self.strides).rev().filter(|(size, _)| **size != 1);
-        let mut strides = Dims::from_slice(shape);
+        let mut strides = dims(shape);
         // What is left of the current run of evenly spaced elements, and their spacing.
         let (mut left, mut step) = (1, 1);
         for (stride, &size) in strides.iter_mut().zip(shape).rev() {
@@ -96,7 +96,7 @@ impl Tensor {
                 return Err(refusal());
             }
         }
-        Ok(self.view(Dims::from_slice(shape), strides))
+        Ok(self.view(dims(shape), strides))
     }
 
     /// This tensor if it [is contiguous](Self::is_contiguous), else a copy that is.
@@ -112,16 +112,6 @@ impl Tensor {
             Cow::Owned(self.copied(self.dtype)?)
         })
     }
-
-    /// [`expand`](Self::expand), without the clone.
-    #[inline]
-    pub(crate) fn broadcast(&self, shape: &[usize]) -> Result<Cow<'_, Self>> {
-        Ok(if same(&self.shape, shape) {
-            Cow::Borrowed(self)
-        } else {
-            Cow::Owned(self.expand(shape)?)
-        })
-    }
 }
 
 /// Equality that stays inline: shapes are too short to be worth a call to `memcmp`.
@@ -134,7 +124,7 @@ pub(crate) fn same(a: &[usize], b: &[usize]) -> bool {
 #[inline]
 pub(crate) fn broadcast_shape(a: &[usize], b: &[usize]) -> Option<Dims> {
     let (long, short) = if a.len() >= b.len() { (a, b) } else { (b, a) };
-    let mut shape = Dims::from_slice(long);
+    let mut shape = dims(long);
     for (size, &other) in shape.iter_mut().rev().zip(short.iter().rev()) {
         if *size == 1 {
             *size = other;

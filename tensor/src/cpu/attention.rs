@@ -60,14 +60,21 @@ impl Block {
         self.positions.start + row / self.heads.len()
     }
 
-    /// A row's number among those of a `[b, h, s, ..]` tensor.
-    fn index(&self, tensor: &Tensor, row: usize) -> usize {
-        let head = self.heads.start + row % self.heads.len();
-        (self.batch * tensor.shape[1] + head) * tensor.shape[2] + self.position(row)
+    /// A row's head and position.
+    fn place(&self, row: usize) -> (usize, usize) {
+        (self.heads.start + row % self.heads.len(), self.position(row))
     }
 
+    /// A row of a `[b, h, s, d]` tensor.
     fn line<'a>(&self, tensor: &'a Tensor, row: usize) -> Line<'a> {
-        Line::row(tensor, self.index(tensor, row))
+        let (head, position) = self.place(row);
+        Matrix::of(tensor, &[self.batch, head]).row(position)
+    }
+
+    /// A row's element of a `[b, h, s]` tensor.
+    fn element<'a>(&self, tensor: &'a Tensor, row: usize) -> Line<'a> {
+        let (head, position) = self.place(row);
+        Matrix::of(tensor, &[self.batch]).row(head).part(position, 1)
     }
 
     /// The block's rows of `tensor`, times `scale`.
@@ -92,17 +99,10 @@ impl Block {
         (0..end).step_by(KEYS).map(move |start| start..end.min(start + KEYS))
     }
 
-    /// Zeroes a row's scores for the keys of `span` that it does not see, and gives the others.
-    fn mask<'s, R: Float>(
-        &self,
-        row: usize,
-        span: &Range<usize>,
-        scores: &'s mut [R],
-    ) -> &'s mut [R] {
-        let (seen, hidden) =
-            scores.split_at_mut(self.visible(row).clamp(span.start, span.end) - span.start);
-        hidden.fill(R::ZERO);
-        seen
+    /// Sets a row's entries for the keys of `span` that it does not see. Rows keep their length, so
+    /// that loops over them have no ragged ends.
+    fn hide<R: Float>(&self, row: usize, span: &Range<usize>, entries: &mut [R], value: R) {
+        entries[self.visible(row).clamp(span.start, span.end) - span.start..].fill(value);
     }
 
     /// The keys or values of `span`.
@@ -133,7 +133,7 @@ pub(super) fn forward<R: Float>(
                 let scores = sized(scores, rows * span.len());
                 multiply(scores, false, queries, block.matrix(k, &span).transposed());
                 for (row, scores) in scores.chunks_mut(span.len()).enumerate() {
-                    let scores = block.mask(row, &span, scores);
+                    block.hide(row, &span, scores, R::NEG_INFINITY);
                     let (old, top) = (maxes[row], simd::max(scores));
                     if top > old {
                         maxes[row] = top;
@@ -159,7 +159,7 @@ pub(super) fn forward<R: Float>(
                 // SAFETY: each block has its own rows of the results.
                 unsafe {
                     block.line(out, row).store(total);
-                    Line::of(lse).part(block.index(lse, row), 1).store(&[log]);
+                    block.element(lse, row).store(&[log]);
                 }
             }
         }
@@ -184,7 +184,7 @@ pub(super) fn backward<R: Float>(
                 let statistics: Vec<(R, R)> = (grads.chunks(size).enumerate())
                     .map(|(row, grad)| {
                         let mean = simd::dot(grad, block.line(out, row).read(outs));
-                        (shift_for(Line::of(lse).get(block.index(lse, row))), mean)
+                        (shift_for(block.element(lse, row).get(0)), mean)
                     })
                     .collect();
                 let queries = Matrix::dense(block.read(q, scale, queries), size);
@@ -195,8 +195,10 @@ pub(super) fn backward<R: Float>(
                     multiply(weights, false, queries, block.matrix(k, &span).transposed());
                     multiply(slopes, false, grads, block.matrix(v, &span).transposed());
                     for (row, &(lse, mean)) in statistics.iter().enumerate() {
-                        let weights = block.mask(row, &span, &mut weights[row * len..][..len]);
-                        let slopes = block.mask(row, &span, &mut slopes[row * len..][..len]);
+                        let (weights, slopes) =
+                            (&mut weights[row * len..][..len], &mut slopes[row * len..][..len]);
+                        block.hide(row, &span, weights, R::NEG_INFINITY);
+                        block.hide(row, &span, slopes, R::ZERO);
                         simd::exp_minus(weights, lse);
                         vectorized!(for (slope, &weight) in slopes.iter_mut().zip(&*weights) {
                             *slope = (*slope - mean) * weight;

@@ -5,7 +5,7 @@ use half::{bf16, f16};
 
 use super::simd::vectorized;
 use crate::real::Real;
-use crate::{Binary, DType, Scalar, Unary};
+use crate::{Binary, DType, Element, Scalar, Unary};
 
 pub(super) trait Lane: bytemuck::Pod + Default + PartialOrd + Send + Sync {
     const DTYPE: DType;
@@ -95,7 +95,7 @@ macro_rules! in_float {
 pub(super) use {in_float, in_lane};
 
 /// The floats that widen to `f32`, without a branch or a call.
-pub(super) trait Narrow: Copy {
+pub(super) trait Narrow: Element {
     fn widen(self) -> f32;
 }
 

@@ -3,6 +3,7 @@
 
 use super::lane::Lane;
 use super::line::{CHUNK, Line, sized};
+use super::simd::vectorized;
 use crate::kernels::Fold;
 use crate::threads::split;
 use crate::{Binary, Device, Reduction, Result, Tensor};
@@ -105,9 +106,9 @@ pub(super) fn cumsum<L: Lane>(
 pub(super) fn top_k(indices: &Tensor, x: &Tensor, largest: bool) {
     let (len, k) = (x.shape[x.ndim() - 1], indices.shape[x.ndim() - 1]);
     let nan = if largest || k == 1 { i64::MIN } else { i64::MAX };
-    let directed = |rank: i64| if largest { !rank } else { rank };
+    let directed = move |rank: i64| if largest { !rank } else { rank };
     // Integers that order as the floats do. Adding zero makes the two zeros equal.
-    let float_key = |x: f64| match (x + 0.0).to_bits() as i64 {
+    let float_key = move |x: f64| match (x + 0.0).to_bits() as i64 {
         _ if x.is_nan() => nan,
         bits => directed(if bits < 0 { bits ^ i64::MAX } else { bits }),
     };
@@ -121,12 +122,18 @@ pub(super) fn top_k(indices: &Tensor, x: &Tensor, largest: bool) {
                 let part = Line::row(x, row).part(start, CHUNK);
                 let keys = sized(&mut keys, part.len);
                 if x.dtype.is_float() {
-                    keys.iter_mut()
-                        .zip(part.read(&mut floats))
-                        .for_each(|(key, &x)| *key = float_key(x));
+                    let pairs = keys.iter_mut().zip(part.read(&mut floats));
+                    vectorized!(for (key, &x) in pairs {
+                        *key = float_key(x);
+                    });
                 } else {
                     part.read_into(keys);
                     keys.iter_mut().for_each(|key| *key = directed(*key));
+                }
+                let keys = &*keys;
+                let least = vectorized!(keys.iter().fold(i64::MAX, |least, &key| least.min(key)));
+                if bar.is_some_and(|bar| least >= bar) {
+                    continue;
                 }
                 let entries = keys.iter().copied().zip(start as i64..);
                 best.extend(entries.filter(|&(key, _)| bar.is_none_or(|bar| key < bar)));

@@ -63,7 +63,8 @@ pub(super) fn cross_entropy_grad<R: Float>(
             let target = usize::try_from(Line::of(target).get::<i64>(row)).ok();
             let x = Line::row(logits, row).read(xs);
             let compute = |out: &mut [R]| {
-                vectorized!(for (out, &x) in out.iter_mut().zip(x) {
+                let pairs = out.iter_mut().zip(x);
+                vectorized!(for (out, &x) in pairs {
                     *out = scale * ((x - lse).exp() - everywhere);
                 });
                 if let Some(class) = target.filter(|&class| class < x.len()) {
@@ -133,7 +134,8 @@ pub(super) fn norm_backward<R: Float>(
                 });
                 let along = simd::dot(dx, unit) / count;
                 let mean = if norm.center { simd::sum(dx) / count } else { R::ZERO };
-                vectorized!(for (dx, &unit) in dx.iter_mut().zip(&*unit) {
+                let pairs = dx.iter_mut().zip(&*unit);
+                vectorized!(for (dx, &unit) in pairs {
                     *dx = (*dx - mean - unit * along) * scale;
                 });
             };

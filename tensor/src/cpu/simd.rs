@@ -3,11 +3,12 @@
 use crate::real::Real;
 
 /// Runs the expression with the widest vectors at hand. Only code that is inlined into it gains them.
+/// It takes what it names by value, since a scalar behind a reference might alias the results.
 macro_rules! vectorized {
     ($body:expr) => {
         $crate::cpu::simd::dispatch(
             #[inline(always)]
-            || $body,
+            move || $body,
         )
     };
 }

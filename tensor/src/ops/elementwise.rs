@@ -4,7 +4,7 @@ use smallvec::SmallVec;
 
 use super::device_of;
 use crate::kernels::Operand;
-use crate::view::broadcast_shape;
+use crate::view::{broadcast_shape, same};
 use crate::{Binary, DType, Reduction, Result, Scalar, Tensor, Unary, ensure, usage};
 
 impl Tensor {
@@ -20,18 +20,16 @@ impl Tensor {
     /// `op` of each pair of elements. The shapes broadcast, and the dtypes must be equal.
     pub fn binary(&self, op: Binary, other: &Tensor) -> Result<Self> {
         self.expect_dtype_of(other, op.name())?;
+        let (dtype, device) = (self.binary_dtype(op)?, device_of(&[self, other])?);
+        if same(&self.shape, &other.shape) {
+            return Self::empty(&self.shape, dtype, device)?
+                .computed(|k, out| k.binary(out, op, self, Operand::Tensor(other)));
+        }
         let shape = broadcast_shape(&self.shape, &other.shape)
             .ok_or_else(|| usage!("{op}: {self} and {other} do not broadcast to one shape"))?;
-        Self::empty(&shape, self.binary_dtype(op)?, device_of(&[self, other])?)?.computed(
-            |k, out| {
-                k.binary(
-                    out,
-                    op,
-                    &*self.broadcast(&shape)?,
-                    Operand::Tensor(&*other.broadcast(&shape)?),
-                )
-            },
-        )
+        Self::empty(&shape, dtype, device)?.computed(|k, out| {
+            k.binary(out, op, &self.expand(&shape)?, Operand::Tensor(&other.expand(&shape)?))
+        })
     }
 
     /// `op` of each element and `scalar`, which is not rounded to half precision first.

@@ -1,6 +1,7 @@
 //! The matrix product.
 
 use super::device_of;
+use crate::tensor::dims;
 use crate::view::broadcast_shape;
 use crate::{DType, Result, Tensor, ensure, usage};
 
@@ -27,8 +28,9 @@ impl Tensor {
             usage!("cannot multiply {self} by {other}: their leading dims do not broadcast")
         })?;
         let batched = |rows, columns| {
-            let mut shape = batch.clone();
-            shape.extend_from_slice(&[rows, columns]);
+            let mut shape = dims(&batch);
+            shape.push(rows);
+            shape.push(columns);
             shape
         };
         Self::empty(&batched(m, n), out, device_of(&[self, other])?)?.computed(|kernels, out| {

@@ -8,7 +8,8 @@ use crate::oracle::*;
 on_each_device!(
     products_match_in_every_order_and_size,
     batches_broadcast,
-    infinities_stay_in_their_own_sums
+    infinities_stay_in_their_own_sums,
+    every_half_is_widened_exactly
 );
 
 fn product(a: ArrayD<f64>, b: ArrayD<f64>) -> ndarray::Array2<f64> {
@@ -22,6 +23,8 @@ fn products_match_in_every_order_and_size(device: Device) -> Result<()> {
         [3, 0, 4],
         [3, 4, 0],
         [1, 1, 1],
+        [8, 8, 8],
+        [3, 5, 13],
         [1, 515, 301],
         [531, 70, 19],
         [21, 531, 101],
@@ -88,6 +91,27 @@ fn infinities_stay_in_their_own_sums(device: Device) -> Result<()> {
                     |(_, j)| if j == 0 { f64::INFINITY } else { 37.0 },
                 );
             assert_close(&a.matmul(&b, DType::F32)?, &want, 0.0);
+        }
+    }
+    Ok(())
+}
+
+fn every_half_is_widened_exactly(device: Device) -> Result<()> {
+    for dtype in [DType::F16, DType::BF16] {
+        let all = Tensor::from_bytes(dtype, &[1, 1 << 16], |bytes| {
+            bytes.copy_from_slice(&(0..=u16::MAX).flat_map(u16::to_ne_bytes).collect::<Vec<_>>());
+            Ok(())
+        })?;
+        let want = all.cast(DType::F32)?.to_vec::<f32>()?;
+        for m in [1, 17] {
+            let got = Tensor::full(&[m, 1], 1, dtype, device)?
+                .matmul(&all.to_device(device)?, DType::F32)?;
+            for (got, want) in got.narrow(0, m - 1, 1)?.to_vec::<f32>()?.into_iter().zip(&want) {
+                assert!(
+                    got == *want || got.is_nan() && want.is_nan(),
+                    "{dtype}: {got} is not {want}"
+                );
+            }
         }
     }
     Ok(())

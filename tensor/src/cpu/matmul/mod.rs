@@ -1,11 +1,13 @@
 //! Matrix products.
 //!
-//! `f32` and half precision share two kernels of our own, which widen as they read: `streamed` for a
-//! few rows, where memory is the limit, and `packed` for many. `f64` goes to the `gemm` crate.
+//! `f32` and half precision share kernels of our own, which `widen` as they read: `streamed` for a few
+//! rows, where memory is the limit, `packed` for many, and `tiny`. `f64` goes to the `gemm` crate.
 
 mod pack;
 mod packed;
 mod streamed;
+mod tiny;
+mod widen;
 
 use std::marker::PhantomData;
 use std::ops::Range;
@@ -34,6 +36,7 @@ unsafe impl Sync for Matrix<'_> {}
 
 impl<'a> Matrix<'a> {
     /// The last two dims of `tensor`, at `index` in the others.
+    #[inline]
     pub fn of(tensor: &'a Tensor, index: &[usize]) -> Self {
         let dim = index.len();
         assert!(index.iter().zip(&tensor.shape).all(|(i, size)| i < size));
@@ -82,7 +85,7 @@ impl<'a> Matrix<'a> {
     }
 
     #[inline]
-    fn row(self, row: usize) -> Line<'a> {
+    pub fn row(self, row: usize) -> Line<'a> {
         assert!(row < self.height);
         // SAFETY: the row is within the matrix.
         unsafe { Line::new(self.rows(row..row + 1).ptr, self.width, self.across, self.dtype) }
@@ -162,6 +165,8 @@ unsafe fn product(c: Matrix<'_>, add: bool, a: Matrix<'_>, b: Matrix<'_>) {
                 b.ptr.cast(), b.across as isize, b.down as isize,
                 1.0, 1.0, false, false, false, gemm::Parallelism::None,
             );
+        } else if tiny::suits(a, b) {
+            tiny::product(c, add, a, b);
         } else if streamed::suits(a, b) {
             streamed::product(c, add, a, b);
         } else {

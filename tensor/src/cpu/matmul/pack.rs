@@ -1,17 +1,19 @@
-//! Copies a few columns of a matrix into a panel of `f32` that a tile reads in order.
+//! Copies a matrix into narrow panels of `f32`, which tiles read in order.
 
 use half::{bf16, f16};
 use pulp::Simd;
 
 use super::Matrix;
+use super::widen::load;
 use crate::DType;
 use crate::cpu::lane::Narrow;
 
 /// Panels are a multiple of this wide.
 pub(super) const GROUP: usize = 8;
 
-/// Writes the rows of `from` to `panel`, each padded with zeros to `width`.
-pub(super) fn pack(panel: &mut [f32], width: usize, from: Matrix<'_>) {
+/// Cuts `from` into panels of `width` columns, the last padded with zeros, and writes them one after
+/// another, each row by row.
+pub(super) fn pack(panels: &mut [f32], width: usize, from: Matrix<'_>) {
     struct Job<'a>(&'a mut [f32], usize, Matrix<'a>);
 
     impl pulp::WithSimd for Job<'_> {
@@ -19,23 +21,31 @@ pub(super) fn pack(panel: &mut [f32], width: usize, from: Matrix<'_>) {
 
         #[inline(always)]
         fn with_simd<S: Simd>(self, _: S) {
-            let Self(panel, width, from) = self;
-            // SAFETY: the type is that of the elements, and the panel's size was checked.
-            unsafe {
-                match from.dtype {
-                    DType::BF16 => pack_as::<S, bf16>(panel.as_mut_ptr(), width, from),
-                    DType::F16 => pack_as::<S, f16>(panel.as_mut_ptr(), width, from),
-                    _ => pack_as::<S, f32>(panel.as_mut_ptr(), width, from),
+            let Self(panels, width, from) = self;
+            // Dense rows are taken a few at a time across all panels, to read memory in order.
+            let band = if from.across == 1 { 2 * GROUP } else { from.height };
+            for top in (0..from.height).step_by(band) {
+                for left in (0..from.width).step_by(width) {
+                    let part = from.rows(top..top + band).columns(left..left + width);
+                    let panel =
+                        &mut panels[left * from.height + top * width..][..part.height * width];
+                    if part.width < width {
+                        panel.fill(0.0);
+                    }
+                    // SAFETY: the type is that of the elements, and the panel was cut to size.
+                    unsafe {
+                        match from.dtype {
+                            DType::BF16 => pack_as::<S, bf16>(panel.as_mut_ptr(), width, part),
+                            DType::F16 => pack_as::<S, f16>(panel.as_mut_ptr(), width, part),
+                            _ => pack_as::<S, f32>(panel.as_mut_ptr(), width, part),
+                        }
+                    }
                 }
             }
         }
     }
 
-    assert!(from.width <= width && from.height * width <= panel.len());
-    if from.width < width {
-        panel[..from.height * width].fill(0.0);
-    }
-    pulp::Arch::new().dispatch(Job(panel, width, from));
+    pulp::Arch::new().dispatch(Job(panels, width, from));
 }
 
 /// # Safety
@@ -47,15 +57,14 @@ unsafe fn pack_as<S: Simd, T: Narrow>(panel: *mut f32, width: usize, from: Matri
     let whole = |len: usize| len - len % GROUP;
     // SAFETY: every row is below `height`, and every column below `from.width`.
     unsafe {
-        let group = |at: usize| source.add(at).cast::<[T; GROUP]>().read();
         let put = |at: usize, values| panel.add(at).cast::<[f32; GROUP]>().write(values);
         // The corner that is done in groups.
         let (mut rows, columns) = (0, whole(from.width));
         if across == 1 {
             rows = height;
-            for row in 0..rows {
-                for column in (0..columns).step_by(GROUP) {
-                    put(row * width + column, widen(group(row * down + column)));
+            for column in (0..columns).step_by(GROUP) {
+                for row in 0..rows {
+                    put(row * width + column, load::<S, T, _>(source.add(row * down + column)));
                 }
             }
         } else if down == 1 {
@@ -64,7 +73,7 @@ unsafe fn pack_as<S: Simd, T: Narrow>(panel: *mut f32, width: usize, from: Matri
                 for row in (0..rows).step_by(GROUP) {
                     let mut square = [[0.0; GROUP]; GROUP];
                     for (i, values) in square.iter_mut().enumerate() {
-                        *values = widen(group((column + i) * across + row));
+                        *values = load::<S, T, _>(source.add((column + i) * across + row));
                     }
                     for (i, values) in transpose::<S>(square).into_iter().enumerate() {
                         put((row + i) * width + column, values);
@@ -79,15 +88,6 @@ unsafe fn pack_as<S: Simd, T: Narrow>(panel: *mut f32, width: usize, from: Matri
             }
         }
     }
-}
-
-#[inline(always)]
-fn widen<T: Narrow>(group: [T; GROUP]) -> [f32; GROUP] {
-    let mut wide = [0.0; GROUP];
-    for i in 0..GROUP {
-        wide[i] = group[i].widen();
-    }
-    wide
 }
 
 #[inline(always)]

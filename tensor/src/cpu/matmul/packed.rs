@@ -69,13 +69,7 @@ unsafe fn blocks<S: Simd>(
         for front in (0..a.width).step_by(depth) {
             let a = a.rows(top..top + height).columns(front..front + depth).transposed();
             let (steps, tiles) = (a.height, a.width.div_ceil(GROUP));
-            for tile in 0..tiles {
-                pack(
-                    &mut block[tile * GROUP * steps..],
-                    GROUP,
-                    a.columns(tile * GROUP..(tile + 1) * GROUP),
-                );
-            }
+            pack(block, GROUP, a);
             let source = |front, left| b.rows(front..front + depth).columns(left..left + breadth);
             for left in (0..b.width).step_by(breadth) {
                 let vectors = breadth.min(b.width - left).div_ceil(S::F32_LANES);

@@ -4,16 +4,19 @@ use half::{bf16, f16};
 use pulp::Simd;
 
 use super::Matrix;
+use super::widen::load;
 use crate::DType;
 use crate::cpu::lane::Narrow;
 use crate::cpu::simd::prefetch;
 
 /// With more rows than this, packing `b` pays.
-const MOST_ROWS: usize = 12;
+const MOST_ROWS: usize = 16;
 /// How many rows of `a` share a pass over some lines of `b`.
 const ROWS: usize = 4;
 /// How many lines of `b` are read side by side.
 const STREAMS: usize = 4;
+/// How many bytes ahead a line is prefetched: the processor's own prefetcher stops at each page.
+const AHEAD: usize = 512;
 /// Lines shorter than this have too few whole vectors.
 const SHORTEST: usize = 32;
 
@@ -73,19 +76,7 @@ impl Job<'_> {
         // Each stream has a stretch of lines to itself, so that it runs on unbroken in memory.
         let stretch = lines.height.div_ceil(STREAMS);
         for first in 0..stretch {
-            let mut streams = Streams {
-                lines: [lines.ptr.cast::<T>().cast_const(); STREAMS],
-                indices: [first; STREAMS],
-                count: 0,
-                ahead: 0,
-            };
-            for (i, index) in (first..lines.height).step_by(stretch).enumerate() {
-                (streams.indices[i], streams.count) = (index, i + 1);
-            }
-            for i in 0..STREAMS {
-                streams.lines[i] = streams.lines[i].wrapping_add(streams.indices[i] * lines.down);
-            }
-            streams.ahead = AHEAD / size_of::<T>();
+            let streams = Streams::<T>::new(lines, first, stretch);
             // SAFETY: the streams are lines of `b`, and the rows are rows of `a`.
             unsafe {
                 if by_columns && self.a.height == 1 {
@@ -176,29 +167,36 @@ impl Job<'_> {
     }
 }
 
-/// How many bytes ahead a stream is prefetched.
-const AHEAD: usize = 2048;
-
 /// Dense lines of `b` that are read side by side. Those past `count` repeat the first.
 struct Streams<T> {
     lines: [*const T; STREAMS],
     indices: [usize; STREAMS],
     count: usize,
-    ahead: usize,
 }
 
 impl<T: Narrow> Streams<T> {
+    /// Every `stretch`th row of `matrix`, from `first` on.
+    #[inline(always)]
+    fn new(matrix: Matrix<'_>, first: usize, stretch: usize) -> Self {
+        let (mut indices, mut count) = ([first; STREAMS], 1);
+        let mut lines = [matrix.ptr.cast::<T>().cast_const(); STREAMS];
+        for i in 0..STREAMS {
+            if first + i * stretch < matrix.height {
+                (indices[i], count) = (first + i * stretch, i + 1);
+            }
+            lines[i] = lines[i].wrapping_add(indices[i] * matrix.down);
+        }
+        Self { lines, indices, count }
+    }
+
     /// One vector of each line, from element `at` on.
     #[inline(always)]
     unsafe fn load<S: Simd>(&self, simd: S, at: usize) -> [S::f32s; STREAMS] {
         let mut vectors = [simd.splat_f32s(0.0); STREAMS];
         for (vector, line) in vectors.iter_mut().zip(self.lines) {
-            prefetch(line.wrapping_add(at).wrapping_add(self.ahead));
-            let lanes: &mut [f32] = bytemuck::cast_slice_mut(std::slice::from_mut(vector));
-            for (i, lane) in lanes.iter_mut().enumerate() {
-                // SAFETY: the caller keeps the vector within the line.
-                *lane = unsafe { *line.add(at).add(i) }.widen();
-            }
+            prefetch(line.wrapping_add(at).wrapping_byte_add(AHEAD));
+            // SAFETY: the caller keeps the vector within the line.
+            *vector = unsafe { load::<S, T, _>(line.add(at)) };
         }
         vectors
     }

@@ -1,0 +1,51 @@
+//! The product of matrices so small that preparing them would cost more than multiplying them.
+
+use pulp::Simd;
+
+use super::Matrix;
+use crate::DType;
+
+pub(super) fn suits(a: Matrix<'_>, b: Matrix<'_>) -> bool {
+    let small = a.height * a.width <= 128 && b.width <= 16;
+    small && a.dtype == DType::F32 && b.dtype == DType::F32 && b.across == 1
+}
+
+/// # Safety
+/// As for [`super::product`], with `c` in `f32`, for operands that this kernel [`suits`].
+pub(super) unsafe fn product(c: Matrix<'_>, add: bool, a: Matrix<'_>, b: Matrix<'_>) {
+    struct Job<'a>(Matrix<'a>, bool, Matrix<'a>, Matrix<'a>);
+
+    impl pulp::WithSimd for Job<'_> {
+        type Output = ();
+
+        #[inline(always)]
+        fn with_simd<S: Simd>(self, simd: S) {
+            let Self(c, add, a, b) = self;
+            let at = |x: Matrix<'_>, row, column| {
+                x.ptr.cast::<f32>().wrapping_add(row * x.down + column * x.across)
+            };
+            for left in (0..c.width).step_by(S::F32_LANES) {
+                let len = S::F32_LANES.min(c.width - left);
+                for row in 0..c.height {
+                    // SAFETY: each index is within its matrix, and the caller has `c` to itself.
+                    unsafe {
+                        let out = std::slice::from_raw_parts_mut(at(c, row, left), len);
+                        let mut sum =
+                            if add { simd.partial_load_f32s(out) } else { simd.splat_f32s(0.0) };
+                        for step in 0..a.width {
+                            let terms = simd.partial_load_f32s(std::slice::from_raw_parts(
+                                at(b, step, left),
+                                len,
+                            ));
+                            sum =
+                                simd.mul_add_e_f32s(simd.splat_f32s(*at(a, row, step)), terms, sum);
+                        }
+                        simd.partial_store_f32s(out, sum);
+                    }
+                }
+            }
+        }
+    }
+
+    pulp::Arch::new().dispatch(Job(c, add, a, b));
+}
