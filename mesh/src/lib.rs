@@ -3,6 +3,7 @@
 //! | module | job |
 //! |---|---|
 //! | `launch`, `abort` | start a job's ranks, and stop them |
+//! | `launcher` | recognises torchrun, mpirun and srun |
 //! | `world` | one rank's view of the job |
 //! | `device_mesh` | ranks arranged along named axes |
 //! | `group`, `collective` | the collectives: validation, signatures, handles |
@@ -19,6 +20,7 @@ pub mod context;
 mod device_mesh;
 mod group;
 mod launch;
+mod launcher;
 mod record;
 mod verify;
 mod world;
@@ -31,6 +33,7 @@ pub use collective::{Collective, Handle, ReduceOp};
 pub use device_mesh::{DeviceMesh, MAX_AXES, MAX_RANKS, MeshShape};
 pub use group::Group;
 pub use launch::{Launch, launch};
+pub use launcher::{Launcher, LauncherKind};
 pub use record::{CollectiveEvent, Event, Log, OperatorEvent};
 pub use verify::{Verify, verify};
 pub use world::{FakeWorld, World};

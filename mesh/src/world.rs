@@ -1,6 +1,7 @@
 //! One rank's view of a job.
 
 use std::fmt;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
@@ -31,6 +32,7 @@ struct Inner {
     abort: Abort,
     peers: Peers,
     recorder: Recorder,
+    calls: AtomicU64,
     everyone: OnceLock<Arc<Team>>,
     /// How shutting down went.
     ended: OnceLock<Result<()>>,
@@ -141,6 +143,7 @@ impl World {
             abort,
             peers,
             recorder: Recorder::default(),
+            calls: AtomicU64::new(0),
             everyone: OnceLock::new(),
             ended: OnceLock::new(),
         }))
@@ -273,6 +276,10 @@ impl World {
             checked.and(closed).map_err(|error| error.on_rank(self.rank()))
         };
         self.0.ended.get_or_init(end).clone()
+    }
+
+    pub(crate) fn next_serial(&self) -> u64 {
+        self.0.calls.fetch_add(1, Ordering::Relaxed)
     }
 
     pub(crate) fn recorder(&self) -> &Recorder {

@@ -2,6 +2,13 @@
 //!
 //! `scenarios` has the faults that every backend must report alike.
 
+#[cfg(feature = "mpi")]
+#[path = "../../mesh/tests/suite/body.rs"]
+mod body;
+#[cfg(feature = "mpi")]
+mod mpi;
+#[cfg(feature = "mpi")]
+mod processes;
 mod scenarios;
 mod soak;
 mod threads;
@@ -9,6 +16,15 @@ mod threads;
 use std::env;
 use std::process::{Command, Output};
 use std::thread;
+
+use shardwise_tensor::{Error, ErrorKind, Result};
+
+#[track_caller]
+fn assert_fails<T>(result: Result<T>, kind: ErrorKind, words: &str) -> Error {
+    let Err(error) = result else { panic!("expected an error that says {words:?}") };
+    assert!(error.kind() == kind && error.message().contains(words), "{error:?}");
+    error
+}
 
 /// Runs the calling test again in a process of its own, and returns that process's output. In that
 /// process it returns `None`.

@@ -6,17 +6,10 @@ use std::time::Duration;
 
 use shardwise_mesh::internal::{Board, Job};
 use shardwise_mesh::{Abort, DeviceMesh, Launch, ReduceOp, World, launch, verify};
-use shardwise_tensor::{Error, ErrorKind, Result, usage};
+use shardwise_tensor::{ErrorKind, Result, usage};
 
 use crate::scenarios::{SCENARIOS, ones};
-use crate::{alone, in_own_process};
-
-#[track_caller]
-fn assert_fails<T>(result: Result<T>, kind: ErrorKind, words: &str) -> Error {
-    let Err(error) = result else { panic!("expected an error that says {words:?}") };
-    assert!(error.kind() == kind && error.message().contains(words), "{error:?}");
-    error
-}
+use crate::{alone, assert_fails, in_own_process};
 
 fn barrier(world: &World, ranks: &[usize]) -> Result<()> {
     world.group(ranks)?.barrier()?.wait()

@@ -12,6 +12,11 @@
 //! [`Board`] numbers the calls, compares their signatures, notices dead ranks and deadlocks, and
 //! keeps the deadline. A transport never sees a group of one or a shape-only tensor.
 
+mod choice;
+#[cfg(feature = "mpi")]
+mod mpi;
+#[cfg(feature = "mpi")]
+mod relay;
 mod threads;
 
 use std::fmt;
@@ -19,10 +24,10 @@ use std::ops::Range;
 use std::str::FromStr;
 use std::sync::Arc;
 
-use shardwise_tensor::{Binary, Device, Error, ErrorKind, Result, Tensor, usage};
+use shardwise_tensor::{Binary, Device, Error, Result, Tensor, usage};
 
-use crate::ReduceOp;
 use crate::board::{Board, Seat, Ticket};
+use crate::{Launcher, ReduceOp};
 
 /// How ranks communicate.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -106,10 +111,14 @@ pub struct Settings {
 ///
 /// A job of several processes calls [`Board::attach`] here. Whatever blocks goes through
 /// [`Board::poll_until`], so that the timeout and an abort cover initialisation too.
-pub(crate) fn open(settings: &Settings, _board: &Arc<Board>) -> Result<Box<dyn Job>> {
-    match settings.backend.unwrap_or(Backend::Threads) {
+#[cfg_attr(not(feature = "mpi"), expect(unused_variables))]
+pub(crate) fn open(settings: &Settings, board: &Arc<Board>) -> Result<Box<dyn Job>> {
+    let launcher = Launcher::detect()?;
+    match choice::choose(settings, launcher.as_ref())? {
         Backend::Threads => Ok(Box::new(threads::ThreadsJob::new(settings)?)),
-        other => Err(Error::new(ErrorKind::Backend, format!("this build has no {other} backend"))),
+        #[cfg(feature = "mpi")]
+        Backend::Mpi => Ok(Box::new(mpi::MpiJob::new(board)?)),
+        other => Err(choice::not_built(other, launcher.as_ref())),
     }
 }
 

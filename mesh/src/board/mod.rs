@@ -13,11 +13,14 @@
 //! | `seat` | one rank's posts, and the checks that it still owes |
 //! | `wait` | sleeping until a verdict, a death, a deadlock or the deadline |
 //! | `diagnose` | finding and wording the cause |
+//! | `farewell` | how the processes of a job part |
 //!
 //! Lock order: the roll, the map of channels, one channel, one history.
 
 mod channel;
 mod diagnose;
+#[cfg(feature = "mpi")]
+mod farewell;
 mod notice;
 mod seat;
 mod wait;

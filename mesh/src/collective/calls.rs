@@ -261,6 +261,7 @@ impl Group {
             subject: context::current_subject(),
             group: team.name.clone(),
             site: Site::current(),
+            serial: self.world().next_serial(),
         };
         let world = self.world();
         world.start(team, signature, input).map_err(|error| error.on_rank(world.rank()))

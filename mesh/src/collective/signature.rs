@@ -180,6 +180,8 @@ pub struct Signature {
     /// The caller's name for the group. Like the site, it is reported but need not agree.
     pub(crate) group: Arc<str>,
     pub(crate) site: Site,
+    /// How many calls its rank had made before, in all groups. It tells their messages apart.
+    pub(crate) serial: u64,
 }
 
 impl Signature {
