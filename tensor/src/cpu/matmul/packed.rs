@@ -16,8 +16,6 @@ use crate::cpu::simd::prefetch;
 /// The most rows of `a`, and the most of the shared dim, in a block.
 const HEIGHT: usize = 512;
 const DEPTH: usize = 256;
-/// A tile is this many vectors wide.
-const VECTORS: usize = 3;
 const CACHE_LINE: usize = 64;
 
 thread_local! {
@@ -59,7 +57,9 @@ unsafe fn blocks<S: Simd>(
     floats: &mut Vec<f32>,
     upcoming: &mut Vec<*const u8>,
 ) {
-    let breadth = VECTORS * S::F32_LANES;
+    // A tile's rows and vectors. With sixteen registers, the compiler spills the sums of a larger one.
+    let (rows, widest) = if S::REGISTER_COUNT >= 32 { (GROUP, 3) } else { (GROUP / 2, 2) };
+    let breadth = widest * S::F32_LANES;
     let (height, depth) = (even_block(a.height, HEIGHT), even_block(a.width, DEPTH));
     let floats = sized(floats, (breadth + height) * depth + CACHE_LINE);
     let misalignment = floats.as_ptr().addr().wrapping_neg() % CACHE_LINE / size_of::<f32>();
@@ -82,8 +82,6 @@ unsafe fn blocks<S: Simd>(
                 let mut shares = upcoming.chunks(upcoming.len().div_ceil(tiles).max(1));
 
                 let c = c.rows(top..top + height).columns(left..left + breadth);
-                // Sixteen registers hold only half a tile.
-                let rows = if S::REGISTER_COUNT >= 32 { GROUP } else { GROUP / 2 };
                 for row in (0..c.height).step_by(rows) {
                     let tile = Tile {
                         c: c.rows(row..row + rows),
@@ -98,10 +96,9 @@ unsafe fn blocks<S: Simd>(
                         match (rows, vectors) {
                             (GROUP, 1) => tile.run::<S, GROUP, 1>(simd),
                             (GROUP, 2) => tile.run::<S, GROUP, 2>(simd),
-                            (GROUP, _) => tile.run::<S, GROUP, VECTORS>(simd),
+                            (GROUP, _) => tile.run::<S, GROUP, 3>(simd),
                             (_, 1) => tile.run::<S, { GROUP / 2 }, 1>(simd),
-                            (_, 2) => tile.run::<S, { GROUP / 2 }, 2>(simd),
-                            (_, _) => tile.run::<S, { GROUP / 2 }, VECTORS>(simd),
+                            (_, _) => tile.run::<S, { GROUP / 2 }, 2>(simd),
                         }
                     }
                 }
