@@ -3,11 +3,12 @@
 //! Run it on an idle machine: `cargo bench -p shardwise-mesh`.
 
 use std::hint::black_box;
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Instant;
 
 use shardwise_mesh::{Group, Handle, Launch, ReduceOp, World};
-use shardwise_tensor::{DType, Device, Result, Tensor, Threads};
+use shardwise_tensor::{DType, Device, Reduction, Result, Tensor, Threads};
 
 type Start = fn(&Group, &Tensor) -> Result<Handle>;
 
@@ -23,9 +24,8 @@ const BATCHES: usize = 15;
 
 fn main() -> Result<()> {
     println!("{} cores; microseconds a call, median of {BATCHES} batches", Threads::available());
-    checks()?;
     let sizes = [64, 4 << 10, 256 << 10, 8 << 20];
-    print!("\n{:16}{:>6}", "bytes a rank", "ranks");
+    print!("{:16}{:>6}", "bytes a rank", "ranks");
     sizes.iter().for_each(|bytes| print!("{bytes:>11}"));
     for (name, start) in COLLECTIVES {
         for ranks in [2, 4, 8] {
@@ -41,31 +41,35 @@ fn main() -> Result<()> {
             }
         }
     }
-    println!();
-    Ok(())
+    println!("\n");
+    checks()
 }
 
-/// The checks cannot be turned off. A barrier is a collective with nothing but them, so what it
-/// takes beyond two threads meeting at a bare counter is their cost, bookkeeping included.
+/// The checks cannot be turned off, so they are measured against an all-reduce written out here
+/// without them: no signature, no numbering, no handle, no deadline.
 fn checks() -> Result<()> {
-    let arrivals = AtomicUsize::new(0);
-    let bare = on_ranks(2, |_| {
+    let input = || Tensor::full(&[16], 1, DType::F32, Device::Cpu);
+    let (arrivals, slots) = (AtomicUsize::new(0), <[[Mutex<Option<Tensor>>; 2]; 2]>::default());
+    let bare = on_ranks(2, |world| {
+        let (me, x) = (world.rank(), input()?);
         median(2000, || {
-            let both = (arrivals.fetch_add(1, Ordering::AcqRel) | 1) + 1;
-            for tries in (0..).take_while(|_| arrivals.load(Ordering::Acquire) < both) {
+            // Alternate slots, since the peer may still be reading the last call's.
+            let call = arrivals.load(Ordering::Acquire) / 2;
+            *slots[call % 2][me].lock().unwrap() = Some(x.clone());
+            arrivals.fetch_add(1, Ordering::AcqRel);
+            for tries in (0..).take_while(|_| arrivals.load(Ordering::Acquire) < 2 * call + 2) {
                 if tries < 1000 { std::hint::spin_loop() } else { std::thread::yield_now() }
             }
-            Ok(())
+            let theirs = slots[call % 2][1 - me].lock().unwrap().take().unwrap();
+            Tensor::combine(Reduction::Sum, &[&x, &theirs])
         })
     })?;
     let checked = on_ranks(2, |world| {
-        let group = world.all();
-        median(2000, || group.barrier()?.wait())
+        let (group, x) = (world.all(), input()?);
+        median(2000, || group.all_reduce(&x, ReduceOp::Sum)?.wait())
     })?;
-    println!(
-        "2 ranks meet in {bare:.2} bare and {checked:.2} checked: the checks cost {:.2}",
-        checked - bare
-    );
+    let cost = checked - bare;
+    println!("a small all_reduce of 2 ranks: {bare:.2} bare, {checked:.2} checked, {cost:.2} more");
     Ok(())
 }
 

@@ -349,9 +349,7 @@ impl World {
             }
             Progress::Checked(ticket, result) => ticket.agreed().map(|()| result),
             Progress::Moving(ticket, transfer) => {
-                let beside = self.connection().is_some_and(|to| to.checks == Checks::Beside);
-                // A barrier's only result is that the others have arrived.
-                if beside && ticket.signature().pattern != Pattern::Barrier {
+                if self.connection().is_some_and(|to| to.checks == Checks::Beside) {
                     ticket.defer();
                 } else {
                     ticket.agreed()?;

@@ -10,7 +10,7 @@
 //!
 //! Everything else is above it. Arguments are validated before a transport sees them. The
 //! [`Board`] numbers the calls, compares their signatures, notices dead ranks and deadlocks, and
-//! keeps the deadline. A transport never sees a group of one or a shape-only tensor.
+//! keeps the deadline. A transport never sees a barrier, a group of one or a shape-only tensor.
 
 mod choice;
 #[cfg(feature = "mpi")]

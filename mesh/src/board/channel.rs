@@ -1,7 +1,7 @@
 //! A group's sequence of collectives.
 
 use std::collections::VecDeque;
-use std::sync::atomic::{AtomicBool, Ordering, fence};
+use std::sync::atomic::{AtomicU8, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use shardwise_tensor::{ErrorKind, Result, Tensor};
@@ -29,21 +29,26 @@ struct Queue {
 }
 
 /// One collective. It lives as long as a member holds its ticket.
+///
+/// The fields are in this order so that waiters spin far from where late members post.
+#[repr(C)]
 pub(super) struct Round {
+    pub posts: SmallVec<[OnceLock<Post>; 2]>,
     pub members: Members,
     /// Its place in the channel, from 1.
     pub number: u64,
-    pub slots: Box<[Slot]>,
-    verdict: OnceLock<Result<(), Fault>>,
-    has_sleepers: AtomicBool,
+    /// The slices of a reduction that the members share out.
+    pub shared: OnceLock<Box<[OnceLock<Result<Tensor>>]>>,
+    /// Set before the state becomes `FAILED`.
+    fault: OnceLock<Fault>,
+    state: AtomicU8,
 }
 
-#[derive(Default)]
-pub(super) struct Slot {
-    pub post: OnceLock<Post>,
-    /// The slice of a shared reduction that this member starts with.
-    pub shared: OnceLock<Result<Tensor>>,
-}
+// A round's states. It only moves down this list, and the last two are final.
+const OPEN: u8 = 0;
+const OPEN_WITH_SLEEPERS: u8 = 1;
+const AGREED: u8 = 2;
+const FAILED: u8 = 3;
 
 pub(super) struct Post {
     pub signature: Arc<Signature>,
@@ -72,7 +77,7 @@ impl Channel {
             queue.open.push_back((Arc::new(round), queue.posted.len()));
         }
         let (round, lacking) = &mut queue.open[at];
-        round.slots[index].post.get_or_init(|| Post { signature, input });
+        round.posts[index].get_or_init(|| Post { signature, input });
         *lacking -= 1;
         if *lacking > 0 {
             return (round.clone(), false);
@@ -112,38 +117,47 @@ impl Channel {
 
 impl Round {
     fn new(members: Members, number: u64) -> Self {
-        let slots = members.ranks.iter().map(|_| Slot::default()).collect();
-        Self { members, number, slots, verdict: OnceLock::new(), has_sleepers: false.into() }
+        let posts = members.ranks.iter().map(|_| OnceLock::new()).collect();
+        let (shared, fault) = Default::default();
+        Self { posts, members, number, shared, fault, state: OPEN.into() }
     }
 
     #[inline]
-    pub fn verdict(&self) -> Option<&Result<(), Fault>> {
-        self.verdict.get()
+    pub fn verdict(&self) -> Option<Result<(), &Fault>> {
+        match self.state.load(Ordering::Acquire) {
+            AGREED => Some(Ok(())),
+            FAILED => self.fault.get().map(Err),
+            _ => None,
+        }
     }
 
-    /// Sets the verdict unless there is one, and says whether anybody may need waking.
+    /// Sets the verdict unless there is one, and says whether anybody needs waking.
     pub fn decide(&self, verdict: Result<(), Fault>) -> bool {
-        self.verdict.get_or_init(|| verdict);
-        // With the fence in `expect_sleeper`: we see the sleeper, or it sees the verdict.
-        fence(Ordering::SeqCst);
-        self.has_sleepers.load(Ordering::Relaxed)
+        let state = if verdict.is_ok() { AGREED } else { FAILED };
+        if let Err(fault) = verdict {
+            self.fault.get_or_init(|| fault);
+        }
+        !self.advance(OPEN, state) && self.advance(OPEN_WITH_SLEEPERS, state)
     }
 
     pub fn expect_sleeper(&self) {
-        self.has_sleepers.store(true, Ordering::Relaxed);
-        fence(Ordering::SeqCst);
+        self.advance(OPEN, OPEN_WITH_SLEEPERS);
+    }
+
+    fn advance(&self, from: u8, to: u8) -> bool {
+        self.state.compare_exchange(from, to, Ordering::AcqRel, Ordering::Acquire).is_ok()
     }
 
     /// The ranks that have posted, with their calls.
     pub fn calls(&self) -> impl Iterator<Item = (usize, &Signature)> {
-        let slots = self.members.ranks.iter().zip(&self.slots);
-        slots.filter_map(|(&rank, slot)| Some((rank, &*slot.post.get()?.signature)))
+        let slots = self.members.ranks.iter().zip(&self.posts);
+        slots.filter_map(|(&rank, slot)| Some((rank, &*slot.get()?.signature)))
     }
 
     /// The ranks that have not.
     pub fn absent(&self) -> impl Iterator<Item = usize> {
-        let slots = self.members.ranks.iter().zip(&self.slots);
-        slots.filter(|(_, slot)| slot.post.get().is_none()).map(|(&rank, _)| rank)
+        let slots = self.members.ranks.iter().zip(&self.posts);
+        slots.filter(|(_, slot)| slot.get().is_none()).map(|(&rank, _)| rank)
     }
 
     /// `collective 17 of group "tp" [0, 1]`

@@ -27,7 +27,7 @@ mod wait;
 
 use std::collections::{HashMap, VecDeque};
 use std::ops::Range;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Condvar, Mutex, OnceLock};
 use std::time::Duration;
 
@@ -70,6 +70,8 @@ struct Remote {
 struct Desk {
     /// Wakes the rank's sleepers. It goes with the roll's lock.
     bell: Condvar,
+    /// How many of its latest waits outlasted their spinning.
+    failed_spins: AtomicUsize,
     /// Its last calls, each with its number in its group.
     history: Mutex<VecDeque<(u64, Arc<Signature>)>>,
     /// Set once the others have given up on it.

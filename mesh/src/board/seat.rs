@@ -203,7 +203,8 @@ impl Ticket {
     }
 
     pub(crate) fn shared(&self, member: usize) -> &OnceLock<Result<Tensor>> {
-        &self.round.slots[member].shared
+        let slices = || self.ranks().iter().map(|_| OnceLock::new()).collect();
+        &self.round.shared.get_or_init(slices)[member]
     }
 
     /// Leaves the check to a later collective or read.
@@ -219,6 +220,6 @@ impl Ticket {
     }
 
     fn post(&self, member: usize) -> &Post {
-        self.round.slots[member].post.get().expect("the member has posted")
+        self.round.posts[member].get().expect("the member has posted")
     }
 }

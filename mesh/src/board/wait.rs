@@ -78,26 +78,31 @@ impl Board {
     #[inline]
     pub(super) fn wait(&self, rank: usize, round: &Round, stalls: impl Fn() -> bool) -> Result<()> {
         if round.verdict().is_none() && self.spin.load(Ordering::Relaxed) {
-            self.spin_on(round)?;
+            self.spin_on(rank, round)?;
         }
         outcome(round).unwrap_or_else(|| self.sleep_on(rank, round, stalls()))
     }
 
-    fn spin_on(&self, round: &Round) -> Result<()> {
+    /// Spinning fails when the peer has no core, as on a busy machine, and then it only takes one
+    /// from others. So after a few failures in a row, a rank tries in full just now and then.
+    fn spin_on(&self, rank: usize, round: &Round) -> Result<()> {
+        let failures = &self.desks[rank].failed_spins;
+        let failed = failures.load(Ordering::Relaxed);
+        let in_full = failed < 4 || failed.is_power_of_two() || failed.is_multiple_of(64);
         let mut start = None;
         loop {
             for _ in 0..64 {
                 if round.verdict().is_some() {
+                    failures.store(0, Ordering::Relaxed);
                     return Ok(());
                 }
                 hint::spin_loop();
             }
             self.poll_link()?;
-            if start.get_or_insert_with(Instant::now).elapsed() > SPIN {
+            if !in_full || start.get_or_insert_with(Instant::now).elapsed() > SPIN {
+                failures.fetch_add(1, Ordering::Relaxed);
                 return Ok(());
             }
-            // The peer may be waiting for this very core.
-            thread::yield_now();
         }
     }
 
@@ -222,5 +227,5 @@ impl Board {
 
 #[inline]
 fn outcome(round: &Round) -> Option<Result<()>> {
-    round.verdict().map(|verdict| verdict.as_ref().copied().map_err(Fault::to_error))
+    round.verdict().map(|verdict| verdict.map_err(Fault::to_error))
 }

@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use shardwise_tensor::{Call, DType, Result, Tensor, ensure, usage};
+use shardwise_tensor::{Call, DType, Device, Result, Tensor, ensure, usage};
 use smallvec::smallvec;
 
 use super::{Handle, Pattern, ReduceOp, Shape, Signature, Site, Split, rows};
@@ -167,14 +167,17 @@ impl Group {
     pub fn recv(&self, shape: &[usize], dtype: DType, from: usize) -> Result<Handle> {
         let _call = Call::enter("recv");
         let pair = self.pair(from, self.position()?)?;
-        self.start_on(&pair, &self.nothing(dtype)?, Pattern::Recv, shape.into(), None)
+        let nothing = Tensor::empty(&[0], dtype, self.world().device())?;
+        self.start_on(&pair, &nothing, Pattern::Recv, shape.into(), None)
     }
 
     /// Its handle waits until every member has called it.
     #[track_caller]
     pub fn barrier(&self) -> Result<Handle<()>> {
         let _call = Call::enter("barrier");
-        let handle = self.start(&self.nothing(DType::U8)?, Pattern::Barrier, smallvec![0], None)?;
+        // The check is all there is to it, so no backend is needed.
+        let nothing = Tensor::empty(&[0], DType::U8, Device::Meta)?;
+        let handle = self.start(&nothing, Pattern::Barrier, smallvec![0], None)?;
         Ok(handle.unpack(|_| Ok(())))
     }
 
@@ -265,11 +268,6 @@ impl Group {
         };
         let world = self.world();
         world.start(team, signature, input).map_err(|error| error.on_rank(world.rank()))
-    }
-
-    /// The input of a call that sends nothing.
-    fn nothing(&self, dtype: DType) -> Result<Tensor> {
-        Tensor::empty(&[0], dtype, self.world().device())
     }
 
     fn split(&self, counts: &[usize]) -> Result<Split> {

@@ -243,7 +243,7 @@ impl Signature {
     /// The operand in words: `f32[8, 16] for layers.0.weight`.
     pub(crate) fn operand(&self) -> String {
         let mut text = match (&self.pattern, &self.parts) {
-            (Pattern::Barrier, _) => String::new(),
+            (Pattern::Barrier, _) => return String::new(),
             (_, Some(parts)) => format!("{}({parts})", self.dtype),
             (Pattern::Permute { from: Some(_), .. }, _) if self.shape != self.result => {
                 format!("{}{:?} -> {:?}", self.dtype, self.shape, self.result)
