@@ -144,7 +144,11 @@ impl Launch {
 
         if self.settings.backend == Some(Backend::Fake) {
             let world = FakeWorld::new(0, ranks).abort_on(&abort).build_with(None)?;
-            let result = run_body(&world, self.threads.unwrap_or_else(Threads::available), &body);
+            let threads = self.threads.unwrap_or_else(Threads::available);
+            let result = thread::scope(|scope| {
+                let thread = spawn_rank(scope, 0, || run_body(&world, threads, &body))?;
+                thread.join().map_err(|payload| panicked(0, &*payload))?
+            });
             return Ok(Outcomes { results: vec![result], first_to_fail: None });
         }
 
@@ -204,17 +208,12 @@ impl Launch {
             let (ended, endings) = mpsc::channel();
             let spawn = |rank: usize| {
                 let ended = ended.clone();
-                let builder = thread::Builder::new().name(format!("rank {rank}"));
-                let spawned = builder.stack_size(STACK_BYTES).spawn_scoped(scope, move || {
-                    let _span = tracing::info_span!("rank", rank).entered();
+                let spawned = spawn_rank(scope, rank, move || {
                     let result = catching(rank, || run_rank(rank)).map_err(|e| depart(rank, e));
                     ended.send(rank).expect("the launch outlives its ranks");
                     result
                 });
-                spawned.map_err(|cause| {
-                    let message = format!("could not start a thread: {cause}");
-                    depart(rank, Error::new(ErrorKind::Backend, message))
-                })
+                spawned.map_err(|error| depart(rank, error))
             };
             let threads = job.local_ranks().map(spawn).collect_vec();
             drop(ended);
@@ -273,6 +272,17 @@ impl<T> Outcomes<T> {
             None => self.results.into_iter().collect(),
         }
     }
+}
+
+fn spawn_rank<'scope, T: Send + 'scope>(
+    scope: &'scope thread::Scope<'scope, '_>,
+    rank: usize,
+    run: impl FnOnce() -> T + Send + 'scope,
+) -> Result<thread::ScopedJoinHandle<'scope, T>> {
+    let builder = thread::Builder::new().name(format!("rank {rank}")).stack_size(STACK_BYTES);
+    (builder.spawn_scoped(scope, move || tracing::info_span!("rank", rank).in_scope(run))).map_err(
+        |cause| Error::new(ErrorKind::Backend, format!("could not start a thread: {cause}")),
+    )
 }
 
 /// Runs a rank's body on this thread, with its memory counted and its kernels' threads at hand.

@@ -5,6 +5,7 @@
 #[cfg(feature = "mpi")]
 #[path = "../../mesh/tests/suite/body.rs"]
 mod body;
+mod logging;
 #[cfg(feature = "mpi")]
 mod mpi;
 #[cfg(feature = "mpi")]

@@ -20,7 +20,9 @@ fn a_rank_has_room_for_deep_recursion() {
         let frame = std::hint::black_box([1u8; 4096]);
         if depth == 0 { 0 } else { descend(depth - 1) + usize::from(frame[depth % 4096]) }
     }
-    assert_eq!(launch(1, |_| Ok(descend(2500))).unwrap(), [2500]);
+    for backend in [Backend::Threads, Backend::Fake] {
+        assert_eq!(Launch::new(1).backend(backend).run(|_| Ok(descend(2500))).unwrap(), [2500]);
+    }
 }
 
 #[test]
