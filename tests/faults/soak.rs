@@ -49,7 +49,7 @@ fn assert_threads_return_to(count: usize) {
     assert!(gone, "{} threads are left of {count}", threads());
 }
 
-/// Starts collective `kind` on `step + position` in every slot, and says what its last slot will be.
+/// Starts collective `kind` on `step + position` in every slot, and gives the last slot expected.
 fn start(group: &Group, kind: usize, step: usize) -> Result<(Handle, usize)> {
     let (me, n) = (group.index().unwrap(), group.size());
     let x = Tensor::from_vec(vec![(step + me) as i64; n], &[n])?;

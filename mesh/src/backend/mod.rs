@@ -6,7 +6,7 @@
 //! |---|---|---|
 //! | [`Job`] | process | says which ranks run here, and connects each |
 //! | [`Transport`] | rank | all-reduce, reduce-scatter and a general exchange |
-//! | [`Link`](crate::board::Link) | process, if there are several | carries opaque notices between boards |
+//! | [`Link`](crate::board::Link) | process among several | carries notices between boards |
 //!
 //! Everything else is above it. Arguments are validated before a transport sees them. The
 //! [`Board`] numbers the calls, compares their signatures, notices dead ranks and deadlocks, and

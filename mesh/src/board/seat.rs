@@ -90,7 +90,7 @@ impl Seat {
         while let Some(round) = owed.used.pop_front_if(|round| round.verdict().is_some()) {
             self.wait_for(&round)?;
         }
-        // A dropped result is not missed if a peer died, but a mismatch means ranks are out of step.
+        // A dropped result is not missed if a peer died, but after a mismatch all is suspect.
         while let Some(round) = owed.abandoned.pop_front_if(|round| round.verdict().is_some()) {
             if matches!(round.verdict(), Some(Err(fault)) if fault.is_mismatch())
                 && !self.is_warned()

@@ -77,7 +77,10 @@ fn fits(calls: &[(usize, &Signature)], me: usize, call: &Signature) -> bool {
                     matches!(peer.pattern, Pattern::Permute { from, .. } if from == Some(me))
                         && peer.result == call.shape
                 };
-                let sends = |peer: &Signature| matches!(peer.pattern, Pattern::Permute { to, .. } if to == Some(me));
+                let sends = |peer: &Signature| match peer.pattern {
+                    Pattern::Permute { to, .. } => to == Some(me),
+                    _ => false,
+                };
                 to.and_then(call_of).is_none_or(receives)
                     && from.and_then(call_of).is_none_or(sends)
             }
@@ -90,7 +93,8 @@ fn fits(calls: &[(usize, &Signature)], me: usize, call: &Signature) -> bool {
 
 /// Whether member `to` expects as many rows from member `from` as that one sends it.
 fn expects(call: &Signature, from: usize, send: &Split, to: usize) -> bool {
-    matches!(&call.pattern, Pattern::AllToAll { receive, .. } if receive.count(from) == send.count(to))
+    let Pattern::AllToAll { receive, .. } = &call.pattern else { return false };
+    receive.count(from) == send.count(to)
 }
 
 /// A line for each different call, in columns, each beginning with a newline.

@@ -33,9 +33,11 @@ impl Log {
 
     fn trace_events(&self) -> Vec<Value> {
         let (rank, name) = (self.rank, format!("rank {}", self.rank));
+        let label =
+            |name, args| json!({"ph": "M", "pid": 0, "tid": rank, "name": name, "args": args});
         let mut trace = vec![
-            json!({"ph": "M", "pid": 0, "tid": rank, "name": "thread_name", "args": {"name": name}}),
-            json!({"ph": "M", "pid": 0, "tid": rank, "name": "thread_sort_index", "args": {"sort_index": rank}}),
+            label("thread_name", json!({"name": name})),
+            label("thread_sort_index", json!({"sort_index": rank})),
         ];
         // Slices of one track must nest, and collectives that overlap later events need not. Each
         // is drawn up to the start of the next event, and its whole length is an argument.
