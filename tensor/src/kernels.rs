@@ -14,6 +14,7 @@ use crate::{
 ///   seen by nobody else, so the kernel writes through [`Tensor::ptr`];
 /// - no tensor is empty, all are on this device, and all share one dtype;
 /// - operands may have any strides, zero included;
+/// - a GPU queues the work, so it reports a [`bad_index`] from a later transfer to the host;
 /// - half precision is computed in `f32` and rounded once, and any nonzero byte is a true `Bool`.
 pub(crate) trait Kernels: Sync {
     /// Copies between contiguous tensors, of which one is on this device and one on another.
@@ -162,12 +163,14 @@ pub(crate) struct Norm<'a> {
 pub(crate) fn of(device: Device) -> Result<&'static dyn Kernels> {
     match device {
         Device::Cpu => Ok(&crate::cpu::Cpu),
-        Device::Cuda(_) | Device::Meta => Err(unavailable(device)),
+        #[cfg(feature = "cuda")]
+        Device::Cuda(ordinal) => Ok(crate::cuda::Gpu::get(ordinal)?),
+        _ => Err(unavailable(device)),
     }
 }
 
 pub(crate) fn unavailable(device: Device) -> Error {
-    let message = format!("device {device} is not available: this build has no kernels for it");
+    let message = format!("device {device} is not available: build with the `cuda` feature");
     Error::new(ErrorKind::Backend, message)
 }
 

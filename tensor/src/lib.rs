@@ -10,10 +10,13 @@
 //! | `ops` | each operator's checks and result shape, once for all devices |
 //! | `kernels` | the primitives that a device supplies |
 //! | `cpu`, `threads` | those primitives on the processor, and the threads that share them |
+//! | `cuda` | those primitives on NVIDIA GPUs, under the feature of that name |
 
 mod call;
 mod convert;
 mod cpu;
+#[cfg(feature = "cuda")]
+mod cuda;
 mod device;
 mod dtype;
 mod error;
@@ -31,6 +34,8 @@ mod threads;
 mod view;
 
 pub use call::{Call, CallGuard};
+#[cfg(feature = "cuda")]
+pub use cuda::{CudaDevice, CudaLibrary, CudaReport};
 pub use device::Device;
 pub use dtype::{DType, Element, Scalar};
 pub use error::{Error, ErrorKind, Result};

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use crate::host::HostBuffer;
 use crate::memory::Charge;
-use crate::{Device, Result, kernels};
+use crate::{Device, Result};
 
 /// Tensors up to this many bytes live beside their reference count, in one allocation.
 const INLINE: usize = 256;
@@ -21,6 +21,8 @@ enum Data {
     None,
     Inline(UnsafeCell<[u64; INLINE / 8]>),
     Host(HostBuffer),
+    #[cfg(feature = "cuda")]
+    Cuda(crate::cuda::Buffer),
 }
 
 // SAFETY: the bytes are owned, and are written only through the one tensor that holds them.
@@ -40,7 +42,10 @@ impl Storage {
                 return Ok(Arc::new(Self { device, data, _charge }));
             }
             Device::Cpu => Data::Host(HostBuffer::new(bytes)?),
-            Device::Cuda(_) => return Err(kernels::unavailable(device)),
+            #[cfg(feature = "cuda")]
+            Device::Cuda(ordinal) => Data::Cuda(crate::cuda::Buffer::new(bytes, ordinal)?),
+            #[cfg(not(feature = "cuda"))]
+            Device::Cuda(_) => return Err(crate::kernels::unavailable(device)),
         };
         Ok(Arc::new(Self { device, data, _charge: Charge::new(bytes) }))
     }
@@ -57,6 +62,8 @@ impl Storage {
             Data::None => std::ptr::null_mut(),
             Data::Inline(words) => words.get().cast(),
             Data::Host(buffer) => buffer.ptr(),
+            #[cfg(feature = "cuda")]
+            Data::Cuda(buffer) => buffer.ptr(),
         }
     }
 }

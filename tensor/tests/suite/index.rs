@@ -12,14 +12,19 @@ on_each_device!(
     ids_out_of_range_are_named,
 );
 
+/// A GPU reports a bad index only when a value is read.
+fn read(result: Result<Tensor>) -> Result<Tensor> {
+    result?.to_device(Device::Cpu)
+}
+
 fn locate_counts_through_the_held_runs(device: Device) -> Result<()> {
     let ids = vector(&[0., 2., 3., 4., 7., 8., 9., -100.], DType::I64, device)?;
     let found = ids.locate(&[2..4, 5..5, 7..9], 10, Some(-100))?;
     assert_eq!(found.to_vec::<i64>()?, [-1, 0, 1, -1, 2, 3, -1, -1]);
     let unheld = ids.narrow(0, 0, 2)?.cast(DType::U32)?.locate(&[], 10, None)?;
     assert_eq!(unheld.to_vec::<i64>()?, [-1, -1]);
-    assert_refused(ids.locate(&[], 10, None), "index -100 is out of range for size 10");
-    assert_refused(ids.locate(&[], 9, Some(-100)), "index 9 is out of range for size 9");
+    assert_refused(read(ids.locate(&[], 10, None)), "index -100 is out of range for size 10");
+    assert_refused(read(ids.locate(&[], 9, Some(-100))), "index 9 is out of range for size 9");
     assert_refused(ids.locate(&[4..6, 0..2], 10, None), "ascend");
     Ok(())
 }
@@ -79,8 +84,8 @@ fn ids_out_of_range_are_named(device: Device) -> Result<()> {
     for id in [2.0, -2.0] {
         let (ids, words) =
             (vector(&[0.0, id], DType::I64, device)?, format!("index {id} is out of range"));
-        assert_refused(x.index_select(0, &ids), &words);
-        assert_refused(x.index_add(0, &ids, &x), &words);
+        assert_refused(read(x.index_select(0, &ids)), &words);
+        assert_refused(read(x.index_add(0, &ids, &x)), &words);
     }
     assert_refused(x.gather(0, &x), "must be i64");
     Ok(())

@@ -1,16 +1,14 @@
 //! Each kernel against a naive oracle in `f64`. Test bodies take the device that they run on.
 
-/// Makes tests of functions of a device.
+use shardwise_tensor::{Device, Result, Threads};
+
+/// Makes tests of functions of a device. The `cuda` tests take this module in, with their own `run`.
 macro_rules! on_each_device {
     ($($body:ident),* $(,)?) => {
-        mod cpu {
+        mod device {
             $(#[test]
             fn $body() -> shardwise_tensor::Result<()> {
-                for count in [1, 3] {
-                    let _threads = shardwise_tensor::Threads::new(count)?.install();
-                    super::$body(shardwise_tensor::Device::Cpu)?;
-                }
-                Ok(())
+                crate::run(super::$body)
             })*
         }
     };
@@ -21,8 +19,15 @@ mod elementwise;
 mod index;
 mod matmul;
 mod movement;
-mod oracle;
+pub(crate) mod oracle;
 mod random;
 mod reduce;
 mod rows;
 mod values;
+
+fn run(body: fn(Device) -> Result<()>) -> Result<()> {
+    [1, 3].into_iter().try_for_each(|count| {
+        let _threads = Threads::new(count)?.install();
+        body(Device::Cpu)
+    })
+}

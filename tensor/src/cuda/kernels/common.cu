@@ -1,0 +1,168 @@
+// What all kernels share. In front of this, source.rs defines ELEMENT, LANE, WIDEST and the dtype
+// codes, and turns the table of pointwise operators into `apply` and `fold`.
+//
+// Grids and blocks have one dimension, and a block is a whole number of warps. Indices have 64 bits,
+// and every parameter is made of 8-byte words.
+
+typedef float F32;
+typedef double F64;
+typedef long long I64;
+typedef unsigned long long U64;
+typedef unsigned U32;
+typedef unsigned char U8;
+struct BF16 { unsigned short bits; };
+struct F16 { unsigned short bits; };
+struct Bool { U8 byte; };
+
+// What tensors hold, what arithmetic is done in, and what long sums are kept in.
+typedef ELEMENT T;
+typedef LANE R;
+typedef WIDEST W;
+
+#define MAX_THREADS 1024
+#define MAX_DIMS 16
+#define WARP 32
+#define KERNEL extern "C" __global__ void __launch_bounds__(MAX_THREADS)
+#define DEVICE __device__ __forceinline__
+
+// Shares 0..count among the grid's threads, among its blocks, and among one block's threads.
+#define FOR_THREADS(i, count) \
+    for (I64 i = I64(blockIdx.x) * blockDim.x + threadIdx.x; i < (count); i += I64(gridDim.x) * blockDim.x)
+#define FOR_BLOCKS(i, count) for (I64 i = blockIdx.x; i < (count); i += gridDim.x)
+#define FOR_LANES(i, count) for (I64 i = threadIdx.x; i < (count); i += blockDim.x)
+
+constexpr I64 I64_MAX = 0x7fffffffffffffffll, I64_MIN = -I64_MAX - 1;
+
+DEVICE F32 infinity() { return __uint_as_float(0x7f800000u); }
+DEVICE I64 lesser(I64 a, I64 b) { return a < b ? a : b; }
+
+DEVICE F32 load(F32 x) { return x; }
+DEVICE F64 load(F64 x) { return x; }
+DEVICE I64 load(I64 x) { return x; }
+DEVICE I64 load(U32 x) { return x; }
+DEVICE I64 load(U8 x) { return x; }
+DEVICE I64 load(Bool x) { return x.byte != 0; }
+DEVICE F32 load(BF16 x) { return __uint_as_float(U32(x.bits) << 16); }
+
+DEVICE F32 load(F16 x) {
+#ifdef __CUDA_ARCH__
+    F32 wide;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(x.bits));
+    return wide;
+#else
+    return __builtin_bit_cast(_Float16, x.bits);
+#endif
+}
+
+DEVICE F16 to_f16(F32 x) {
+    F16 half;
+#ifdef __CUDA_ARCH__
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(half.bits) : "f"(x));
+#else
+    half.bits = __builtin_bit_cast(unsigned short, _Float16(x));
+#endif
+    return half;
+}
+
+// To nearest, ties to even. The instruction for this would need sm_80.
+DEVICE BF16 to_bf16(F32 x) {
+    U32 bits = __float_as_uint(x);
+    U32 rounded = x != x ? bits | 1u << 22 : bits + 0x7fffu + (bits >> 16 & 1u);
+    return BF16{(unsigned short)(rounded >> 16)};
+}
+
+// Floats truncate and saturate, and NaN becomes 0.
+DEVICE I64 to_i64(I64 x) { return x; }
+template <class V> DEVICE I64 to_i64(V x) {
+    const V limit = V(9223372036854775808.0);
+    return x != x ? 0 : x >= limit ? I64_MAX : x <= -limit ? I64_MIN : I64(x);
+}
+
+// Integers go by way of F64, as on the processor.
+DEVICE F32 to_f32(F32 x) { return x; }
+template <class V> DEVICE F32 to_f32(V x) { return F32(F64(x)); }
+
+template <class V> DEVICE void store(F32& to, V x) { to = to_f32(x); }
+template <class V> DEVICE void store(F64& to, V x) { to = F64(x); }
+template <class V> DEVICE void store(BF16& to, V x) { to = to_bf16(to_f32(x)); }
+template <class V> DEVICE void store(F16& to, V x) { to = to_f16(to_f32(x)); }
+template <class V> DEVICE void store(I64& to, V x) { to = to_i64(x); }
+template <class V> DEVICE void store(U32& to, V x) { to = U32(to_i64(x)); }
+template <class V> DEVICE void store(U8& to, V x) { to = U8(to_i64(x)); }
+template <class V> DEVICE void store(Bool& to, V x) { to.byte = x != 0; }
+
+// A contiguous or strided result whose dtype is known only at run time.
+struct Any {
+    I64 dtype;
+    void* data;
+
+    template <class V> DEVICE void set(I64 at, V x) const {
+        switch (dtype) {
+            case DTYPE_F32: return store(((F32*)data)[at], x);
+            case DTYPE_F64: return store(((F64*)data)[at], x);
+            case DTYPE_BF16: return store(((BF16*)data)[at], x);
+            case DTYPE_F16: return store(((F16*)data)[at], x);
+            case DTYPE_I64: return store(((I64*)data)[at], x);
+            case DTYPE_U32: return store(((U32*)data)[at], x);
+            case DTYPE_U8: return store(((U8*)data)[at], x);
+            case DTYPE_Bool: return store(((Bool*)data)[at], x);
+        }
+    }
+};
+
+// One number, both as a float and as an integer.
+struct Scalar {
+    F64 real;
+    I64 whole;
+
+    template <class V> DEVICE V as() const { return V(0.5) != 0 ? V(real) : V(whole); }
+};
+
+// Takes the lowest digit off `rest`, in base `size`. Dividing 64 bits is slow, and seldom needed.
+DEVICE I64 take_digit(I64& rest, I64 size) {
+    I64 quotient = (rest | size) >> 32 ? rest / size : I64(U32(rest) / U32(size));
+    I64 digit = rest - quotient * size;
+    rest = quotient;
+    return digit;
+}
+
+template <int N> struct Offsets { I64 of[N]; };
+
+// Where N tensors keep each of the `count` elements of one shape. Dims are listed innermost first.
+template <int N> struct Walk {
+    I64 count, dims;
+    I64 sizes[MAX_DIMS];
+    I64 strides[MAX_DIMS][N];
+
+    DEVICE Offsets<N> at(I64 rest) const {
+        Offsets<N> offsets = {};
+        for (int dim = 0; dim < dims; dim++) {
+            I64 index = dim + 1 < dims ? take_digit(rest, sizes[dim]) : rest;
+            for (int i = 0; i < N; i++) offsets.of[i] += index * strides[dim][i];
+        }
+        return offsets;
+    }
+};
+
+template <class V> DEVICE V from_lane(V x, int distance) { return __shfl_xor_sync(0xffffffffu, x, distance); }
+
+// Joins the values of all the block's threads, each of which must call this and gets the same result.
+template <class V, class Join> DEVICE V across_block(V x, Join join) {
+    __shared__ V of_warps[MAX_THREADS / WARP];
+    for (int distance = WARP / 2; distance > 0; distance /= 2) x = join(x, from_lane(x, distance));
+    // Some threads may still be reading what the last call left.
+    __syncthreads();
+    if (threadIdx.x % WARP == 0) of_warps[threadIdx.x / WARP] = x;
+    __syncthreads();
+    x = of_warps[0];
+    for (unsigned warp = 1; warp < blockDim.x / WARP; warp++) x = join(x, of_warps[warp]);
+    return x;
+}
+
+// The larger, or NaN if either is.
+DEVICE R larger(R a, R b) { return a > b || a != a ? a : b; }
+DEVICE R block_max(R x) { return across_block(x, [](R a, R b) { return larger(a, b); }); }
+DEVICE R block_sum(R x) { return across_block(x, [](R a, R b) { return a + b; }); }
+
+// What to subtract before `exp`, given the largest element. Infinity would turn itself into NaN.
+DEVICE R shift_for(R largest) { return largest > -infinity() && largest < infinity() ? largest : R(0); }

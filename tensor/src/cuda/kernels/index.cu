@@ -1,0 +1,72 @@
+// Kernels driven by indices. One that is out of range is noted, and then counts as "not here".
+
+struct BadIndex {
+    U64 raised;
+    I64 index, size;
+};
+
+// Whether `index` is in 0..size. If not, the first such index is kept for the host's next read.
+DEVICE bool check(I64 index, I64 size, BadIndex* bad) {
+    if (U64(index) < U64(size)) return true;
+    if (atomicCAS(&bad->raised, 0ull, 1ull) == 0) {
+        bad->index = index;
+        bad->size = size;
+    }
+    return false;
+}
+
+struct Run { I64 start, len, position; };
+
+struct Runs {
+    Run each[32];
+    I64 count;
+};
+
+// Launches after the first bring more runs, and keep what the earlier ones found.
+KERNEL locate(I64* out, const I64* ids, I64 count, I64 size, I64 ignores, I64 ignored, Runs runs, I64 first,
+              BadIndex* bad) {
+    FOR_THREADS(i, count) {
+        I64 id = ids[i], position = first ? -1 : out[i];
+        if (!(ignores && id == ignored) && check(id, size, bad)) {
+            for (int run = 0; run < runs.count; run++) {
+                I64 within = id - runs.each[run].start;
+                if (within >= 0 && within < runs.each[run].len) position = runs.each[run].position + within;
+            }
+        }
+        out[i] = position;
+    }
+}
+
+// The walk is over the ids, and over `x` with entry 0 of the indexed dim in the place of each.
+KERNEL gather(T* out, const T* x, const I64* ids, Walk<2> walk, I64 size, I64 stride, BadIndex* bad) {
+    FOR_THREADS(i, walk.count) {
+        Offsets<2> at = walk.at(i);
+        I64 id = ids[at.of[1]];
+        out[i] = id != -1 && check(id, size, bad) ? x[at.of[0] + id * stride] : T{};
+    }
+}
+
+// The accumulator dtype of T.
+template <class E> struct Sum { typedef E Type; };
+template <> struct Sum<BF16> { typedef F32 Type; };
+template <> struct Sum<F16> { typedef F32 Type; };
+
+template <class V> DEVICE V plus(V a, V b) { return a + b; }
+DEVICE I64 plus(I64 a, I64 b) { return I64(U64(a) + U64(b)); }
+
+// Atomic additions would land in any order, and replicas would drift apart. So each line along the
+// indexed dim has `shares` threads, a power of two, and each adds the ids of its own remainder in order.
+// The walk is over the first entries of the lines, and `steps` are the strides along them.
+KERNEL scatter_add(Sum<T>::Type* out, const I64* ids, const T* src, Walk<3> lines, Offsets<3> steps, I64 count,
+                   I64 size, I64 shares, BadIndex* bad) {
+    FOR_THREADS(task, lines.count * shares) {
+        I64 share = task;
+        Offsets<3> at = lines.at(take_digit(share, lines.count));
+        for (I64 i = 0; i < count; i++) {
+            I64 id = ids[at.of[1] + i * steps.of[1]];
+            if ((id & (shares - 1)) != share || id == -1 || !check(id, size, bad)) continue;
+            Sum<T>::Type& sum = out[at.of[0] + id * steps.of[0]];
+            store(sum, plus(load(sum), load(src[at.of[2] + i * steps.of[2]])));
+        }
+    }
+}

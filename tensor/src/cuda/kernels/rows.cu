@@ -1,0 +1,117 @@
+// Fused kernels over the last dim of floats. Most give each row to a block.
+
+// The sum of a row's exponentials, after `shift` is taken from each element.
+struct Exponentials { R shift, sum; };
+
+DEVICE Exponentials exponentials(const T* row, I64 len) {
+    R largest = -infinity(), sum = 0;
+    FOR_LANES(i, len) largest = larger(largest, load(row[i]));
+    R shift = shift_for(block_max(largest));
+    FOR_LANES(i, len) sum += exp(load(row[i]) - shift);
+    return {shift, block_sum(sum)};
+}
+
+KERNEL logsumexp(R* out, const T* x, I64 rows, I64 len) {
+    FOR_BLOCKS(row, rows) {
+        Exponentials all = exponentials(x + row * len, len);
+        if (threadIdx.x == 0) out[row] = all.shift + log(all.sum);
+    }
+}
+
+KERNEL softmax(I64 logarithm, T* out, const T* x, I64 rows, I64 len) {
+    FOR_BLOCKS(row, rows) {
+        Exponentials all = exponentials(x + row * len, len);
+        R log_sum = log(all.sum);
+        FOR_LANES(i, len) {
+            R shifted = load(x[row * len + i]) - all.shift;
+            store(out[row * len + i], logarithm ? shifted - log_sum : exp(shifted) / all.sum);
+        }
+    }
+}
+
+KERNEL cross_entropy_grad(T* out, const T* logits, const R* lse, const I64* target, const R* scale, I64 rows,
+                          I64 len, F64 on_target, F64 everywhere) {
+    FOR_THREADS(i, rows * len) {
+        I64 row = i, column = take_digit(row, len);
+        R hit = column == target[row] ? R(on_target) : R(0);
+        store(out[i], scale[row] * (exp(load(logits[i]) - lse[row]) - hit - R(everywhere)));
+    }
+}
+
+// What brings a row to a mean square of 1, and if it is centred, to a mean of 0.
+struct Moments {
+    R mean, scale;
+
+    DEVICE R standardize(T x) const { return (load(x) - mean) * scale; }
+};
+
+DEVICE Moments moments_of(const T* row, I64 len, R eps, bool center) {
+    R mean = 0, squares = 0;
+    if (center) {
+        FOR_LANES(i, len) mean += load(row[i]);
+        mean = block_sum(mean) / R(len);
+    }
+    FOR_LANES(i, len) {
+        R deviation = load(row[i]) - mean;
+        squares += deviation * deviation;
+    }
+    return {mean, 1 / sqrt(block_sum(squares) / R(len) + eps)};
+}
+
+KERNEL normalize(T* out, const T* x, const T* weight, const T* bias, I64 rows, I64 len, F64 eps, I64 center) {
+    FOR_BLOCKS(row, rows) {
+        Moments moments = moments_of(x + row * len, len, R(eps), center);
+        FOR_LANES(i, len) {
+            R scaled = moments.standardize(x[row * len + i]) * load(weight[i]);
+            store(out[row * len + i], bias ? scaled + load(bias[i]) : scaled);
+        }
+    }
+}
+
+// Also keeps each row's moments, for the weight's gradient.
+KERNEL normalize_grad(T* dx, Moments* kept, const T* x, const T* weight, const T* grad, I64 rows, I64 len, F64 eps,
+                      I64 center) {
+    FOR_BLOCKS(row, rows) {
+        const I64 first = row * len;
+        Moments moments = moments_of(x + first, len, R(eps), center);
+        if (threadIdx.x == 0) kept[row] = moments;
+        R along = 0, mean = 0;
+        FOR_LANES(i, len) {
+            R slope = load(grad[first + i]) * load(weight[i]);
+            along += slope * moments.standardize(x[first + i]);
+            mean += slope;
+        }
+        along = block_sum(along) / R(len);
+        mean = center ? block_sum(mean) / R(len) : R(0);
+        FOR_LANES(i, len) {
+            R slope = load(grad[first + i]) * load(weight[i]);
+            store(dx[first + i], (slope - mean - moments.standardize(x[first + i]) * along) * moments.scale);
+        }
+    }
+}
+
+// Sums each `segment` rows into one row of `partial`.
+KERNEL normalize_weight_grad(R* partial, const Moments* moments, const T* x, const T* grad, I64 rows, I64 len,
+                             I64 segment) {
+    FOR_THREADS(task, (rows + segment - 1) / segment * len) {
+        I64 slab = task, column = take_digit(slab, len);
+        R sum = 0;
+        for (I64 row = slab * segment; row < lesser(rows, (slab + 1) * segment); row++) {
+            sum += load(grad[row * len + column]) * moments[row].standardize(x[row * len + column]);
+        }
+        partial[task] = sum;
+    }
+}
+
+// A thread for each pair. The walk is over the rows of `x`.
+KERNEL rope(T* out, const T* x, const R* cosines, const R* sines, Walk<1> rows, I64 positions, I64 half,
+            I64 inverse) {
+    FOR_THREADS(task, rows.count * half) {
+        I64 row = task, i = take_digit(row, half);
+        I64 rest = row, angle = take_digit(rest, positions) * half + i;
+        const T* from = x + rows.at(row).of[0] + i;
+        R a = load(from[0]), b = load(from[half]), c = cosines[angle], s = inverse ? -sines[angle] : sines[angle];
+        store(out[2 * row * half + i], a * c - b * s);
+        store(out[2 * row * half + half + i], b * c + a * s);
+    }
+}

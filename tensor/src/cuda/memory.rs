@@ -1,0 +1,95 @@
+//! Device memory from the stream-ordered pool, and copies of plain bytes.
+
+use cudarc::driver::sys::{self, CUdeviceptr, CUresult};
+
+use super::driver::{call, check};
+use super::{Gpu, failure};
+use crate::{Device, Result, Tensor};
+
+/// Bytes on a GPU. They are freed in stream order, so work that is already queued may still use them.
+pub(crate) struct Buffer {
+    pub(super) gpu: &'static Gpu,
+    /// Zero when there are no bytes, which the driver would refuse to allocate.
+    pub(super) address: CUdeviceptr,
+}
+
+impl Buffer {
+    pub(crate) fn new(bytes: usize, ordinal: usize) -> Result<Self> {
+        let (gpu, mut address) = (Gpu::get(ordinal)?, 0);
+        if bytes > 0 {
+            // SAFETY: the stream is alive, and its context current.
+            match unsafe { sys::cuMemAllocAsync(&mut address, bytes, gpu.stream.bound()?) } {
+                CUresult::CUDA_ERROR_OUT_OF_MEMORY => {
+                    return Err(failure(format!(
+                        "cuda:{ordinal} is out of memory: cannot allocate {bytes} more bytes"
+                    )));
+                }
+                code => check("cuMemAllocAsync", code)?,
+            }
+        }
+        Ok(Self { gpu, address })
+    }
+
+    pub(super) fn zeroed(bytes: usize, ordinal: usize) -> Result<Self> {
+        let buffer = Self::new(bytes, ordinal)?;
+        // SAFETY: the buffer has that many bytes.
+        unsafe { call!(cuMemsetD8Async(buffer.address, 0, bytes, buffer.gpu.stream.bound()?))? };
+        Ok(buffer)
+    }
+
+    pub(crate) fn ptr(&self) -> *mut u8 {
+        self.address as *mut u8
+    }
+}
+
+impl Drop for Buffer {
+    fn drop(&mut self) {
+        if self.address != 0 {
+            let stream = self.gpu.stream.as_ptr().cast();
+            // SAFETY: the pool gave this address, and every use of it comes earlier on this stream.
+            self.gpu.context.clean_up(|| unsafe { sys::cuMemFreeAsync(self.address, stream) });
+        }
+    }
+}
+
+impl Gpu {
+    /// Waits for this GPU, and copies `bytes` of it to the host.
+    ///
+    /// # Safety
+    /// Both ends must have that many bytes, and nothing else may use those at `to`.
+    pub(super) unsafe fn download(
+        &self,
+        to: *mut u8,
+        from: CUdeviceptr,
+        bytes: usize,
+    ) -> Result<()> {
+        // SAFETY: as the caller promises. The copy has ended by the time this returns.
+        unsafe { call!(cuMemcpyDtoHAsync_v2(to.cast(), from, bytes, self.stream.bound()?))? };
+        self.stream.synchronize()
+    }
+
+    /// Copies between contiguous tensors of one size, of which `out` is on this GPU or, if it is
+    /// on the host, `x` is.
+    pub(super) fn copy_bytes(&self, out: &Tensor, x: &Tensor) -> Result<()> {
+        let (to, from, bytes) = (out.ptr() as CUdeviceptr, x.ptr() as CUdeviceptr, x.bytes());
+        // SAFETY: both tensors have `bytes`, on the devices that each arm names, and only this call
+        // holds `out`. Our host memory is pageable, so the driver has read it before it returns.
+        unsafe {
+            match (x.device(), out.device()) {
+                (Device::Cuda(source), Device::Cuda(_)) if source == self.ordinal => {
+                    call!(cuMemcpyDtoDAsync_v2(to, from, bytes, self.stream.bound()?))
+                }
+                (Device::Cuda(source), Device::Cuda(_)) => {
+                    let source = Gpu::get(source)?;
+                    let (here, there) = (self.context.raw(), source.context.raw());
+                    self.stream.wait(&source.stream.record()?)?;
+                    call!(cuMemcpyPeerAsync(to, here, from, there, bytes, self.stream.bound()?))?;
+                    // The source may be freed or overwritten as soon as this returns.
+                    source.stream.wait(&self.stream.record()?)
+                }
+                (Device::Cuda(_), _) => self.download(out.ptr(), from, bytes),
+                _ => call!(cuMemcpyHtoDAsync_v2(to, x.ptr().cast(), bytes, self.stream.bound()?)),
+            }
+        }
+    }
+}

@@ -1,0 +1,46 @@
+//! Kernels for NVIDIA GPUs.
+//!
+//! Each GPU has one stream, which all threads share. Allocating, computing and freeing are queued
+//! there in order, so a tensor can pass between threads with no further care, and only a read waits.
+//!
+//! | module | job |
+//! |---|---|
+//! | `library`, `report` | finding NVIDIA's libraries, and saying what was found |
+//! | `driver`, `stream`, `memory` | GPUs, their streams and events, and their bytes |
+//! | `source`, `compile`, `launch` | the files of `kernels/`, from text to a running grid |
+//! | `primitives`, `reduce`, `attention`, `blas` | what each primitive launches |
+//! | `bad_index` | errors that kernels find |
+
+mod attention;
+mod bad_index;
+mod blas;
+mod compile;
+mod driver;
+mod launch;
+mod library;
+mod memory;
+mod primitives;
+mod reduce;
+mod report;
+mod source;
+mod stream;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+pub use compile::compile_all;
+pub use driver::Gpu;
+pub use library::Library;
+pub(crate) use memory::Buffer;
+pub use report::{CudaDevice, CudaLibrary, CudaReport};
+pub use stream::{Event, Stream};
+
+use crate::{Error, ErrorKind};
+
+fn failure(message: impl Into<String>) -> Error {
+    Error::new(ErrorKind::Backend, message)
+}
+
+/// No update under these locks can stop halfway, so a panic elsewhere does not spoil them.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,0 +1,19 @@
+//! The tests that need a GPU, or the stand-in: `tests/gpu/stand-in cargo test ...`.
+//!
+//! On real hardware, pass `--skip stand_in`.
+
+mod against_cpu;
+mod runtime;
+mod stand_in;
+#[expect(dead_code, reason = "the suite's own `run` is for the processor")]
+#[path = "../suite/main.rs"]
+mod suite;
+
+use shardwise_tensor::{Device, Result};
+use suite::oracle;
+
+const GPU: Device = Device::Cuda(0);
+
+fn run(body: fn(Device) -> Result<()>) -> Result<()> {
+    body(GPU)
+}

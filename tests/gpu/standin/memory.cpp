@@ -1,0 +1,213 @@
+// Device memory: allocations, who used them last, and copies.
+#include <cstdlib>
+#include <cstring>
+#include <deque>
+#include <map>
+#include <mutex>
+#include <vector>
+
+#include "standin.h"
+
+namespace standin {
+namespace {
+
+constexpr size_t ALIGNMENT = 256;
+// Freed memory is not reused until this much more has been freed, so stale pointers stay stale.
+constexpr size_t QUARANTINE_BYTES = 16 << 20;
+
+struct Allocation {
+    size_t bytes;
+    int device;
+    bool freed = false;
+    Moment written{};
+    // The last read on each stream since then.
+    std::map<Stream*, uint64_t> reads{};
+};
+
+// Never freed, since other threads may still be at work when the process exits.
+struct Heap {
+    std::mutex mutex;
+    std::map<uintptr_t, Allocation> allocations;
+    std::deque<uintptr_t> quarantine;
+    size_t quarantined = 0;
+    size_t used[MAX_DEVICES] = {};
+}& heap = *new Heap;
+
+// With a gap at the end, so that no allocation begins where another ends.
+size_t padded(size_t bytes) { return (bytes / ALIGNMENT + 2) * ALIGNMENT; }
+
+// The entry, live or freed, that holds `address`. The heap must be locked.
+std::pair<const uintptr_t, Allocation>* entry_at(uintptr_t address) {
+    auto entry = heap.allocations.upper_bound(address);
+    if (entry == heap.allocations.begin()) return nullptr;
+    --entry;
+    return address - entry->first < padded(entry->second.bytes) ? &*entry : nullptr;
+}
+
+// Finds the live allocation that holds all the bytes. The heap must be locked.
+int find(const char* call, const void* pointer, size_t bytes, Allocation** found) {
+    auto* entry = entry_at(uintptr_t(pointer));
+    if (!entry) return reject(ILLEGAL_ADDRESS, "%s: %p is not device memory", call, pointer);
+    *found = &entry->second;
+    if (entry->second.freed) return reject(ILLEGAL_ADDRESS, "%s: %p was freed", call, pointer);
+    size_t offset = uintptr_t(pointer) - entry->first, size = entry->second.bytes;
+    if (offset <= size && bytes <= size - offset) return 0;
+    return reject(ILLEGAL_ADDRESS, "%s: %zu bytes at offset %zu are out of bounds of a buffer of %zu",
+                  call, bytes, offset, size);
+}
+
+int check_host(const char* call, const void* pointer) {
+    std::lock_guard lock(heap.mutex);
+    if (pointer && !entry_at(uintptr_t(pointer))) return 0;
+    return reject(INVALID_VALUE, "%s: %p is not host memory", call, pointer);
+}
+
+void release(uintptr_t address) {
+    std::lock_guard lock(heap.mutex);
+    Allocation& allocation = heap.allocations.at(address);
+    allocation.freed = true;
+    heap.used[allocation.device] -= allocation.bytes;
+    heap.quarantined += padded(allocation.bytes);
+    heap.quarantine.push_back(address);
+    for (; heap.quarantined > QUARANTINE_BYTES; heap.quarantine.pop_front()) {
+        auto oldest = heap.allocations.extract(heap.quarantine.front());
+        heap.quarantined -= padded(oldest.mapped().bytes);
+        free(reinterpret_cast<void*>(oldest.key()));
+    }
+}
+
+int copy(const char* call, char* to, int to_device, const char* from, int from_device, size_t bytes,
+         Stream* stream) {
+    TRY(check_stream(call, stream));
+    TRY(check_buffer(call, to, bytes, to_device));
+    TRY(check_buffer(call, from, bytes, from_device));
+    if (to < from + bytes && from < to + bytes) return reject(INVALID_VALUE, "%s: the ends overlap", call);
+    submit(stream, [=] {
+        if (!access(call, from, bytes, Access::Read) && !access(call, to, bytes, Access::Write)) {
+            memcpy(to, from, bytes);
+        }
+        return true;
+    });
+    return 0;
+}
+
+}  // namespace
+
+Extent allocation_at(uintptr_t address) {
+    std::lock_guard lock(heap.mutex);
+    auto* entry = entry_at(address);
+    if (!entry || entry->second.freed) return {};
+    return {entry->first, entry->second.bytes, entry->second.device};
+}
+
+int check_buffer(const char* call, const void* pointer, size_t bytes, int device) {
+    std::lock_guard lock(heap.mutex);
+    Allocation* allocation;
+    TRY(find(call, pointer, bytes, &allocation));
+    if (allocation->device == device) return 0;
+    return reject(ILLEGAL_ADDRESS, "%s: %p is on device %d, not %d", call, pointer, allocation->device, device);
+}
+
+int access(const char* call, const void* pointer, size_t bytes, Access how) {
+    std::lock_guard lock(heap.mutex);
+    Allocation* allocation;
+    TRY(find(call, pointer, bytes, &allocation));
+    bool ordered = comes_after(allocation->written);
+    if (how == Access::Read) {
+        allocation->reads[now().stream] = now().tick;
+    } else {
+        for (auto [stream, tick] : allocation->reads) ordered &= comes_after({stream, tick});
+        allocation->reads.clear();
+        allocation->written = now();
+    }
+    return ordered ? 0 : reject(ILLEGAL_ADDRESS, "%s: races with another stream's use of %p", call, pointer);
+}
+
+API int cuDeviceGetDefaultMemPool(void** pool, int device) {
+    *pool = &heap.used[device];
+    return 0;
+}
+
+API int cuMemPoolSetAttribute(void* pool, int attribute, void* value) {
+    constexpr int RELEASE_THRESHOLD = 4;
+    if (pool && value && attribute == RELEASE_THRESHOLD) return 0;
+    return reject(INVALID_VALUE, "cuMemPoolSetAttribute: unknown attribute %d", attribute);
+}
+
+API int cuMemAllocAsync(void** pointer, size_t bytes, Stream* stream) {
+    TRY(check_stream(__func__, stream));
+    if (!bytes) return reject(INVALID_VALUE, "cuMemAllocAsync: asked for no bytes");
+    int device = device_of(stream);
+    std::unique_lock lock(heap.mutex);
+    if (bytes > DEVICE_BYTES - heap.used[device]) return OUT_OF_MEMORY;
+    void* memory = aligned_alloc(ALIGNMENT, padded(bytes));
+    if (!memory) return OUT_OF_MEMORY;
+    heap.used[device] += bytes;
+    heap.allocations.emplace(uintptr_t(memory), Allocation{bytes, device});
+    lock.unlock();
+    submit(stream, [=] {
+        // All ones are NaN in every float, so a value that nobody wrote shows.
+        if (!access("cuMemAllocAsync", memory, bytes, Access::Write)) memset(memory, 0xff, bytes);
+        return true;
+    });
+    *pointer = memory;
+    return 0;
+}
+
+API int cuMemFreeAsync(void* pointer, Stream* stream) {
+    TRY(check_stream(__func__, stream));
+    TRY(check_buffer(__func__, pointer, 1, device_of(stream)));
+    if (allocation_at(uintptr_t(pointer)).begin != uintptr_t(pointer)) {
+        return reject(INVALID_VALUE, "cuMemFreeAsync: %p is not the start of a buffer", pointer);
+    }
+    submit(stream, [=] {
+        if (!access("cuMemFreeAsync", pointer, 1, Access::Write)) release(uintptr_t(pointer));
+        return true;
+    });
+    return 0;
+}
+
+API int cuMemsetD8Async(char* to, unsigned char value, size_t bytes, Stream* stream) {
+    TRY(check_stream(__func__, stream));
+    TRY(check_buffer(__func__, to, bytes, device_of(stream)));
+    submit(stream, [=] {
+        if (!access("cuMemsetD8Async", to, bytes, Access::Write)) memset(to, value, bytes);
+        return true;
+    });
+    return 0;
+}
+
+API int cuMemcpyHtoDAsync_v2(char* to, const char* from, size_t bytes, Stream* stream) {
+    TRY(check_stream(__func__, stream));
+    TRY(check_buffer(__func__, to, bytes, device_of(stream)));
+    TRY(check_host(__func__, from));
+    // Like the driver, take a copy of pageable memory before returning.
+    submit(stream, [=, staged = std::vector<char>(from, from + bytes)] {
+        if (!access("cuMemcpyHtoDAsync", to, bytes, Access::Write)) memcpy(to, staged.data(), bytes);
+        return true;
+    });
+    return 0;
+}
+
+API int cuMemcpyDtoHAsync_v2(char* to, const char* from, size_t bytes, Stream* stream) {
+    TRY(check_stream(__func__, stream));
+    TRY(check_buffer(__func__, from, bytes, device_of(stream)));
+    TRY(check_host(__func__, to));
+    submit(stream, [=] {
+        if (access("cuMemcpyDtoHAsync", from, bytes, Access::Read)) return true;
+        on_synchronize([=, staged = std::vector<char>(from, from + bytes)] { memcpy(to, staged.data(), bytes); });
+        return true;
+    });
+    return 0;
+}
+
+API int cuMemcpyDtoDAsync_v2(char* to, const char* from, size_t bytes, Stream* stream) {
+    return copy(__func__, to, current_device(), from, current_device(), bytes, stream);
+}
+
+API int cuMemcpyPeerAsync(char* to, void* to_context, const char* from, void* from_context, size_t bytes,
+                          Stream* stream) {
+    return copy(__func__, to, device_of_context(to_context), from, device_of_context(from_context), bytes, stream);
+}
+
+}  // namespace standin

@@ -1,0 +1,119 @@
+// Enough of CUDA C for our kernels, put in front of their source when g++ compiles them.
+#include "kernel.h"
+
+#define __device__
+#define __forceinline__ inline
+#define __shared__ static
+#define STANDIN_EXPORT extern "C" __attribute__((visibility("default")))
+#define STANDIN_UNCHECKED __attribute__((no_sanitize_address))
+
+extern "C" __attribute__((visibility("hidden"))) const char __ehdr_start[], _end[];
+static standin::State standin_here = {{}, {}, {}, {}, __ehdr_start, _end};
+STANDIN_EXPORT standin::State* const standin_state = &standin_here;
+
+#define threadIdx standin_here.thread
+#define blockIdx standin_here.block
+#define blockDim standin_here.block_size
+#define gridDim standin_here.grid_size
+
+// The compiler's address sanitizer calls these before each load and store.
+STANDIN_UNCHECKED __attribute__((always_inline)) inline void standin_check(void* pointer, unsigned long bytes,
+                                                                           unsigned long alignment, bool write) {
+    unsigned long address = (unsigned long)pointer;
+    for (unsigned i = 0; i < standin_here.region_count; i++) {
+        standin::Region& region = standin_here.regions[i];
+        if (address - region.begin >= region.bytes) continue;
+        if (address + bytes > region.begin + region.bytes || address % alignment) break;
+        (write ? region.written : region.read) = true;
+        return;
+    }
+    standin_here.fault(&standin_here, address, bytes);
+}
+
+#define STANDIN_CHECKS(N, ALIGNMENT)                                                                         \
+    extern "C" STANDIN_UNCHECKED void __asan_load##N##_noabort(void* p) { standin_check(p, N, ALIGNMENT, false); } \
+    extern "C" STANDIN_UNCHECKED void __asan_store##N##_noabort(void* p) { standin_check(p, N, ALIGNMENT, true); }
+STANDIN_CHECKS(1, 1)
+STANDIN_CHECKS(2, 2)
+STANDIN_CHECKS(4, 4)
+STANDIN_CHECKS(8, 8)
+STANDIN_CHECKS(16, 8)
+extern "C" STANDIN_UNCHECKED void __asan_loadN_noabort(void* p, long n) { standin_check(p, n, 1, false); }
+extern "C" STANDIN_UNCHECKED void __asan_storeN_noabort(void* p, long n) { standin_check(p, n, 1, true); }
+
+inline void __syncthreads() { standin_here.wait(&standin_here, standin::Barrier::Block); }
+
+template <class V>
+STANDIN_UNCHECKED V __shfl_xor_sync(unsigned mask, V value, int lanes) {
+    // Two sets of slots, so that a lane can post its next value before the others have read this one.
+    static V slots[2][standin::MAX_THREADS];
+    static bool turns[standin::MAX_THREADS];
+    if (mask != ~0u || lanes >= 32) __builtin_trap();
+    unsigned me = threadIdx.x;
+    V* posted = slots[turns[me] ^= 1];
+    posted[me] = value;
+    standin_here.wait(&standin_here, standin::Barrier::Warp);
+    return posted[me ^ lanes];
+}
+
+// One thread runs at a time.
+inline unsigned long long atomicCAS(unsigned long long* at, unsigned long long expected, unsigned long long value) {
+    unsigned long long old = *at;
+    if (old == expected) *at = value;
+    return old;
+}
+
+#define STANDIN_MATH(name)                                          \
+    extern "C" double name(double) noexcept;                        \
+    inline float name(float x) { return __builtin_##name##f(x); }
+STANDIN_MATH(fabs)
+STANDIN_MATH(sqrt)
+STANDIN_MATH(exp)
+STANDIN_MATH(log)
+STANDIN_MATH(sin)
+STANDIN_MATH(cos)
+STANDIN_MATH(tanh)
+extern "C" double pow(double, double) noexcept;
+inline float pow(float a, float b) { return __builtin_powf(a, b); }
+inline double normcdf(double x) { return 0.5 * __builtin_erfc(x * -0.7071067811865476); }
+inline float normcdf(float x) { return float(normcdf(double(x))); }
+
+inline double __dadd_rn(double a, double b) { return a + b; }
+inline double __dmul_rn(double a, double b) { return a * b; }
+inline float __uint_as_float(unsigned x) { return __builtin_bit_cast(float, x); }
+inline unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
+inline long long __double_as_longlong(double x) { return __builtin_bit_cast(long long, x); }
+
+namespace standin {
+
+// A kernel's own signature says where each argument lies in the buffer of a launch.
+template <class... A>
+struct Layout {
+    unsigned long offsets[sizeof...(A)] = {}, bytes = 0;
+
+    constexpr Layout() {
+        int i = 0;
+        ((offsets[i] = (bytes + alignof(A) - 1) / alignof(A) * alignof(A), bytes = offsets[i++] + sizeof(A)), ...);
+    }
+};
+
+template <int... I>
+struct Indices {};
+
+template <auto kernel, class... A, int... I>
+constexpr Kernel describe(Indices<I...>) {
+    auto run = [](const char* arguments) STANDIN_UNCHECKED {
+        constexpr Layout<A...> layout;
+        kernel(*(A*)(arguments + layout.offsets[I])...);
+    };
+    return {run, Layout<A...>().bytes};
+}
+
+template <auto kernel, class... A>
+constexpr Kernel describe(void (*)(A...)) {
+    return describe<kernel, A...>(Indices<__integer_pack(int(sizeof...(A)))...>());
+}
+
+}  // namespace standin
+
+#define STANDIN_KERNEL(name) STANDIN_EXPORT const standin::Kernel standin_kernel_##name = standin::describe<name>(name);

@@ -1,0 +1,90 @@
+// What the parts of the stand-in share: misuse reports, devices, streams and device memory.
+//
+//   driver.cpp   devices, contexts and misuse reports     memory.cpp   allocations and copies
+//   stream.cpp   streams, events and their order          module.cpp   kernels, a fiber per thread
+//   cublas.cpp   matrix products                          nvrtc.cpp    g++ in the place of NVRTC
+//
+// Functions that give an `int` give a CUresult, which is 0 for success.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+
+#define API extern "C" __attribute__((visibility("default")))
+
+#define TRY(call)                           \
+    do {                                    \
+        if (int code = (call)) return code; \
+    } while (false)
+
+namespace standin {
+
+enum : int {
+    INVALID_VALUE = 1,
+    OUT_OF_MEMORY = 2,
+    NO_DEVICE = 100,
+    INVALID_DEVICE = 101,
+    INVALID_IMAGE = 200,
+    INVALID_CONTEXT = 201,
+    INVALID_HANDLE = 400,
+    NOT_FOUND = 500,
+    NOT_READY = 600,
+    ILLEGAL_ADDRESS = 700,
+};
+
+constexpr int MAX_DEVICES = 64;
+constexpr size_t DEVICE_BYTES = size_t(8) << 30;
+
+// Reports a misuse and ends the process, so that no caller can swallow it. On a thread that has
+// called `standinTolerateMisuse` it returns `code` instead.
+int reject(int code, const char* format, ...) __attribute__((format(printf, 2, 3)));
+
+// The device whose context is current on this thread, or -1.
+int current_device();
+// The device of a context.
+int device_of_context(const void* context);
+// Rejects `call` unless `device` is current.
+int check_current(const char* call, int device);
+
+// What a CUstream points to.
+struct Stream;
+// Rejects `call` unless the stream is alive and its device is current.
+int check_stream(const char* call, Stream* stream);
+int device_of(Stream* stream);
+
+// Work on a stream. It is called, on any thread, until it returns true; the stream's later work
+// waits until then. It must not block, nor call the driver.
+using Task = std::function<bool()>;
+// Queues a task, and runs it at once if the stream is idle.
+void submit(Stream* stream, Task task);
+
+// Rejects `call` unless the bytes lie within one live allocation of `device`.
+int check_buffer(const char* call, const void* pointer, size_t bytes, int device);
+
+enum class Access { Read, Write };
+// For a task, before it touches device memory. Rejects `call` unless the bytes are still alive, and
+// events or the host have ordered this after each conflicting use of them on another stream.
+int access(const char* call, const void* pointer, size_t bytes, Access how);
+
+// A task's place on its stream.
+struct Moment {
+    Stream* stream = nullptr;
+    uint64_t tick = 0;
+};
+// The moment of the task that this thread is running.
+Moment now();
+// Whether the running task is certain to come after `moment`, however real hardware would schedule.
+bool comes_after(Moment moment);
+// For a task: holds `delivery` back until the host synchronises with the stream.
+void on_synchronize(std::function<void()> delivery);
+
+// The live allocation that holds `address`. It has no bytes if there is none.
+struct Extent {
+    uintptr_t begin = 0;
+    size_t bytes = 0;
+    int device = -1;
+};
+Extent allocation_at(uintptr_t address);
+
+}  // namespace standin

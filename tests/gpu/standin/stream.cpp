@@ -1,0 +1,206 @@
+// Streams and events. Work runs as soon as it can, mostly on the thread that submits it, which would
+// hide races. So each stream also keeps a vector clock of the work that it is certain to follow.
+#include <atomic>
+#include <chrono>
+#include <condition_variable>
+#include <deque>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <set>
+#include <thread>
+#include <vector>
+
+#include "standin.h"
+
+namespace standin {
+
+using Clock = std::map<Stream*, uint64_t>;
+
+// Never freed, because allocations remember the streams that used them.
+struct Stream {
+    int device;
+    std::atomic<bool> destroyed{false};
+    // The last task that the host has seen finished. All later work, anywhere, follows it.
+    std::atomic<uint64_t> seen{0};
+
+    // Held while a task runs, and guards the rest.
+    std::mutex mutex;
+    std::deque<Task> queue;
+    uint64_t tick = 1;
+    Clock follows;
+    std::vector<std::function<void()>> deliveries;
+};
+
+namespace {
+
+// One recording of an event.
+struct Mark {
+    std::atomic<bool> reached{false};
+    Clock clock;
+};
+
+struct Event {
+    int device;
+    std::shared_ptr<Mark> mark;
+};
+
+// The streams whose first task could not finish. Never freed: a thread polls them until exit.
+struct Stalled {
+    std::mutex mutex;
+    std::condition_variable changed;
+    std::set<Stream*> streams;
+    std::once_flag poller;
+}& stalled = *new Stalled;
+
+thread_local Stream* running;
+
+void pause() { std::this_thread::sleep_for(std::chrono::microseconds(50)); }
+
+// Runs a locked stream's tasks, and says whether all of them finished.
+bool drain(Stream* stream) {
+    running = stream;
+    for (; !stream->queue.empty() && stream->queue.front()(); stream->tick++) stream->queue.pop_front();
+    running = nullptr;
+    return stream->queue.empty();
+}
+
+void retry_stalled() {
+    std::unique_lock lock(stalled.mutex);
+    std::set<Stream*> streams = stalled.streams;
+    lock.unlock();
+    for (Stream* stream : streams) {
+        std::lock_guard running_tasks(stream->mutex);
+        if (!drain(stream)) continue;
+        std::lock_guard leaving(stalled.mutex);
+        stalled.streams.erase(stream);
+    }
+}
+
+void poll_stalled() {
+    for (;; pause()) {
+        std::unique_lock lock(stalled.mutex);
+        stalled.changed.wait(lock, [] { return !stalled.streams.empty(); });
+        lock.unlock();
+        retry_stalled();
+    }
+}
+
+std::shared_ptr<Mark> record(Stream* stream) {
+    auto mark = std::make_shared<Mark>();
+    submit(stream, [=] {
+        std::erase_if(stream->follows, [](auto& entry) { return entry.second <= entry.first->seen; });
+        mark->clock = stream->follows;
+        mark->clock[stream] = stream->tick;
+        return mark->reached = true;
+    });
+    return mark;
+}
+
+// Whether the mark has been reached. If so, the host knows it from now on.
+bool observe(const Mark& mark) {
+    if (!mark.reached) retry_stalled();
+    if (!mark.reached) return false;
+    for (auto [stream, tick] : mark.clock) {
+        uint64_t seen = stream->seen;
+        while (seen < tick && !stream->seen.compare_exchange_weak(seen, tick)) {}
+    }
+    return true;
+}
+
+int check_recorded(const char* call, Event* event) {
+    return event && event->mark ? 0 : reject(INVALID_HANDLE, "%s: the event was never recorded", call);
+}
+
+}  // namespace
+
+int device_of(Stream* stream) { return stream->device; }
+
+int check_stream(const char* call, Stream* stream) {
+    // Handles 0, 1 and 2 name default streams, which our own streams do not wait for.
+    if (uintptr_t(stream) <= 2) return reject(INVALID_HANDLE, "%s: used the default stream", call);
+    if (stream->destroyed) return reject(INVALID_HANDLE, "%s: the stream was destroyed", call);
+    return check_current(call, stream->device);
+}
+
+void submit(Stream* stream, Task task) {
+    std::lock_guard running_tasks(stream->mutex);
+    stream->queue.push_back(std::move(task));
+    if (drain(stream)) return;
+    std::call_once(stalled.poller, [] { std::thread(poll_stalled).detach(); });
+    std::lock_guard lock(stalled.mutex);
+    stalled.streams.insert(stream);
+    stalled.changed.notify_one();
+}
+
+Moment now() { return {running, running->tick}; }
+
+bool comes_after(Moment moment) {
+    if (!moment.stream || moment.stream == running || moment.tick <= moment.stream->seen) return true;
+    auto known = running->follows.find(moment.stream);
+    return known != running->follows.end() && moment.tick <= known->second;
+}
+
+void on_synchronize(std::function<void()> delivery) { running->deliveries.push_back(std::move(delivery)); }
+
+API int cuStreamCreate(Stream** stream, unsigned) {
+    TRY(check_current(__func__, current_device()));
+    *stream = new Stream;
+    (*stream)->device = current_device();
+    return 0;
+}
+
+API int cuStreamDestroy_v2(Stream* stream) {
+    TRY(check_stream(__func__, stream));
+    stream->destroyed = true;
+    return 0;
+}
+
+API int cuStreamSynchronize(Stream* stream) {
+    TRY(check_stream(__func__, stream));
+    submit(stream, [=] {
+        for (auto& deliver : stream->deliveries) deliver();
+        stream->deliveries.clear();
+        return true;
+    });
+    for (auto mark = record(stream); !observe(*mark);) pause();
+    return 0;
+}
+
+API int cuStreamWaitEvent(Stream* stream, Event* event, unsigned) {
+    TRY(check_stream(__func__, stream));
+    TRY(check_recorded(__func__, event));
+    submit(stream, [stream, mark = event->mark] {
+        if (!mark->reached) return false;
+        for (auto [other, tick] : mark->clock) {
+            stream->follows[other] = std::max(stream->follows[other], tick);
+        }
+        return true;
+    });
+    return 0;
+}
+
+API int cuEventCreate(Event** event, unsigned) {
+    TRY(check_current(__func__, current_device()));
+    *event = new Event{current_device(), nullptr};
+    return 0;
+}
+
+API int cuEventDestroy_v2(Event* event) {
+    delete event;
+    return 0;
+}
+
+API int cuEventRecord(Event* event, Stream* stream) {
+    TRY(check_stream(__func__, stream));
+    TRY(check_current(__func__, event->device));
+    event->mark = record(stream);
+    return 0;
+}
+
+API int cuEventQuery(Event* event) {
+    TRY(check_recorded(__func__, event));
+    return observe(*event->mark) ? 0 : NOT_READY;
+}
+
+}  // namespace standin
