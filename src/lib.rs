@@ -2,11 +2,17 @@
 
 pub use shardwise_dtensor::*;
 pub use shardwise_mesh::*;
+pub use shardwise_parallel::*;
 pub use shardwise_tensor::*;
 
 /// What most programs need.
 pub mod prelude {
     pub use shardwise_dtensor::{DTensor, Keep, Layout, Placement, Shard, distribute_tensor};
     pub use shardwise_mesh::{Collective, DeviceKind, DeviceMesh, Launch, World, launch};
+    pub use shardwise_parallel::{
+        ColwiseParallel, Embedding, Init, LayerNorm, Linear, Module, Param, Plan,
+        PrepareModuleInput, PrepareModuleOutput, RmsNorm, RowwiseParallel, Scope, SequenceParallel,
+        Weights, parallelize_module,
+    };
     pub use shardwise_tensor::{DType, Result, Tensor};
 }

@@ -1,1 +1,37 @@
-//! Modules, parallel styles, optimizers and checkpoints, for Shardwise.
+//! Models as trees of parameters, and the ways to spread one over a mesh.
+//!
+//! | module | job |
+//! |---|---|
+//! | `module`, `pattern` | [`Module`], and dotted paths with wildcards |
+//! | `param`, `weights` | [`Param`], and the seeds and files that its values come from |
+//! | `scope`, `layers` | what wraps a `forward`, and the layers that have it built in |
+//! | `style` | tensor parallelism: styles, plans and [`parallelize_module`] |
+
+// The derive names this crate as its users do.
+extern crate self as shardwise_parallel;
+
+mod layers;
+mod module;
+mod param;
+mod pattern;
+mod scope;
+mod style;
+mod weights;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+pub use layers::{Embedding, LayerNorm, Linear, RmsNorm};
+pub use module::{LayerKind, Module, Visitor};
+pub use param::Param;
+pub use scope::Scope;
+pub use shardwise_derive::Module;
+pub use style::{
+    ColwiseParallel, Plan, PrepareModuleInput, PrepareModuleOutput, RowwiseParallel,
+    SequenceParallel, Site, Style, parallelize_module,
+};
+pub use weights::{Init, Weights};
+
+/// Locks `mutex` even after a panic: what is locked in this crate is replaced whole.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,0 +1,220 @@
+//! The layers. None of them knows how it is sharded.
+
+use std::borrow::Borrow;
+use std::fmt::Display;
+
+use shardwise_dtensor::DTensor;
+use shardwise_tensor::{Call, Result, ensure};
+
+use crate::{Init, LayerKind, Module, Param, Scope, Visitor, Weights};
+
+/// `x @ weight.T + bias`, with a weight of shape `[outputs, inputs]`.
+#[derive(Clone, Debug)]
+pub struct Linear {
+    weight: Param,
+    bias: Option<Param>,
+    scope: Scope,
+}
+
+impl Linear {
+    /// With `weight` and `bias` from `weights`. Random ones are uniform within `±1/√inputs`.
+    #[track_caller]
+    pub fn new(weights: impl Borrow<Weights>, inputs: usize, outputs: usize) -> Result<Self> {
+        let (_call, weights) = (Call::enter("Linear::new"), weights.borrow());
+        let layer = Self::without_bias(weights, inputs, outputs)?;
+        Ok(Self { bias: Some(weights.param("bias", [outputs], Self::init(inputs))?), ..layer })
+    }
+
+    /// With only a `weight`.
+    #[track_caller]
+    pub fn without_bias(
+        weights: impl Borrow<Weights>,
+        inputs: usize,
+        outputs: usize,
+    ) -> Result<Self> {
+        let (_call, weights) = (Call::enter("Linear::without_bias"), weights.borrow());
+        let weight = weights.param("weight", [outputs, inputs], Self::init(inputs))?;
+        Self::from_params(weights, weight, None)
+    }
+
+    /// With parameters that are at hand, such as an embedding's weight, to which it is then tied.
+    /// `path` names it in recordings, and may be [`Weights`].
+    #[track_caller]
+    pub fn from_params(path: impl Display, weight: Param, bias: Option<Param>) -> Result<Self> {
+        let _call = Call::enter("Linear::from_params");
+        ensure!(weight.shape().len() == 2, "a Linear's weight has 2 dims, unlike {weight:?}");
+        if let Some(bias) = &bias {
+            ensure!(bias.shape() == &weight.shape()[..1], "{bias:?} is no bias for {weight:?}");
+        }
+        Ok(Self { weight, bias, scope: Scope::named(path) })
+    }
+
+    /// From `[..., inputs]` to `[..., outputs]`.
+    #[track_caller]
+    pub fn forward(&self, x: &DTensor) -> Result<DTensor> {
+        let _call = Call::enter("Linear::forward");
+        self.scope.run(x, |x| {
+            let (x, weight) = operands(x, &self.weight)?;
+            let y = x.linear(&weight)?;
+            match &self.bias {
+                Some(bias) => y.add(bias.get()?),
+                None => Ok(y),
+            }
+        })
+    }
+
+    /// The weight.
+    pub fn weight(&self) -> &Param {
+        &self.weight
+    }
+
+    /// The bias, if it has one.
+    pub fn bias(&self) -> Option<&Param> {
+        self.bias.as_ref()
+    }
+
+    fn init(inputs: usize) -> Init {
+        let bound = (inputs.max(1) as f64).sqrt().recip();
+        Init::Uniform { low: -bound, high: bound }
+    }
+}
+
+impl Module for Linear {
+    fn visit(&self, visitor: &mut Visitor) {
+        visitor.kind(LayerKind::Linear);
+        visitor.child("weight", &self.weight);
+        visitor.child("bias", &self.bias);
+        visitor.child("scope", &self.scope);
+    }
+}
+
+/// A table of shape `[rows, width]` in which ids are looked up.
+#[derive(Clone, Debug)]
+pub struct Embedding {
+    weight: Param,
+    scope: Scope,
+}
+
+impl Embedding {
+    /// With `weight` from `weights`. A random one is standard normal.
+    #[track_caller]
+    pub fn new(weights: impl Borrow<Weights>, rows: usize, width: usize) -> Result<Self> {
+        let (_call, weights) = (Call::enter("Embedding::new"), weights.borrow());
+        let init = Init::Normal { mean: 0.0, std: 1.0 };
+        Self::from_param(weights, weights.param("weight", [rows, width], init)?)
+    }
+
+    /// With a table that is at hand. `path` names it in recordings, and may be [`Weights`].
+    #[track_caller]
+    pub fn from_param(path: impl Display, weight: Param) -> Result<Self> {
+        let _call = Call::enter("Embedding::from_param");
+        ensure!(weight.shape().len() == 2, "an Embedding's weight has 2 dims, unlike {weight:?}");
+        Ok(Self { weight, scope: Scope::named(path) })
+    }
+
+    /// From ids of shape `[...]` to `[..., width]`.
+    #[track_caller]
+    pub fn forward(&self, ids: &DTensor) -> Result<DTensor> {
+        let _call = Call::enter("Embedding::forward");
+        self.scope.run(ids, |ids| ids.embedding(&self.weight.get()?))
+    }
+
+    /// The table.
+    pub fn weight(&self) -> &Param {
+        &self.weight
+    }
+}
+
+impl Module for Embedding {
+    fn visit(&self, visitor: &mut Visitor) {
+        visitor.kind(LayerKind::Embedding);
+        visitor.child("weight", &self.weight);
+        visitor.child("scope", &self.scope);
+    }
+}
+
+/// Gives the last dim mean 0 and variance 1, then scales and shifts it.
+#[derive(Clone, Debug, Module)]
+pub struct LayerNorm {
+    weight: Param,
+    bias: Param,
+    #[module(skip)]
+    eps: f64,
+    scope: Scope,
+}
+
+impl LayerNorm {
+    /// With `weight` and `bias` from `weights`. Fresh ones are ones and zeros.
+    #[track_caller]
+    pub fn new(weights: impl Borrow<Weights>, width: usize, eps: f64) -> Result<Self> {
+        let (_call, weights) = (Call::enter("LayerNorm::new"), weights.borrow());
+        let RmsNorm { weight, eps, scope } = RmsNorm::new(weights, width, eps)?;
+        Ok(Self { weight, bias: weights.param("bias", [width], Init::Zeros)?, eps, scope })
+    }
+
+    /// From `[..., width]` to the same.
+    #[track_caller]
+    pub fn forward(&self, x: &DTensor) -> Result<DTensor> {
+        let _call = Call::enter("LayerNorm::forward");
+        self.scope.run(x, |x| {
+            let (x, weight) = operands(x, &self.weight)?;
+            x.layer_norm(&weight, Some(&self.bias.get()?), self.eps)
+        })
+    }
+
+    /// The scale.
+    pub fn weight(&self) -> &Param {
+        &self.weight
+    }
+
+    /// The shift.
+    pub fn bias(&self) -> Option<&Param> {
+        Some(&self.bias)
+    }
+}
+
+/// Divides the last dim by its root mean square, then scales it.
+#[derive(Clone, Debug, Module)]
+pub struct RmsNorm {
+    weight: Param,
+    #[module(skip)]
+    eps: f64,
+    scope: Scope,
+}
+
+impl RmsNorm {
+    /// With `weight` from `weights`. A fresh one is ones.
+    #[track_caller]
+    pub fn new(weights: impl Borrow<Weights>, width: usize, eps: f64) -> Result<Self> {
+        let (_call, weights) = (Call::enter("RmsNorm::new"), weights.borrow());
+        ensure!(
+            eps.is_finite() && eps >= 0.0,
+            "a norm's eps is a small positive number, not {eps}"
+        );
+        let weight = weights.param("weight", [width], Init::Ones)?;
+        Ok(Self { weight, eps, scope: Scope::named(weights) })
+    }
+
+    /// From `[..., width]` to the same.
+    #[track_caller]
+    pub fn forward(&self, x: &DTensor) -> Result<DTensor> {
+        let _call = Call::enter("RmsNorm::forward");
+        self.scope.run(x, |x| {
+            let (x, weight) = operands(x, &self.weight)?;
+            x.rms_norm(&weight, self.eps)
+        })
+    }
+
+    /// The scale.
+    pub fn weight(&self) -> &Param {
+        &self.weight
+    }
+}
+
+/// The input and the weight. Where a weight computes in another dtype than it is stored in, the
+/// input follows it, so that mixed precision needs no change to a model.
+fn operands(x: &DTensor, param: &Param) -> Result<(DTensor, DTensor)> {
+    let weight = param.get()?;
+    let follows = weight.dtype() != param.dtype() && x.dtype().is_float();
+    Ok((if follows { x.to_dtype(weight.dtype())? } else { x.clone() }, weight))
+}

@@ -1,0 +1,248 @@
+//! A model as a tree of parameters and scopes, with a dotted path for each.
+
+use std::collections::BTreeMap;
+use std::fmt::Display;
+use std::ops::Range;
+use std::sync::Arc;
+
+use itertools::Itertools;
+use shardwise_mesh::DeviceMesh;
+use shardwise_tensor::{Call, Result, ensure, usage};
+
+use crate::pattern::{self, join};
+use crate::{Param, Scope};
+
+/// Something that has parameters. Derive it; `forward` is an ordinary method of any signature.
+///
+/// ```
+/// # use shardwise_mesh::{DeviceMesh, World};
+/// use shardwise_parallel::{Linear, Module, Weights};
+///
+/// #[derive(Module)]
+/// struct Stack {
+///     layers: Vec<Linear>,
+///     #[module(skip)]
+///     width: usize,
+/// }
+///
+/// # let mesh = DeviceMesh::new(&World::solo(), [("tp", 1)])?;
+/// let weights = Weights::random(&mesh, 0).at("layers");
+/// let stack = Stack { layers: vec![Linear::new(weights.at(0), 4, 4)?], width: 4 };
+/// let (paths, _): (Vec<_>, Vec<_>) = stack.named_parameters().into_iter().unzip();
+/// assert_eq!(paths, ["layers.0.weight", "layers.0.bias"]);
+/// # Ok::<(), shardwise_tensor::Error>(())
+/// ```
+pub trait Module {
+    /// Shows `visitor` each field that is a [`Param`], a [`Scope`] or another module, in the same
+    /// order on every rank.
+    fn visit(&self, visitor: &mut Visitor);
+
+    /// All parameters. A tied one comes once.
+    fn parameters(&self) -> Vec<Param> {
+        self.named_parameters().into_iter().map(|(_, param)| param).collect()
+    }
+
+    /// All parameters with their paths. A tied one comes once, under its first path.
+    fn named_parameters(&self) -> Vec<(String, Param)> {
+        Tree::of(self).params.into_iter().unique_by(|(_, param)| param.id()).collect()
+    }
+
+    /// Reads or draws this rank's piece of every parameter now, rather than on first use.
+    #[track_caller]
+    fn materialize(&self) -> Result<()> {
+        let _call = Call::enter("materialize");
+        self.parameters().iter().try_for_each(|param| param.value().map(drop))
+    }
+
+    /// Forgets the gradient of every parameter.
+    fn zero_grad(&self) {
+        self.parameters().iter().for_each(Param::zero_grad);
+    }
+}
+
+/// What a layer does with its `weight`, which tells a style how to cut it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum LayerKind {
+    /// Multiplies by a `weight` of shape `[out, in]`, and adds a `bias` if it has one.
+    Linear,
+    /// Looks up rows of a `weight` of shape `[rows, width]`.
+    Embedding,
+}
+
+/// Collects what [`Module::visit`] shows it.
+pub struct Visitor {
+    tree: Tree,
+    /// The module that is being visited, and the one that it is a field of.
+    at: usize,
+    parent: usize,
+    /// Whether what is being visited turned out to be no module: a parameter, a scope or `None`.
+    is_leaf: bool,
+}
+
+impl Visitor {
+    /// Visits a field.
+    pub fn child(&mut self, name: impl Display, child: &(impl Module + ?Sized)) {
+        let (outer, index) = ((self.at, self.parent), self.tree.nodes.len());
+        let (path, first) = (join(&self.tree.nodes[self.at].path, name), self.tree.params.len());
+        self.tree.nodes.push(Node { path, params: first..first, ..Node::default() });
+        (self.at, self.parent, self.is_leaf) = (index, self.at, false);
+        child.visit(self);
+        self.tree.nodes[index].params.end = self.tree.params.len();
+        if self.is_leaf && self.tree.nodes.len() == index + 1 {
+            self.tree.nodes.pop();
+        }
+        ((self.at, self.parent), self.is_leaf) = (outer, false);
+    }
+
+    /// Says that the module is a layer of this kind, so that the built-in styles apply to it.
+    pub fn kind(&mut self, kind: LayerKind) {
+        self.tree.nodes[self.at].kind = Some(kind);
+    }
+}
+
+/// A module and all within it, parents first.
+pub(crate) struct Tree {
+    pub nodes: Vec<Node>,
+    /// A tied parameter comes under each of its paths.
+    pub params: Vec<(String, Param)>,
+}
+
+#[derive(Default)]
+pub(crate) struct Node {
+    pub path: String,
+    pub kind: Option<LayerKind>,
+    pub scope: Option<Scope>,
+    /// Where the tree has the parameters of this module and of all within it.
+    pub params: Range<usize>,
+}
+
+impl Node {
+    pub fn name(&self) -> &str {
+        if self.path.is_empty() { "the root module" } else { &self.path }
+    }
+
+    pub fn scope(&self) -> Result<&Scope> {
+        self.scope.as_ref().ok_or_else(|| {
+            usage!(
+                "{} has no Scope, so nothing can wrap its forward; add a field `scope: Scope` \
+                 and run the body as `self.scope.run(x, |x| ..)`",
+                self.name()
+            )
+        })
+    }
+}
+
+impl Tree {
+    pub fn of(module: &(impl Module + ?Sized)) -> Self {
+        let tree = Tree { nodes: vec![Node::default()], params: Vec::new() };
+        let mut visitor = Visitor { tree, at: 0, parent: 0, is_leaf: false };
+        module.visit(&mut visitor);
+        visitor.tree.nodes[0].params.end = visitor.tree.params.len();
+        visitor.tree
+    }
+
+    /// The nodes that `key` matches, of which there must be some.
+    pub fn find(&self, key: &str) -> Result<Vec<usize>> {
+        let paths = self.nodes.iter().map(|node| node.path.as_str());
+        let found = paths.clone().positions(|path| pattern::matches(key, path)).collect_vec();
+        if found.is_empty() {
+            let hint = pattern::nearest(key, paths.skip(1));
+            let hint = hint.map_or("\"\" is the root".into(), |p| format!("did you mean {p:?}?"));
+            return Err(usage!("{key:?} matches no module; {hint}"));
+        }
+        Ok(found)
+    }
+
+    /// Refuses a `submesh` that is not a slice of every parameter's mesh.
+    pub fn check_submesh(&self, submesh: &DeviceMesh) -> Result<()> {
+        let meshes = self.params.iter().map(|(path, param)| (path, param.layout().mesh().clone()));
+        for (path, mesh) in meshes.dedup_by(|a, b| a.1 == b.1) {
+            ensure!(
+                mesh.submesh(submesh.names()).is_ok_and(|slice| slice == *submesh),
+                "{submesh:?} is not a slice of {mesh:?}, on which {path} lies; take it from that \
+                 mesh with submesh"
+            );
+        }
+        Ok(())
+    }
+
+    /// Gives each scope its path, for recordings. If the tree is part of a larger model, as the
+    /// names that its layers were built with show, the paths keep that prefix.
+    pub fn label_scopes(&self) {
+        let scopes = self.nodes.iter().filter_map(|node| Some((&node.path, node.scope.as_ref()?)));
+        let prefix_of = |(path, scope): (&String, &Scope)| {
+            let label = scope.label()?;
+            let prefix = label.strip_suffix(path.as_str()).unwrap_or_default();
+            Some(
+                if path.is_empty() { prefix } else { prefix.strip_suffix('.').unwrap_or("") }
+                    .into(),
+            )
+        };
+        let prefix: String =
+            scopes.clone().filter_map(prefix_of).all_equal_value().unwrap_or_default();
+        for (path, scope) in scopes {
+            scope.set_label(&join(&prefix, path));
+        }
+    }
+}
+
+impl Module for Param {
+    fn visit(&self, visitor: &mut Visitor) {
+        let path = visitor.tree.nodes[visitor.at].path.clone();
+        visitor.tree.params.push((path, self.clone()));
+        visitor.is_leaf = true;
+    }
+}
+
+impl Module for Scope {
+    fn visit(&self, visitor: &mut Visitor) {
+        visitor.tree.nodes[visitor.parent].scope.get_or_insert_with(|| self.clone());
+        visitor.is_leaf = true;
+    }
+}
+
+impl<T: Module> Module for Option<T> {
+    fn visit(&self, visitor: &mut Visitor) {
+        match self {
+            Some(module) => module.visit(visitor),
+            None => visitor.is_leaf = true,
+        }
+    }
+}
+
+impl<T: Module> Module for [T] {
+    fn visit(&self, visitor: &mut Visitor) {
+        self.iter().enumerate().for_each(|(index, module)| visitor.child(index, module));
+    }
+}
+
+impl<T: Module, const N: usize> Module for [T; N] {
+    fn visit(&self, visitor: &mut Visitor) {
+        self[..].visit(visitor);
+    }
+}
+
+impl<T: Module> Module for Vec<T> {
+    fn visit(&self, visitor: &mut Visitor) {
+        self[..].visit(visitor);
+    }
+}
+
+impl<K: Display, T: Module> Module for BTreeMap<K, T> {
+    fn visit(&self, visitor: &mut Visitor) {
+        self.iter().for_each(|(name, module)| visitor.child(name, module));
+    }
+}
+
+impl<T: Module + ?Sized> Module for Box<T> {
+    fn visit(&self, visitor: &mut Visitor) {
+        T::visit(self, visitor);
+    }
+}
+
+impl<T: Module + ?Sized> Module for Arc<T> {
+    fn visit(&self, visitor: &mut Visitor) {
+        T::visit(self, visitor);
+    }
+}

@@ -1,0 +1,276 @@
+//! A parameter: the one thing in a model that changes.
+
+use std::fmt;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
+
+use itertools::Itertools;
+use shardwise_dtensor::{DTensor, Gradient, Layout, Placement, is_grad_enabled};
+use shardwise_mesh::Backend;
+use shardwise_mesh::context::{self, Cause};
+use shardwise_tensor::{Call, DType, Result, ensure};
+
+use crate::lock;
+use crate::weights::Source;
+
+/// A tensor that is trained, with its gradient.
+///
+/// A `Param` is an identity: a clone is the same parameter, which is how weights are tied, and it
+/// stays the same when it is sharded, so an optimizer may be made before or after. One that comes
+/// from [`Weights`](crate::Weights) holds nothing until its first use, by when it has its layout.
+#[derive(Clone)]
+pub struct Param {
+    slot: Arc<Slot>,
+}
+
+/// What a parameter stores.
+pub(crate) struct Slot {
+    pub name: Arc<str>,
+    shape: Vec<usize>,
+    pub dtype: DType,
+    value: Mutex<Value>,
+    pub gradient: Gradient,
+    frozen: AtomicBool,
+}
+
+enum Value {
+    Unread(Source, Layout),
+    Held(DTensor),
+}
+
+impl Value {
+    fn layout(&self) -> &Layout {
+        match self {
+            Value::Unread(_, layout) => layout,
+            Value::Held(tensor) => tensor.layout(),
+        }
+    }
+}
+
+impl Param {
+    /// A parameter with this value and layout. Of replicas that differ, the first one's values are
+    /// kept when the parameter is placed, replicated or sharded along their axis.
+    pub fn new(name: impl fmt::Display, value: &DTensor) -> Self {
+        Self::with_value(&name.to_string(), value.dtype(), Value::Held(value.detach()))
+    }
+
+    pub(crate) fn unread(name: &str, source: Source, layout: Layout, dtype: DType) -> Self {
+        Self::with_value(name, dtype, Value::Unread(source, layout))
+    }
+
+    fn with_value(name: &str, dtype: DType, value: Value) -> Self {
+        let slot = Slot {
+            name: name.into(),
+            shape: value.layout().shape().to_vec(),
+            dtype,
+            value: Mutex::new(value),
+            gradient: Gradient::new(),
+            frozen: AtomicBool::new(!dtype.is_float()),
+        };
+        Self { slot: Arc::new(slot) }
+    }
+
+    /// The value for a forward pass: tracked unless it is frozen, and gathered if
+    /// `fully_shard` has cut it.
+    #[track_caller]
+    pub fn get(&self) -> Result<DTensor> {
+        let _call = Call::enter("Param::get");
+        let value = self.slot.value()?;
+        if self.slot.is_tracked() { value.accumulating_into(self.gradient()) } else { Ok(value) }
+    }
+
+    /// The name that it was made with.
+    pub fn name(&self) -> &str {
+        &self.slot.name
+    }
+
+    /// The shape of the whole tensor.
+    pub fn shape(&self) -> &[usize] {
+        &self.slot.shape
+    }
+
+    /// The dtype in which it is stored.
+    pub fn dtype(&self) -> DType {
+        self.slot.dtype
+    }
+
+    /// The layout in which it is stored.
+    pub fn layout(&self) -> Layout {
+        self.slot.layout()
+    }
+
+    /// The value as it is stored, without history.
+    #[track_caller]
+    pub fn value(&self) -> Result<DTensor> {
+        let _call = Call::enter("Param::value");
+        self.slot.value()
+    }
+
+    /// Replaces the value with one of the same shape and dtype, in any layout.
+    #[track_caller]
+    pub fn set_value(&self, value: &DTensor) -> Result<()> {
+        let (_call, _subject) =
+            (Call::enter("set_value"), context::subject(self.slot.name.clone()));
+        ensure!(
+            value.shape() == self.shape() && value.dtype() == self.dtype(),
+            "{self:?} can't be set to {value:?}: they need one shape and one dtype"
+        );
+        let value = value.detach().to_layout(&self.layout())?;
+        *lock(&self.slot.value) = Value::Held(value);
+        Ok(())
+    }
+
+    /// Changes the stored value, in place if nothing else holds it. `change` must keep its layout
+    /// and dtype, and must not use this parameter.
+    #[track_caller]
+    pub fn update<T>(&self, change: impl FnOnce(&mut DTensor) -> Result<T>) -> Result<T> {
+        let mut value = self.value()?;
+        let layout = value.layout().clone();
+        // The slot lets go meanwhile, so that the piece has one owner and no lock is held.
+        *lock(&self.slot.value) = Value::Unread(Source::Lent, layout.clone());
+        let result = change(&mut value);
+        let _call = Call::enter("Param::update");
+        ensure!(
+            value.layout() == &layout && value.dtype() == self.dtype(),
+            "an update must keep the layout and dtype of {self:?}, but it left {value:?}"
+        );
+        *lock(&self.slot.value) = Value::Held(value.detach());
+        result
+    }
+
+    /// Where its gradient adds up: cut as the stored value is, and possibly still pending.
+    pub fn gradient(&self) -> &Gradient {
+        &self.slot.gradient
+    }
+
+    /// The gradient so far, in the parameter's layout, or `None` if none has come. If it is still
+    /// pending this reduces it, so all ranks must call it.
+    #[track_caller]
+    pub fn grad(&self) -> Result<Option<DTensor>> {
+        let _call = Call::enter("Param::grad");
+        let _labels = (context::subject(self.slot.name.clone()), context::cause(Cause::Gradient));
+        let Some(gradient) = self.gradient().get() else { return Ok(None) };
+        let gradient = gradient.to_layout(&self.layout().reduced())?;
+        self.gradient().replace(Some(gradient.clone()));
+        Ok(Some(gradient))
+    }
+
+    /// Forgets the gradient.
+    pub fn zero_grad(&self) {
+        self.gradient().replace(None);
+    }
+
+    /// Stops it from getting gradients.
+    pub fn freeze(&self) {
+        self.slot.frozen.store(true, Ordering::Relaxed);
+    }
+
+    /// Lets it get gradients again. Only floats can.
+    pub fn unfreeze(&self) {
+        self.slot.frozen.store(!self.dtype().is_float(), Ordering::Relaxed);
+    }
+
+    /// Whether it gets no gradients.
+    pub fn is_frozen(&self) -> bool {
+        self.slot.is_frozen()
+    }
+
+    /// Whether both are one parameter.
+    pub fn same(&self, other: &Param) -> bool {
+        self.id() == other.id()
+    }
+
+    /// Gives it other placements on the named axes, and leaves the rest. If it has been used
+    /// already its value moves, so all ranks must call this.
+    #[track_caller]
+    pub fn place(
+        &self,
+        changes: impl IntoIterator<Item = (impl AsRef<str>, Placement)>,
+    ) -> Result<()> {
+        let _call = Call::enter("Param::place");
+        let changes = changes.into_iter().map(|(axis, to)| (axis.as_ref().to_owned(), to));
+        let changes = changes.collect_vec();
+        let layout = self.placed(&self.layout(), &changes)?;
+        self.slot.move_to(&layout, &changes.into_iter().map(|(axis, _)| axis).collect_vec())
+    }
+
+    /// The layout that `changes` would give it if it had `layout`.
+    pub(crate) fn placed(
+        &self,
+        layout: &Layout,
+        changes: &[(String, Placement)],
+    ) -> Result<Layout> {
+        let layout = layout.with(changes.iter().cloned()).map_err(|e| e.about(self.name()))?;
+        ensure!(!layout.is_pending(), "{self:?} can be cut or replicated, but not {layout}");
+        Ok(layout)
+    }
+
+    pub(crate) fn slot(&self) -> &Arc<Slot> {
+        &self.slot
+    }
+
+    pub(crate) fn id(&self) -> *const Slot {
+        Arc::as_ptr(&self.slot)
+    }
+}
+
+impl Slot {
+    pub fn layout(&self) -> Layout {
+        lock(&self.value).layout().clone()
+    }
+
+    pub fn value(&self) -> Result<DTensor> {
+        let mut value = lock(&self.value);
+        let tensor = match &*value {
+            Value::Held(tensor) if !tensor.layout().is_pending() => return Ok(tensor.clone()),
+            Value::Held(tensor) => tensor.to_layout(&tensor.layout().reduced()),
+            Value::Unread(source, layout) => source.read(layout, self.dtype),
+        };
+        let tensor = tensor.map_err(|error| error.about(&self.name))?;
+        *value = Value::Held(tensor.clone());
+        Ok(tensor)
+    }
+
+    pub fn is_frozen(&self) -> bool {
+        self.frozen.load(Ordering::Relaxed)
+    }
+
+    pub fn is_tracked(&self) -> bool {
+        is_grad_enabled() && !self.is_frozen()
+    }
+
+    /// Stores the value and the gradient in `layout`. Replicas along `axes` take the first one's
+    /// values, so that weights which differ between ranks are never blended.
+    pub fn move_to(&self, layout: &Layout, axes: &[String]) -> Result<()> {
+        let _subject = context::subject(self.name.clone());
+        if let Some(gradient) = self.gradient.get() {
+            self.gradient.replace(Some(gradient.to_layout(layout)?));
+        }
+        if let Value::Unread(_, unread) = &mut *lock(&self.value) {
+            *unread = layout.clone();
+            return Ok(());
+        }
+        let mut value = self.value()?;
+        // On the fake backend there is no other rank, so this one's values stand in.
+        if layout.mesh().world().backend() != Backend::Fake {
+            value = as_terms(&value, axes)?;
+        }
+        *lock(&self.value) = Value::Held(value.to_layout(layout)?);
+        Ok(())
+    }
+}
+
+/// `tensor` as a pending sum on those of `axes` on which it is replicated: the first replica's
+/// values, and zeros on the others. This never communicates.
+pub(crate) fn as_terms(tensor: &DTensor, axes: &[String]) -> Result<DTensor> {
+    let placements = tensor.mesh().names().iter().zip(tensor.placements());
+    let replicated =
+        placements.filter(|(axis, on)| *on == Placement::Replicate && axes.contains(axis));
+    tensor.to_layout(&tensor.layout().with(replicated.map(|(axis, _)| (axis, Placement::SUM)))?)
+}
+
+impl fmt::Debug for Param {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Param {} {}{:?} {}", self.name(), self.dtype(), self.shape(), self.layout())
+    }
+}

@@ -1,0 +1,260 @@
+//! Where parameters come from: a seed, or safetensors files.
+
+mod files;
+mod read;
+
+use std::fmt;
+use std::ops::Range;
+use std::path::Path;
+use std::sync::Arc;
+
+use itertools::Itertools;
+use shardwise_dtensor::{DTensor, Generator, Layout, Placement};
+use shardwise_mesh::DeviceMesh;
+use shardwise_tensor::{Call, DType, Distribution, RandomKey, Result, Tensor, ensure, usage};
+
+use crate::Param;
+use crate::pattern::join;
+use files::{Entry, Files};
+
+/// How a parameter starts out when its [`Weights`] are random.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub enum Init {
+    /// All zeros.
+    Zeros,
+    /// All ones.
+    Ones,
+    /// One value throughout.
+    Constant(f64),
+    /// Evenly from `low..high`.
+    Uniform {
+        /// The lower end.
+        low: f64,
+        /// The upper end.
+        high: f64,
+    },
+    /// From a normal distribution.
+    Normal {
+        /// Its mean.
+        mean: f64,
+        /// Its standard deviation.
+        std: f64,
+    },
+}
+
+/// A source of parameters, at some path within a model. It prints as that path.
+///
+/// A parameter's name and shape are checked when it is made, but its values wait for its first
+/// use. By then it has its layout, so each rank reads or draws only its own piece.
+///
+/// ```
+/// # use shardwise_mesh::{DeviceMesh, World};
+/// # use shardwise_parallel::{Init, Weights};
+/// # let mesh = DeviceMesh::new(&World::solo(), [("tp", 1)])?;
+/// let block = Weights::random(&mesh, 0).at("layers").at(3);
+/// let gain = block.param("gain", [8], Init::Ones)?;
+/// assert_eq!(gain.name(), "layers.3.gain");
+/// # Ok::<(), shardwise_tensor::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct Weights {
+    origin: Origin,
+    mesh: DeviceMesh,
+    path: String,
+    dtype: DType,
+    rename: Option<Rename>,
+    transposed: bool,
+}
+
+type Rename = Arc<dyn Fn(&str) -> String + Send + Sync>;
+
+#[derive(Clone)]
+enum Origin {
+    /// A failure to agree on the seed is reported by the first parameter.
+    Random(Result<u64>),
+    Files(Arc<Files>),
+}
+
+impl Weights {
+    /// Fresh parameters, whose values depend on the seed and their path alone. All ranks of the
+    /// mesh must call it, and they take the first one's seed.
+    #[track_caller]
+    pub fn random(mesh: &DeviceMesh, seed: u64) -> Self {
+        let _call = Call::enter("Weights::random");
+        Self::new(mesh, Origin::Random(Generator::new(mesh, seed).map(|agreed| agreed.seed())))
+    }
+
+    /// The entries of safetensors files. Only the headers are read now, and a file that is
+    /// malformed or truncated is an error.
+    #[track_caller]
+    pub fn safetensors(
+        mesh: &DeviceMesh,
+        files: impl IntoIterator<Item = impl AsRef<Path>>,
+    ) -> Result<Self> {
+        let _call = Call::enter("Weights::safetensors");
+        Ok(Self::new(mesh, Origin::Files(Arc::new(Files::open(files)?))))
+    }
+
+    fn new(mesh: &DeviceMesh, origin: Origin) -> Self {
+        let (mesh, path) = (mesh.clone(), String::new());
+        Self { origin, mesh, path, dtype: DType::F32, rename: None, transposed: false }
+    }
+
+    /// The weights of a child module.
+    #[must_use]
+    pub fn at(&self, name: impl fmt::Display) -> Self {
+        Self { path: join(&self.path, name), ..self.clone() }
+    }
+
+    /// Parameters are of `dtype` rather than f32. Stored values are converted.
+    #[must_use]
+    pub fn dtype(&self, dtype: DType) -> Self {
+        Self { dtype, ..self.clone() }
+    }
+
+    /// Files store each parameter under the name that `rename` gives for its whole path. An
+    /// earlier renaming applies to the result.
+    #[must_use]
+    pub fn renamed(&self, rename: impl Fn(&str) -> String + Send + Sync + 'static) -> Self {
+        let rename: Rename = match self.rename.clone() {
+            Some(earlier) => Arc::new(move |path| earlier(&rename(path))),
+            None => Arc::new(rename),
+        };
+        Self { rename: Some(rename), ..self.clone() }
+    }
+
+    /// Files store the matrices under this path as `[in, out]`, as GPT-2's do.
+    #[must_use]
+    pub fn transposed(&self) -> Self {
+        Self { transposed: true, ..self.clone() }
+    }
+
+    /// The mesh that parameters lie on.
+    pub fn mesh(&self) -> &DeviceMesh {
+        &self.mesh
+    }
+
+    /// Whether the files have the parameter `name` under this path. Random weights store nothing.
+    pub fn contains(&self, name: impl fmt::Display) -> bool {
+        self.entry(name).is_some()
+    }
+
+    /// The dtype in which the files have the parameter `name` under this path.
+    pub fn stored_dtype(&self, name: impl fmt::Display) -> Option<DType> {
+        self.entry(name)?.dtype().ok()
+    }
+
+    /// The names of all entries as the files spell them, in order.
+    pub fn names(&self) -> Vec<String> {
+        match &self.origin {
+            Origin::Files(files) => files.names().map(str::to_owned).collect(),
+            Origin::Random(_) => Vec::new(),
+        }
+    }
+
+    /// The parameter `name` under this path, replicated until it is placed. Files must have it in
+    /// this shape; random weights start from `init`.
+    #[track_caller]
+    pub fn param(
+        &self,
+        name: impl fmt::Display,
+        shape: impl AsRef<[usize]>,
+        init: Init,
+    ) -> Result<Param> {
+        let (_call, path) = (Call::enter("Weights::param"), join(&self.path, name));
+        let layout = Layout::new(shape, &self.mesh, Placement::Replicate)?;
+        let source = match &self.origin {
+            Origin::Random(seed) => {
+                let key = RandomKey { seed: seed.clone()?, stream: fingerprint(path.bytes()) };
+                Source::fresh(init, key, self.dtype).map_err(|error| error.about(&path))?
+            }
+            Origin::Files(files) => {
+                let transposed = self.transposed && layout.shape().len() == 2;
+                let entry = files.find(&self.stored_name(&path))?;
+                entry.check(layout.shape(), self.dtype, transposed)?;
+                Source::Stored { entry: entry.clone(), transposed }
+            }
+        };
+        Ok(Param::unread(&path, source, layout, self.dtype))
+    }
+
+    fn stored_name(&self, path: &str) -> String {
+        self.rename.as_ref().map_or_else(|| path.to_owned(), |rename| rename(path))
+    }
+
+    fn entry(&self, name: impl fmt::Display) -> Option<&Arc<Entry>> {
+        match &self.origin {
+            Origin::Files(files) => files.get(&self.stored_name(&join(&self.path, name))),
+            Origin::Random(_) => None,
+        }
+    }
+}
+
+impl fmt::Display for Weights {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&self.path)
+    }
+}
+
+impl fmt::Debug for Weights {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Weights({:?} as {} on {})", self.path, self.dtype, self.mesh)
+    }
+}
+
+/// Where a parameter that holds no value gets one.
+pub(crate) enum Source {
+    Constant(f64),
+    Random(Distribution, RandomKey),
+    Stored {
+        entry: Arc<Entry>,
+        transposed: bool,
+    },
+    /// An update has the value, or failed to give it back.
+    Lent,
+}
+
+impl Source {
+    fn fresh(init: Init, key: RandomKey, dtype: DType) -> Result<Self> {
+        let (distribution, start, spread) = match init {
+            Init::Zeros => return Ok(Self::Constant(0.0)),
+            Init::Ones => return Ok(Self::Constant(1.0)),
+            Init::Constant(value) => return Ok(Self::Constant(value)),
+            Init::Uniform { low, high } => (Distribution::Uniform { low, high }, low, high - low),
+            Init::Normal { mean, std } => (Distribution::Normal { mean, std }, mean, std),
+        };
+        ensure!(
+            dtype.is_float() && start.is_finite() && spread.is_finite() && spread >= 0.0,
+            "can't draw {dtype} from {init:?}: it takes floats, and a finite spread from 0 up"
+        );
+        Ok(Self::Random(distribution, key))
+    }
+
+    /// Makes this rank's piece, without communication.
+    pub fn read(&self, layout: &Layout, dtype: DType) -> Result<DTensor> {
+        let device = layout.mesh().device();
+        match self {
+            Self::Constant(value) => DTensor::full_in(layout, *value, dtype),
+            // A `Generator` won't do: `checkpoint` would replay a draw that happens only once.
+            Self::Random(distribution, key) => DTensor::from_pieces(layout, dtype, |held| {
+                let offsets = |(dim, runs): (usize, &Vec<Range<usize>>)| {
+                    let stride: usize = layout.shape()[dim + 1..].iter().product();
+                    runs.iter().cloned().flatten().map(|index| (index * stride) as u64).collect()
+                };
+                let offsets = held.iter().enumerate().map(offsets).collect_vec();
+                Tensor::random(*distribution, *key, &offsets, dtype, device)
+            }),
+            Self::Stored { entry, transposed } => DTensor::from_pieces(layout, dtype, |held| {
+                read::piece(entry, held, *transposed, dtype, device)
+            }),
+            Self::Lent => Err(usage!("its value is with an update that is running, or went wrong")),
+        }
+    }
+}
+
+/// FNV-1a. Unlike the standard library's hash, it is the same in every build.
+pub(crate) fn fingerprint(bytes: impl IntoIterator<Item = u8>) -> u64 {
+    let step = |hash: u64, byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
+    bytes.into_iter().fold(0xcbf2_9ce4_8422_2325, step)
+}
