@@ -24,8 +24,9 @@ const BATCHES: usize = 15;
 
 fn main() -> Result<()> {
     println!("{} cores; microseconds a call, median of {BATCHES} batches", Threads::available());
+    checks()?;
     let sizes = [64, 4 << 10, 256 << 10, 8 << 20];
-    print!("{:16}{:>6}", "bytes a rank", "ranks");
+    print!("\n{:16}{:>6}", "bytes a rank", "ranks");
     sizes.iter().for_each(|bytes| print!("{bytes:>11}"));
     for (name, start) in COLLECTIVES {
         for ranks in [2, 4, 8] {
@@ -41,8 +42,8 @@ fn main() -> Result<()> {
             }
         }
     }
-    println!("\n");
-    checks()
+    println!();
+    Ok(())
 }
 
 /// The checks cannot be turned off, so they are measured against an all-reduce written out here
