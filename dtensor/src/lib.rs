@@ -26,6 +26,7 @@ mod rule;
 mod scoped;
 mod strict;
 mod tensor;
+pub mod testing;
 
 pub use autograd::{
     Backward, Gradient, Saved, after_backward, checkpoint, is_grad_enabled, no_grad,

@@ -1,0 +1,63 @@
+//! Runs the programs of `tests/cases/operators.jsonl` on all layouts, against PyTorch's answers.
+//!
+//! | variable | meaning |
+//! |---|---|
+//! | `SHARDWISE_CASES` | another file of programs |
+//! | `SHARDWISE_TEST_DEVICE` | `cpu` (the default) or `cuda` |
+//! | `SHARDWISE_TEST_SAMPLES` | the combinations of layouts tried on a mesh that has more (24) |
+
+mod program;
+
+use std::env;
+
+use shardwise::testing::LayoutCheck;
+use shardwise::{DeviceKind, Result};
+
+use program::Program;
+
+const CASES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/cases/operators.jsonl");
+
+fn check(program: &Program, seed: u64) -> Result<usize> {
+    let device =
+        env::var("SHARDWISE_TEST_DEVICE").map_or(Ok(DeviceKind::Cpu), |name| name.parse())?;
+    let samples = env::var("SHARDWISE_TEST_SAMPLES").map_or(24, |count| count.parse().unwrap());
+    LayoutCheck::new(program.inputs()?)
+        .expect(program.output()?, program.gradients()?)
+        .device(device)
+        .samples(samples)
+        .seed(seed)
+        .run(|inputs| program.run(inputs))
+}
+
+#[test]
+fn programs_match_pytorch_on_every_layout() {
+    let path = env::var("SHARDWISE_CASES").unwrap_or(CASES.into());
+    let text = std::fs::read_to_string(&path).unwrap_or_else(|error| panic!("{path}: {error}"));
+    let (mut programs, mut runs, mut failures) = (0, 0, Vec::new());
+    for (seed, line) in (0..).zip(text.lines().filter(|line| !line.trim().is_empty())) {
+        let program: Program = serde_json::from_str(line).unwrap();
+        programs += 1;
+        match check(&program, seed) {
+            Ok(count) => runs += count,
+            Err(error) => failures.push(format!("{} (line {}): {error}", program.name, seed + 1)),
+        }
+    }
+    println!("{programs} programs, {runs} combinations of layouts");
+    assert!(
+        failures.is_empty(),
+        "{} of {programs} failed:\n{}",
+        failures.len(),
+        failures.join("\n\n")
+    );
+    assert!(programs > 0, "{path} has no program");
+}
+
+#[test]
+fn an_unknown_operator_fails() {
+    let one = r#"{"dtype": "f32", "shape": [], "data": [1]}"#;
+    let line = format!(
+        r#"{{"name": "x", "inputs": [{one}], "steps": [{{"op": "erfinv", "args": [0]}}], "output": {one}}}"#
+    );
+    let error = check(&serde_json::from_str(&line).unwrap(), 0).unwrap_err();
+    assert!(error.message().contains("unknown operator erfinv"), "{error}");
+}
