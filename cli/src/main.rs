@@ -1,3 +1,54 @@
-//! The `shardwise` command.
+//! The `shardwise` command: arguments and printing. The work is the library's.
+//!
+//! | module | job |
+//! |---|---|
+//! | `global` | the options of every subcommand, and launching ranks with them |
+//! | `output` | reports on standard output, errors on standard error |
+//! | `interrupt` | Ctrl-C |
+//!
+//! Each subcommand is a module with an `Args` and a `run(args, &Global) -> Result<()>`.
 
-fn main() {}
+mod global;
+mod interrupt;
+mod output;
+
+use std::io::{self, IsTerminal};
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+use shardwise::Result;
+use tracing_subscriber::EnvFilter;
+
+use crate::global::Global;
+
+/// Device meshes, distributed tensors and tensor parallelism.
+#[derive(Parser)]
+#[command(name = "shardwise", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    #[command(flatten)]
+    global: Global,
+}
+
+#[derive(Subcommand)]
+enum Command {}
+
+fn run(Cli { command, global }: Cli) -> Result<()> {
+    match command {}
+}
+
+fn main() -> ExitCode {
+    let cli = match Cli::try_parse() {
+        Ok(cli) => cli,
+        Err(error) => return output::refuse_arguments(&error),
+    };
+    if let Ok(filter) = EnvFilter::try_from_env("SHARDWISE_LOG") {
+        let logger = tracing_subscriber::fmt().with_env_filter(filter).with_writer(io::stderr);
+        logger.with_ansi(io::stderr().is_terminal()).init();
+    }
+    match interrupt::install().and_then(|()| run(cli)) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => output::fail(&error),
+    }
+}
