@@ -1,7 +1,12 @@
 //! Device meshes, distributed tensors and tensor parallelism.
 
 pub use shardwise_dtensor::*;
-pub use shardwise_mesh::*;
+pub use shardwise_mesh::{
+    Abort, Backend, Collective, CollectiveEvent, DeviceKind, DeviceMesh, Event, FakeWorld, Group,
+    Handle, Launch, Launcher, LauncherKind, Log, MAX_AXES, MAX_RANKS, MeshShape, OperatorEvent,
+    ReduceOp, Verify, World, context, launch, verify,
+};
+pub use shardwise_models as models;
 pub use shardwise_parallel::*;
 pub use shardwise_tensor::*;
 
