@@ -1,0 +1,1 @@
+//! Modules, styles, data parallelism, optimizers and checkpoints, each against one device.
