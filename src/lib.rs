@@ -15,9 +15,9 @@ pub mod prelude {
     pub use shardwise_dtensor::{DTensor, Keep, Layout, Placement, Shard, distribute_tensor};
     pub use shardwise_mesh::{Collective, DeviceKind, DeviceMesh, Launch, World, launch};
     pub use shardwise_parallel::{
-        ColwiseParallel, Embedding, Init, LayerNorm, Linear, Module, Param, Plan,
+        AdamW, ColwiseParallel, Embedding, Init, LayerNorm, Linear, Module, Optimizer, Param, Plan,
         PrepareModuleInput, PrepareModuleOutput, RmsNorm, RowwiseParallel, Scope, SequenceParallel,
-        Weights, parallelize_module,
+        Sgd, Weights, clip_grad_norm, parallelize_module,
     };
     pub use shardwise_tensor::{DType, Result, Tensor};
 }

@@ -6,12 +6,14 @@
 //! | `param`, `weights` | [`Param`], and the seeds and files that its values come from |
 //! | `scope`, `layers` | what wraps a `forward`, and the layers that have it built in |
 //! | `style` | tensor parallelism: styles, plans and [`parallelize_module`] |
+//! | `optim` | [`Optimizer`]s with sharded state, schedules and clipping |
 
 // The derive names this crate as its users do.
 extern crate self as shardwise_parallel;
 
 mod layers;
 mod module;
+mod optim;
 mod param;
 mod pattern;
 mod scope;
@@ -22,6 +24,10 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use layers::{Embedding, LayerNorm, Linear, RmsNorm};
 pub use module::{LayerKind, Module, Visitor};
+pub use optim::{
+    AdamW, Clip, Optimizer, OptimizerState, ParamGroup, Schedule, Sgd, clip_grad_norm,
+    reduce_gradients,
+};
 pub use param::Param;
 pub use scope::Scope;
 pub use shardwise_derive::Module;

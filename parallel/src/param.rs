@@ -1,7 +1,7 @@
 //! A parameter: the one thing in a model that changes.
 
 use std::fmt;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 
 use itertools::Itertools;
@@ -31,6 +31,7 @@ pub(crate) struct Slot {
     value: Mutex<Value>,
     pub gradient: Gradient,
     frozen: AtomicBool,
+    revision: AtomicU64,
 }
 
 enum Value {
@@ -66,6 +67,7 @@ impl Param {
             value: Mutex::new(value),
             gradient: Gradient::new(),
             frozen: AtomicBool::new(!dtype.is_float()),
+            revision: AtomicU64::new(0),
         };
         Self { slot: Arc::new(slot) }
     }
@@ -117,6 +119,7 @@ impl Param {
         );
         let value = value.detach().to_layout(&self.layout())?;
         *lock(&self.slot.value) = Value::Held(value);
+        self.slot.revision.fetch_add(1, Ordering::Relaxed);
         Ok(())
     }
 
@@ -135,6 +138,7 @@ impl Param {
             "an update must keep the layout and dtype of {self:?}, but it left {value:?}"
         );
         *lock(&self.slot.value) = Value::Held(value.detach());
+        self.slot.revision.fetch_add(1, Ordering::Relaxed);
         result
     }
 
@@ -203,6 +207,11 @@ impl Param {
         let layout = layout.with(changes.iter().cloned()).map_err(|e| e.about(self.name()))?;
         ensure!(!layout.is_pending(), "{self:?} can be cut or replicated, but not {layout}");
         Ok(layout)
+    }
+
+    /// How often its value has been set or updated.
+    pub(crate) fn revision(&self) -> u64 {
+        self.slot.revision.load(Ordering::Relaxed)
     }
 
     pub(crate) fn slot(&self) -> &Arc<Slot> {

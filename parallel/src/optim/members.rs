@@ -1,0 +1,236 @@
+//! An optimizer's parameters, with their groups and state: all of a step but the formula.
+
+use std::collections::HashMap;
+
+use itertools::Itertools;
+use shardwise_dtensor::DTensor;
+use shardwise_tensor::{Result, Tensor, ensure, usage};
+
+use super::{OptimizerState, reduce_gradients};
+use crate::Param;
+
+/// The f32 value of a half-precision parameter, in which updates too small for it add up.
+const MASTER: &str = "master";
+
+/// Parameters that an optimizer treats differently from the rest.
+///
+/// ```
+/// # use shardwise_mesh::{DeviceMesh, World};
+/// # use shardwise_parallel::{AdamW, Linear, Module, ParamGroup, Weights};
+/// # let mesh = DeviceMesh::new(&World::solo(), [("tp", 1)])?;
+/// # let model = Linear::new(Weights::random(&mesh, 0), 4, 4)?;
+/// let vectors = model.parameters().into_iter().filter(|param| param.shape().len() < 2);
+/// let optimizer =
+///     AdamW::new(model.parameters(), 1e-3).group(ParamGroup::new(vectors).weight_decay(0.0));
+/// # Ok::<(), shardwise_tensor::Error>(())
+/// ```
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct ParamGroup {
+    params: Vec<Param>,
+    options: Options,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+struct Options {
+    lr_scale: Option<f64>,
+    weight_decay: Option<f64>,
+}
+
+impl ParamGroup {
+    /// These parameters, whether or not the optimizer has them already. For one that is in several
+    /// groups, the last group that sets an option decides it.
+    pub fn new(params: impl IntoIterator<Item = Param>) -> Self {
+        Self { params: params.into_iter().collect(), options: Options::default() }
+    }
+
+    /// Their learning rate is `scale` times the optimizer's, so it follows a schedule too.
+    pub fn learning_rate_scale(mut self, scale: f64) -> Self {
+        self.options.lr_scale = Some(scale);
+        self
+    }
+
+    /// Their weight decay, instead of the optimizer's.
+    pub fn weight_decay(mut self, weight_decay: f64) -> Self {
+        self.options.weight_decay = Some(weight_decay);
+        self
+    }
+}
+
+#[derive(Debug)]
+pub(super) struct Members {
+    list: Vec<Member>,
+    /// Positions in `list`, by the address of each parameter's slot.
+    positions: HashMap<usize, usize>,
+    pub lr: f64,
+    pub weight_decay: f64,
+}
+
+#[derive(Debug)]
+struct Member {
+    param: Param,
+    options: Options,
+    state: OptimizerState,
+    /// The parameter's revision that the master value stands for. After a change from elsewhere,
+    /// the master would undo that change.
+    revision: u64,
+}
+
+/// One rank's part of one parameter's update.
+pub(super) struct Update<'a> {
+    /// In the accumulator dtype, as all the tensors are.
+    pub value: &'a mut Tensor,
+    pub gradient: &'a Tensor,
+    /// In the order of the names given to [`Members::step`].
+    pub state: &'a mut [Tensor],
+    pub lr: f64,
+    pub weight_decay: f64,
+    /// Counting from 1.
+    pub step: u64,
+}
+
+impl Members {
+    pub fn new(params: impl IntoIterator<Item = Param>, lr: f64, weight_decay: f64) -> Self {
+        let mut members = Self { list: Vec::new(), positions: HashMap::new(), lr, weight_decay };
+        members.add(ParamGroup::new(params));
+        members
+    }
+
+    pub fn add(&mut self, group: ParamGroup) {
+        for param in group.params {
+            let at = *self.positions.entry(address(&param)).or_insert(self.list.len());
+            if at == self.list.len() {
+                let (options, state) = Default::default();
+                self.list.push(Member { param, options, state, revision: 0 });
+            }
+            let options = &mut self.list[at].options;
+            options.lr_scale = group.options.lr_scale.or(options.lr_scale);
+            options.weight_decay = group.options.weight_decay.or(options.weight_decay);
+        }
+    }
+
+    pub fn parameters(&self) -> Vec<Param> {
+        self.list.iter().map(|member| member.param.clone()).collect()
+    }
+
+    /// Runs `formula` for each parameter that has a gradient. The state `names` start as zeros.
+    pub fn step(
+        &mut self,
+        names: &[&'static str],
+        formula: impl Fn(Update) -> Result<()>,
+    ) -> Result<()> {
+        ensure!(!self.list.is_empty(), "the optimizer has no parameters");
+        let rates = self.list.iter().map(|Member { options, .. }| {
+            let lr = self.lr * options.lr_scale.unwrap_or(1.0);
+            let decay = options.weight_decay.unwrap_or(self.weight_decay);
+            check_rate("the learning rate", lr)?;
+            check_rate("the weight decay", decay).map(|()| (lr, decay))
+        });
+        let rates: Vec<_> = rates.try_collect()?;
+        reduce_gradients(&self.parameters())?;
+        for (member, rates) in self.list.iter_mut().zip(rates) {
+            if let Some(gradient) = member.param.gradient().get()
+                && !member.param.is_frozen()
+            {
+                let stepped = member.step(gradient.local_tensor(), rates, names, &formula);
+                stepped.map_err(|error| error.about(member.param.name()))?;
+            }
+        }
+        Ok(())
+    }
+
+    pub fn state(&self, param: &Param) -> Result<OptimizerState> {
+        let member = &self.list[self.position(param)?];
+        let mut state = member.state.clone();
+        if let Some(master) = state.tensors.get_mut(MASTER)
+            && member.revision != param.revision()
+        {
+            *master = widened(param)?;
+        }
+        Ok(state)
+    }
+
+    pub fn set_state(&mut self, param: &Param, state: OptimizerState) -> Result<()> {
+        let (at, dtype) = (self.position(param)?, param.dtype().accumulator());
+        for (name, tensor) in &state.tensors {
+            ensure!(
+                tensor.shape() == param.shape() && tensor.dtype() == dtype,
+                "{name} of {param:?} must be {dtype}{:?}, not {tensor:?}",
+                param.shape()
+            );
+        }
+        (self.list[at].state, self.list[at].revision) = (state, param.revision());
+        Ok(())
+    }
+
+    fn position(&self, param: &Param) -> Result<usize> {
+        let found = self.positions.get(&address(param)).copied();
+        found.ok_or_else(|| usage!("{param:?} is not one of the optimizer's parameters"))
+    }
+}
+
+impl Member {
+    fn step(
+        &mut self,
+        gradient: &Tensor,
+        (lr, weight_decay): (f64, f64),
+        names: &[&'static str],
+        formula: impl Fn(Update) -> Result<()>,
+    ) -> Result<()> {
+        let (param, kept) = (&self.param, &mut self.state.tensors);
+        let (layout, wide) = (param.layout().reduced(), param.dtype().accumulator());
+        if self.revision != param.revision() {
+            kept.remove(MASTER);
+        }
+        // The state leaves its `DTensor`s meanwhile, so that each piece has one owner.
+        let names = with_master(names, param);
+        let take = |&name: &&'static str| {
+            let tensor = match kept.remove(name) {
+                Some(tensor) => tensor.to_layout(&layout)?,
+                None if name == MASTER => widened(param)?,
+                None => DTensor::full_in(&layout, 0.0, wide)?,
+            };
+            Ok(tensor.local_tensor().clone())
+        };
+        let mut pieces: Vec<Tensor> = names.iter().map(take).collect::<Result<_>>()?;
+
+        let (gradient, step) = (&gradient.cast(wide)?, self.state.steps + 1);
+        let run = |value: &mut Tensor, state: &mut [Tensor]| {
+            formula(Update { value, gradient, state, lr, weight_decay, step })
+        };
+        let outcome = param.update(|value| {
+            value.update_local(|value| match pieces.split_last_mut() {
+                Some((master, state)) if value.dtype() != wide => {
+                    run(master, state)?;
+                    *value = master.cast(value.dtype())?;
+                    Ok(())
+                }
+                _ => run(value, &mut pieces),
+            })
+        });
+        for (name, piece) in names.into_iter().zip(pieces) {
+            kept.insert(name, DTensor::from_pieces(&layout, wide, |_| Ok(piece))?);
+        }
+        self.revision = param.revision();
+        outcome.map(|()| self.state.steps = step)
+    }
+}
+
+/// `names`, and last the master value if `param` needs one.
+pub(super) fn with_master(names: &[&'static str], param: &Param) -> Vec<&'static str> {
+    let is_half = param.dtype() != param.dtype().accumulator();
+    names.iter().copied().chain(is_half.then_some(MASTER)).collect()
+}
+
+pub(super) fn check_rate(what: &str, value: f64) -> Result<()> {
+    ensure!(value.is_finite() && value >= 0.0, "{what} must be a number from 0 up, not {value}");
+    Ok(())
+}
+
+fn widened(param: &Param) -> Result<DTensor> {
+    param.value()?.to_dtype(param.dtype().accumulator())
+}
+
+fn address(param: &Param) -> usize {
+    param.id().addr()
+}
