@@ -5,12 +5,14 @@
 //! | `module`, `pattern` | [`Module`], and dotted paths with wildcards |
 //! | `param`, `weights` | [`Param`], and the seeds and files that its values come from |
 //! | `scope`, `layers` | what wraps a `forward`, and the layers that have it built in |
+//! | `experts` | a mixture of [`Experts`], and its styles |
 //! | `style` | tensor parallelism: styles, plans and [`parallelize_module`] |
 //! | `optim` | [`Optimizer`]s with sharded state, schedules and clipping |
 
 // The derive names this crate as its users do.
 extern crate self as shardwise_parallel;
 
+mod experts;
 mod layers;
 mod module;
 mod optim;
@@ -22,6 +24,7 @@ mod weights;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+pub use experts::{ExpertParallel, ExpertTensorParallel, Experts};
 pub use layers::{Embedding, LayerNorm, Linear, RmsNorm};
 pub use module::{LayerKind, Module, Visitor};
 pub use optim::{

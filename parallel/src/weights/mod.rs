@@ -179,6 +179,29 @@ impl Weights {
         Ok(Param::unread(&path, source, layout, self.dtype))
     }
 
+    /// [`param`](Self::param) for one that files may store in slices along dim 0, each under the
+    /// name that `slice` gives for its index.
+    pub(crate) fn stack(
+        &self,
+        name: &str,
+        slice: impl Fn(usize) -> String,
+        shape: [usize; 3],
+        init: Init,
+    ) -> Result<Param> {
+        let files = match &self.origin {
+            Origin::Files(files) if !self.contains(name) => files,
+            _ => return self.param(name, shape, init),
+        };
+        let entry = |index| {
+            let entry = files.find(&self.stored_name(&join(&self.path, slice(index))))?;
+            entry.check(&shape[1..], self.dtype, self.transposed).map(|()| entry.clone())
+        };
+        let entries = (0..shape[0]).map(entry).try_collect()?;
+        let source = Source::Slices { entries, transposed: self.transposed };
+        let layout = Layout::new(shape, &self.mesh, Placement::Replicate)?;
+        Ok(Param::unread(&join(&self.path, name), source, layout, self.dtype))
+    }
+
     fn stored_name(&self, path: &str) -> String {
         self.rename.as_ref().map_or_else(|| path.to_owned(), |rename| rename(path))
     }
@@ -209,6 +232,11 @@ pub(crate) enum Source {
     Random(Distribution, RandomKey),
     Stored {
         entry: Arc<Entry>,
+        transposed: bool,
+    },
+    /// One entry for each index of dim 0.
+    Slices {
+        entries: Vec<Arc<Entry>>,
         transposed: bool,
     },
     /// An update has the value, or failed to give it back.
@@ -247,6 +275,15 @@ impl Source {
             }),
             Self::Stored { entry, transposed } => DTensor::from_pieces(layout, dtype, |held| {
                 read::piece(entry, held, *transposed, dtype, device)
+            }),
+            Self::Slices { entries, transposed } => DTensor::from_pieces(layout, dtype, |held| {
+                let mut piece = Tensor::empty(&layout.local_shape(), dtype, device)?;
+                for (at, index) in held[0].iter().cloned().flatten().enumerate() {
+                    let slice =
+                        read::piece(&entries[index], &held[1..], *transposed, dtype, device)?;
+                    piece.write(&[at, 0, 0], &slice.reshape(&[&[1], slice.shape()].concat())?)?;
+                }
+                Ok(piece)
             }),
             Self::Lent => Err(usage!("its value is with an update that is running, or went wrong")),
         }
