@@ -4,13 +4,17 @@
 //! |---|---|
 //! | `global` | the options of every subcommand, and launching ranks with them |
 //! | `output` | reports on standard output, errors on standard error |
+//! | `hub`, `tokenizer` | the files that `--model` names, and text as token ids |
 //! | `interrupt` | Ctrl-C |
 //!
 //! Each subcommand is a module with an `Args` and a `run(args, &Global) -> Result<()>`.
 
+mod generate;
 mod global;
+mod hub;
 mod interrupt;
 mod output;
+mod tokenizer;
 
 use std::io::{self, IsTerminal};
 use std::process::ExitCode;
@@ -32,10 +36,14 @@ struct Cli {
 }
 
 #[derive(Subcommand)]
-enum Command {}
+enum Command {
+    Generate(generate::Args),
+}
 
 fn run(Cli { command, global }: Cli) -> Result<()> {
-    match command {}
+    match command {
+        Command::Generate(args) => generate::run(args, &global),
+    }
 }
 
 fn main() -> ExitCode {

@@ -1,1 +1,46 @@
-//! Language models with their parallel plans, for Shardwise.
+//! Language models with their parallel plans, and the loops that run them.
+//!
+//! A model's code holds no sharding: it is written as for one device, and a [`Parallelism`] spreads
+//! it over a mesh.
+//!
+//! ```no_run
+//! use shardwise_mesh::{DeviceMesh, launch};
+//! use shardwise_models::{Generate, Parallelism, Pretrained};
+//! use shardwise_tensor::DType;
+//!
+//! let pretrained = Pretrained::open("SmolLM2-135M-Instruct")?;
+//! launch(2, |world| {
+//!     let mut model = pretrained.load(&DeviceMesh::new(&world, [("tp", 2)])?, DType::F32)?;
+//!     model.parallelize(&Parallelism::inference())?;
+//!     Ok(Generate::new(8).run(&model, &[504, 3575, 282, 4649, 314])?.tokens)
+//! })?;
+//! # Ok::<(), shardwise_tensor::Error>(())
+//! ```
+//!
+//! | module | job |
+//! |---|---|
+//! | `config`, `rope`, `json`, `pretrained` | reading what transformers saved |
+//! | `model` | [`LanguageModel`], one type for all families |
+//! | `llama`, `gpt2`, `attention` | the families' layers, and the KV cache |
+//! | `parallelism`, `plans` | what each mesh axis does, and each family's tensor-parallel plan |
+//! | `generate`, `sample` | continuing a prompt |
+
+mod attention;
+mod config;
+mod generate;
+mod gpt2;
+mod json;
+mod llama;
+mod model;
+mod parallelism;
+mod plans;
+mod pretrained;
+mod rope;
+mod sample;
+
+pub use attention::Cache;
+pub use config::{Architecture, Config};
+pub use generate::{Generate, Generation, Stop};
+pub use model::LanguageModel;
+pub use parallelism::Parallelism;
+pub use pretrained::Pretrained;

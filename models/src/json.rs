@@ -1,0 +1,74 @@
+//! JSON files as people leave them, read key by key so that an error names its key.
+
+use std::fs;
+use std::path::Path;
+
+use serde::de::DeserializeOwned;
+use serde_json::{Map, Value};
+use shardwise_tensor::{Error, Result, ensure, usage};
+
+/// The largest size in a configuration, so that products of sizes cannot overflow.
+const MAX_SIZE: usize = 1 << 24;
+
+/// The text of a file, without a byte order mark.
+pub(crate) fn read_text(path: &Path) -> Result<String> {
+    let text = fs::read_to_string(path).map_err(|cause| Error::io(path, cause))?;
+    Ok(text.trim_start_matches('\u{feff}').to_owned())
+}
+
+/// A JSON object in which a null counts as an absent key.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Object(pub Map<String, Value>);
+
+impl Object {
+    pub fn parse(text: &str) -> Result<Self> {
+        let parsed = serde_json::from_str(text.trim_start_matches('\u{feff}'));
+        parsed.map(Self).map_err(|cause| usage!("not a JSON object: {cause}"))
+    }
+
+    /// Reads the object in a file, and takes what `pick` wants of it. Errors name the file.
+    pub fn read<T>(path: &Path, pick: impl FnOnce(Self) -> Result<T>) -> Result<T> {
+        Self::parse(&read_text(path)?).and_then(pick).map_err(|error| error.about(path.display()))
+    }
+
+    /// Whether the key is there, even as a null.
+    pub fn mentions(&self, key: &str) -> bool {
+        self.0.contains_key(key)
+    }
+
+    pub fn get<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
+        let value = self.0.get(key).filter(|value| !value.is_null());
+        value.map(T::deserialize).transpose().map_err(|cause| usage!("{key}: {cause}"))
+    }
+
+    pub fn get_or<T: DeserializeOwned>(&self, key: &str, default: T) -> Result<T> {
+        Ok(self.get(key)?.unwrap_or(default))
+    }
+
+    pub fn require<T: DeserializeOwned>(&self, key: &str) -> Result<T> {
+        self.get(key)?.ok_or_else(|| usage!("{key} is missing"))
+    }
+
+    pub fn object(&self, key: &str) -> Result<Option<Self>> {
+        Ok(self.get(key)?.map(Self))
+    }
+
+    pub fn size(&self, key: &str) -> Result<usize> {
+        self.size_or(key, self.require(key)?)
+    }
+
+    pub fn size_or(&self, key: &str, default: usize) -> Result<usize> {
+        let size = self.get_or(key, default)?;
+        ensure!((1..=MAX_SIZE).contains(&size), "{key} is {size}, not from 1 to {MAX_SIZE}");
+        Ok(size)
+    }
+
+    /// One token id or a list. A negative id, which some files use for "none", is left out.
+    pub fn tokens(&self, key: &str) -> Result<Option<Vec<u32>>> {
+        let ids: Option<Vec<i64>> = match self.0.get(key) {
+            Some(Value::Array(_)) => self.get(key)?,
+            _ => self.get(key)?.map(|id| vec![id]),
+        };
+        Ok(ids.map(|ids| ids.into_iter().filter_map(|id| id.try_into().ok()).collect()))
+    }
+}

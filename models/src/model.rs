@@ -1,0 +1,182 @@
+//! One type for the models of all families.
+
+use std::fmt;
+
+use shardwise_dtensor::{CrossEntropy, DTensor, Layout, no_grad};
+use shardwise_mesh::DeviceMesh;
+use shardwise_parallel::{Embedding, Linear, Module, Scope, Visitor, Weights};
+use shardwise_tensor::{Call, Result, ensure};
+
+use crate::attention::{LayerCache, Pass};
+use crate::gpt2::Gpt2;
+use crate::llama::Llama;
+use crate::parallelism::batch_placements;
+use crate::{Architecture, Cache, Config, Parallelism};
+
+/// A causal language model. Its modules have the paths that they have in the family's checkpoints.
+///
+/// ```
+/// # use shardwise_mesh::{DeviceMesh, launch};
+/// # use shardwise_models::{Config, LanguageModel, Parallelism};
+/// # use shardwise_parallel::Weights;
+/// let config: Config = r#"{
+///     "model_type": "llama", "vocab_size": 11, "hidden_size": 12, "intermediate_size": 7,
+///     "num_hidden_layers": 1, "num_attention_heads": 3
+/// }"#.parse()?;
+/// launch(4, |world| {
+///     let mesh = DeviceMesh::new(&world, [("cp", 2), ("tp", 2)])?;
+///     let mut model = LanguageModel::new(&config, &Weights::random(&mesh, 0))?;
+///     model.parallelize(&Parallelism::training())?;
+///     let inputs = model.batch(vec![1, 2, 3], [1, 3])?;
+///     model.loss(&inputs, &model.batch(vec![2, 3, 4], [1, 3])?)?.backward()
+/// })?;
+/// # Ok::<(), shardwise_tensor::Error>(())
+/// ```
+pub struct LanguageModel {
+    config: Config,
+    mesh: DeviceMesh,
+    network: Network,
+    scope: Scope,
+    is_parallelized: bool,
+}
+
+enum Network {
+    Llama(Llama),
+    Gpt2(Gpt2),
+}
+
+impl LanguageModel {
+    /// A target that counts for nothing in the loss.
+    pub const IGNORED: i64 = -100;
+
+    /// The model of `config`, with random or stored `weights`. It is replicated and holds no values
+    /// yet, so [`parallelize`](Self::parallelize) it before its first use.
+    #[track_caller]
+    pub fn new(config: &Config, weights: &Weights) -> Result<Self> {
+        let _call = Call::enter("LanguageModel::new");
+        let network = match config.architecture {
+            Architecture::Gpt2 => Network::Gpt2(Gpt2::new(config, weights)?),
+            _ => Network::Llama(Llama::new(config, weights)?),
+        };
+        let (config, mesh) = (config.clone(), weights.mesh().clone());
+        Ok(Self { config, mesh, network, scope: Scope::new(), is_parallelized: false })
+    }
+
+    /// Its sizes and settings.
+    pub fn config(&self) -> &Config {
+        &self.config
+    }
+
+    /// The mesh that its parameters lie on.
+    pub fn mesh(&self) -> &DeviceMesh {
+        &self.mesh
+    }
+
+    /// Spreads the model over its mesh, as the names of the axes say. All ranks must call it, once.
+    #[track_caller]
+    pub fn parallelize(&mut self, parallelism: &Parallelism) -> Result<()> {
+        let _call = Call::enter("parallelize");
+        ensure!(!self.is_parallelized, "the model is parallelized already");
+        parallelism.apply(self)?;
+        self.is_parallelized = true;
+        Ok(())
+    }
+
+    /// Token ids of shape `[rows, length]`, cut as the mesh wants them: rows on `dp`, `fsdp` and
+    /// `ep`, and positions on `cp`. Every rank gives the whole batch.
+    #[track_caller]
+    pub fn batch(&self, ids: Vec<i64>, shape: [usize; 2]) -> Result<DTensor> {
+        let _call = Call::enter("batch");
+        // Here every rank sees a bad id; later only the rank that holds it would.
+        self.config.check_ids(ids.iter().map(|&id| if id == Self::IGNORED { 0 } else { id }))?;
+        DTensor::from_vec(ids, shape, &self.mesh, batch_placements(&self.mesh))
+    }
+
+    /// The layout that [`batch`](Self::batch) gives, for ranks that read only their own tokens.
+    #[track_caller]
+    pub fn batch_layout(&self, shape: [usize; 2]) -> Result<Layout> {
+        Layout::new(shape, &self.mesh, batch_placements(&self.mesh))
+    }
+
+    /// From ids `[rows, length]` to logits `[rows, length, vocabulary]`, which tensor parallelism
+    /// leaves cut along the vocabulary.
+    #[track_caller]
+    pub fn forward(&self, ids: &DTensor) -> Result<DTensor> {
+        let _call = Call::enter("LanguageModel::forward");
+        self.run(ids, &mut Pass { past: 0, caches: None })
+    }
+
+    /// Continues the positions in `cache` with ids `[rows, length]`, and gives the logits after the
+    /// last of them, `[rows, 1, vocabulary]`, without history.
+    #[track_caller]
+    pub fn forward_cached(&self, ids: &DTensor, cache: &mut Cache) -> Result<DTensor> {
+        let _call = Call::enter("LanguageModel::forward_cached");
+        let (past, capacity, [_, length]) = (cache.len, cache.capacity, ids.sizes()?);
+        ensure!(
+            length <= capacity - past,
+            "the cache holds {past} of {capacity} positions, so {length} more don't fit"
+        );
+        cache.layers.resize_with(self.config.layers, || LayerCache::new(capacity));
+        let logits =
+            no_grad(|| self.run(ids, &mut Pass { past, caches: Some(&mut cache.layers) }))?;
+        cache.len += length;
+        Ok(logits)
+    }
+
+    /// The mean cross entropy of `targets`, each of which is the token after its input. The logits
+    /// are never gathered.
+    #[track_caller]
+    pub fn loss(&self, inputs: &DTensor, targets: &DTensor) -> Result<DTensor> {
+        let _call = Call::enter("LanguageModel::loss");
+        let options = CrossEntropy::new().ignore_index(Self::IGNORED);
+        self.forward(inputs)?.cross_entropy_with(targets, &options)
+    }
+
+    fn run(&self, ids: &DTensor, pass: &mut Pass) -> Result<DTensor> {
+        let [rows, length] = ids.sizes()?;
+        ensure!(rows > 0 && length > 0, "a batch of {rows} x {length} holds no token");
+        self.config.check_positions(pass.past + length)?;
+        self.scope.run(ids, |ids| match &self.network {
+            Network::Llama(llama) => llama.forward(&self.config, ids, pass),
+            Network::Gpt2(gpt2) => gpt2.forward(ids, pass),
+        })
+    }
+}
+
+impl Module for LanguageModel {
+    fn visit(&self, visitor: &mut Visitor) {
+        match &self.network {
+            Network::Llama(llama) => llama.visit(visitor),
+            Network::Gpt2(gpt2) => gpt2.visit(visitor),
+        }
+        visitor.child("scope", &self.scope);
+    }
+}
+
+impl fmt::Debug for LanguageModel {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Config { architecture, layers, .. } = self.config;
+        write!(f, "LanguageModel({architecture:?} of {layers} layers on {})", self.mesh)
+    }
+}
+
+pub(crate) fn linear(
+    weights: Weights,
+    inputs: usize,
+    outputs: usize,
+    bias: bool,
+) -> Result<Linear> {
+    match bias {
+        true => Linear::new(weights, inputs, outputs),
+        false => Linear::without_bias(weights, inputs, outputs),
+    }
+}
+
+/// The layer that gives the logits, which may share its weight with `embedding`.
+pub(crate) fn head(config: &Config, weights: &Weights, embedding: &Embedding) -> Result<Linear> {
+    let weights = weights.at("lm_head");
+    match config.tied {
+        true => Linear::from_params(weights, embedding.weight().clone(), None),
+        false => Linear::without_bias(weights, config.width, config.vocabulary),
+    }
+}

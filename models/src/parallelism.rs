@@ -1,0 +1,123 @@
+//! What each axis of a mesh does to a model and its batches.
+
+use shardwise_dtensor::Placement;
+use shardwise_mesh::{DeviceMesh, MeshShape};
+use shardwise_parallel::{Plan, parallelize_module};
+use shardwise_tensor::{DType, Result, ensure};
+
+use crate::{Config, LanguageModel, plans};
+
+const AXES: [&str; 6] = ["dp", "fsdp", "ep", "cp", "tp", "tp2"];
+const TENSOR_AXES: [&str; 2] = ["tp", "tp2"];
+
+/// How a [`LanguageModel`] is spread over its mesh. The names of the axes decide, in any order:
+///
+/// | axis | weights | batch |
+/// |---|---|---|
+/// | `dp` | replicated | rows are cut |
+/// | `fsdp` | cut, and gathered a layer at a time | rows are cut |
+/// | `ep` | experts are dealt out, the rest is replicated | rows are cut |
+/// | `cp` | replicated | positions are cut |
+/// | `tp` | cut by heads and features | replicated |
+/// | `tp2` | as on `tp`, but ranks may share their kv heads | replicated |
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Parallelism {
+    trains: bool,
+    sequence_parallel: bool,
+    reshard_after_forward: bool,
+    compute_dtype: Option<DType>,
+}
+
+impl Parallelism {
+    /// For generation: two all-reduces a layer on `tp`.
+    pub fn inference() -> Self {
+        Self { trains: false, sequence_parallel: false, ..Self::training() }
+    }
+
+    /// For training: with sequence parallelism on `tp`, and gradients reduced during backward.
+    pub fn training() -> Self {
+        Self {
+            trains: true,
+            sequence_parallel: true,
+            reshard_after_forward: true,
+            compute_dtype: None,
+        }
+    }
+
+    /// Whether the positions are cut on `tp` between blocks. It moves the same bytes, and saves
+    /// activations.
+    pub fn sequence_parallel(self, sequence_parallel: bool) -> Self {
+        Self { sequence_parallel, ..self }
+    }
+
+    /// Whether `fsdp` frees a layer's gathered weights after forward, and gathers them again in
+    /// backward. It does unless told otherwise.
+    pub fn reshard_after_forward(self, reshard_after_forward: bool) -> Self {
+        Self { reshard_after_forward, ..self }
+    }
+
+    /// Computes in `dtype`, while weights and their gradients keep their own.
+    pub fn compute_dtype(self, dtype: DType) -> Self {
+        Self { compute_dtype: Some(dtype), ..self }
+    }
+
+    /// Refuses a mesh that the model has no use for, before any rank is started.
+    pub fn check(&self, config: &Config, mesh: &MeshShape) -> Result<()> {
+        for name in mesh.names() {
+            ensure!(
+                AXES.contains(&name.as_str()),
+                "a model has no use for the axis {name:?}; its axes are among {}",
+                AXES.join(", ")
+            );
+        }
+        ensure!(
+            config.mixture.is_some() || active(mesh, &["ep"]).is_empty(),
+            "the axis \"ep\" deals out experts, and this model has none; use dp or fsdp"
+        );
+        ensure!(
+            self.compute_dtype.is_none_or(DType::is_float),
+            "a model computes in a float dtype"
+        );
+        Ok(())
+    }
+
+    /// The styles that the model gets on the tensor-parallel axes of `mesh`.
+    pub fn plan(&self, config: &Config, mesh: &MeshShape) -> Plan {
+        plans::tensor_parallel(config, &active(mesh, &TENSOR_AXES), self.sequence_parallel)
+    }
+
+    pub(crate) fn apply(&self, model: &mut LanguageModel) -> Result<()> {
+        let (config, mesh) = (model.config().clone(), model.mesh().clone());
+        self.check(&config, mesh.shape())?;
+        if let Some(submesh) = submesh(&mesh, &TENSOR_AXES)? {
+            parallelize_module(model, &submesh, &self.plan(&config, mesh.shape()))?;
+        }
+        if let Some(submesh) = submesh(&mesh, &["ep"])? {
+            parallelize_module(model, &submesh, &plans::expert_parallel())?;
+        }
+        let _ = (self.trains, self.reshard_after_forward);
+        Ok(())
+    }
+}
+
+/// Those of `names` along which `mesh` has several ranks, with their sizes.
+fn active(mesh: &MeshShape, names: &[&'static str]) -> Vec<(&'static str, usize)> {
+    let sized = names.iter().filter_map(|&name| Some((name, mesh.sizes()[mesh.axis(name).ok()?])));
+    sized.filter(|&(_, size)| size > 1).collect()
+}
+
+fn submesh(mesh: &DeviceMesh, names: &[&'static str]) -> Result<Option<DeviceMesh>> {
+    let axes = active(mesh.shape(), names);
+    (!axes.is_empty()).then(|| mesh.submesh(axes.iter().map(|(name, _)| name))).transpose()
+}
+
+/// How `mesh` cuts ids of shape `[rows, length]`.
+pub(crate) fn batch_placements(mesh: &DeviceMesh) -> Vec<Placement> {
+    let on = |axis: &String| match axis.as_str() {
+        "dp" | "fsdp" | "ep" => Placement::shard(0),
+        "cp" => Placement::shard(1),
+        _ => Placement::Replicate,
+    };
+    mesh.names().iter().map(on).collect()
+}

@@ -1,0 +1,68 @@
+//! The frequencies of rotary position embeddings.
+
+use std::f32::consts::TAU;
+use std::ops::Range;
+
+use shardwise_dtensor::DTensor;
+use shardwise_mesh::DeviceMesh;
+use shardwise_tensor::{Result, ensure, usage};
+
+use crate::json::Object;
+
+/// One frequency for each pair of a head's width, in f32 as transformers computes them.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Rope(Vec<f32>);
+
+impl Rope {
+    /// Reads `rope_theta` and `rope_scaling`, or `rope_parameters`.
+    pub fn read(config: &Object, head_width: usize, theta: f32, context: usize) -> Result<Self> {
+        let scaling = config.object("rope_scaling")?.filter(|scaling| !scaling.0.is_empty());
+        let given = scaling.or(config.object("rope_parameters")?).unwrap_or_default();
+        let either = |key, default| given.get_or(key, config.get_or(key, default)?);
+        let positive = |key: &str, value: f32| {
+            ensure!(value > 0.0 && value.is_finite(), "the rope's {key} is {value}, not positive");
+            Ok(value)
+        };
+        let number = |key| positive(key, given.require(key).map_err(|e| e.about("rope"))?);
+        ensure!(
+            either("partial_rotary_factor", 1.0)? == 1.0,
+            "a partial_rotary_factor is not implemented"
+        );
+        ensure!(head_width.is_multiple_of(2), "rope needs an even head_dim, not {head_width}");
+
+        let theta = positive("rope_theta", either("rope_theta", theta)?)?;
+        let plain =
+            (0..head_width / 2).map(|i| theta.powf((2 * i) as f32 / head_width as f32).recip());
+        let kind = given.get_or("rope_type", given.get_or("type", "default".to_owned())?)?;
+        Ok(Self(match kind.as_str() {
+            "default" => plain.collect(),
+            "linear" => {
+                let factor = number("factor")?;
+                plain.map(|frequency| frequency / factor).collect()
+            }
+            "llama3" => {
+                let (low, high) = (number("low_freq_factor")?, number("high_freq_factor")?);
+                ensure!(low < high, "the rope's low_freq_factor must be below its high one");
+                let original = either("original_max_position_embeddings", context as f32)?;
+                let factor = number("factor")?;
+                // Slow waves are stretched by the factor, fast ones stay, and those between blend.
+                let stretch = |frequency: f32| {
+                    let turns = original / (TAU / frequency);
+                    let kept = ((turns - low) / (high - low)).clamp(0.0, 1.0);
+                    (1.0 - kept) * frequency / factor + kept * frequency
+                };
+                plain.map(stretch).collect()
+            }
+            _ => {
+                return Err(usage!(
+                    "the rope type {kind:?} is not implemented; default, linear and llama3 are"
+                ));
+            }
+        }))
+    }
+
+    /// The cosines and sines for `positions`.
+    pub fn tables(&self, mesh: &DeviceMesh, positions: Range<usize>) -> Result<(DTensor, DTensor)> {
+        DTensor::rope_tables(mesh, positions, &self.0)
+    }
+}
