@@ -8,6 +8,8 @@ use std::fmt;
 use std::marker::PhantomData;
 use std::sync::Arc;
 
+use crate::collective::Whole;
+
 /// Why a collective was issued.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
@@ -61,6 +63,7 @@ thread_local! {
     static PHASE: Cell<Phase> = const { Cell::new(Phase::Forward) };
     static MODULE: RefCell<Option<Arc<str>>> = const { RefCell::new(None) };
     static SUBJECT: RefCell<Option<Arc<str>>> = const { RefCell::new(None) };
+    static WHOLE: RefCell<Option<Whole>> = const { RefCell::new(None) };
 }
 
 /// Restores the earlier value when it is dropped.
@@ -77,6 +80,7 @@ enum Earlier {
     Phase(Phase),
     Module(Option<Arc<str>>),
     Subject(Option<Arc<str>>),
+    Whole(Option<Whole>),
 }
 
 impl Guard {
@@ -94,6 +98,7 @@ impl Drop for Guard {
             Earlier::Phase(phase) => PHASE.set(*phase),
             Earlier::Module(path) => MODULE.set(path.take()),
             Earlier::Subject(name) => SUBJECT.set(name.take()),
+            Earlier::Whole(whole) => WHOLE.set(whole.take()),
         }
     }
 }
@@ -121,6 +126,17 @@ pub fn module(path: Option<Arc<str>>) -> Guard {
 #[inline]
 pub fn subject(name: Arc<str>) -> Guard {
     Guard::restoring(Earlier::Subject(SUBJECT.replace(Some(name))))
+}
+
+/// Says that the collectives that follow carry pieces of a tensor of `shape`, with a fingerprint
+/// of how it is cut before and after. Ranks must agree on both: their buffers alone can look alike.
+#[inline]
+pub fn whole(shape: &[usize], cuts: u64) -> Guard {
+    Guard::restoring(Earlier::Whole(WHOLE.replace(Some(Whole { shape: shape.into(), cuts }))))
+}
+
+pub(crate) fn current_whole() -> Option<Whole> {
+    WHOLE.with_borrow(Clone::clone)
 }
 
 /// What [`cause`] last said.

@@ -4,6 +4,9 @@ use shardwise_tensor::{Result, ensure, usage};
 
 use super::{Axes, DimList, Layout, Placement, Shard, resolve_dim};
 
+/// A piece has a run of indices for each group, and these are listed.
+const MAX_GROUPS: usize = 1 << 22;
+
 impl Layout {
     /// One placement for each axis, which [`Layout::new`] turns into this layout again.
     pub fn placements(&self) -> Vec<Placement> {
@@ -59,6 +62,7 @@ impl Layout {
                 shard.dim,
                 self.shape()
             );
+            ensure!(groups <= MAX_GROUPS, "groups={groups} is past the limit of {MAX_GROUPS}");
             *dim = dim.cut(self.cut_by(axis), groups, unit).ok_or_else(|| {
                 usage!(
                     "{} on axis {name:?} would cut across the pieces of {}; give the axes the \

@@ -1,13 +1,13 @@
 //! Moves a tensor to another mesh of the same world, in one exchange.
 
 use itertools::Itertools;
-use shardwise_mesh::{Collective, DeviceMesh};
+use shardwise_mesh::{Collective, DeviceMesh, context};
 use shardwise_tensor::{Device, Reduction, Result, Tensor};
 use smallvec::smallvec;
 
 use super::region::Region;
 use super::routes::Routes;
-use super::transfer::{Cargo, Flight};
+use super::transfer::{Cargo, Flight, fingerprint};
 use crate::layout::Layout;
 
 /// This rank's piece under `to`. Neither layout may be pending.
@@ -54,6 +54,7 @@ pub(crate) fn move_across(piece: &Tensor, from: &Layout, to: &Layout) -> Result<
     };
     let new_shape = target.coordinate().map_or(smallvec![0], |_| to.piece_shape());
     let cargo = smallvec![Cargo { piece, routes, new_shape }];
+    let _whole = context::whole(from.shape(), fingerprint([(from, to)]));
     let flight = Flight::start(&world.group(&ranks)?, Collective::AllToAll, Reduction::Sum, cargo)?;
     let arrived = flight.land()?.remove(0);
     target.coordinate().map_or_else(shape_only, |_| Ok(arrived))

@@ -23,9 +23,14 @@ pub(crate) fn all_reduce_cost(ranks: usize, elements: usize) -> usize {
 /// Reduces over `reduced`, in a layout from which `goal` is one exchange away at most.
 pub(super) fn plan(from: &Layout, reduced: Axes, goal: &Layout, steps: &mut Steps) {
     let scattered = reduced & goal.cut_axes();
-    let direct = (scattered.is_empty() || scattered == reduced)
-        && goal.dims().iter().zip(from.dims()).all(|(new, old)| new.is_within(old));
-    let middle = if direct { goal.clone() } else { cheapest_middle(from, reduced, goal) };
+    let within = goal.dims().iter().zip(from.dims()).all(|(new, old)| new.is_within(old));
+    // Replicas can share out the reducing, but must then exchange the results. Those that stay
+    // replicas do so only where there is an exchange anyway.
+    let sharing = if within { goal.cut_axes() & from.replica_axes() } else { from.replica_axes() };
+    let middle = match within && (scattered.is_empty() || scattered == reduced) {
+        true => goal.clone(),
+        false => cheapest_middle(from, reduced, reduced | sharing, goal),
+    };
 
     let (scattered, rest) = (reduced & middle.cut_axes(), reduced - middle.cut_axes());
     let cut = || middle.with_pending(from.pending_axes() - scattered, from.reduction());
@@ -41,14 +46,12 @@ pub(super) fn plan(from: &Layout, reduced: Axes, goal: &Layout, steps: &mut Step
     }
 }
 
-/// Tries the ways in which the pending axes, and the replicated ones that `goal` cuts with, can
-/// divide the pieces of `from` further.
-fn cheapest_middle(from: &Layout, reduced: Axes, goal: &Layout) -> Layout {
-    let movable = reduced | (goal.cut_axes() & from.replica_axes());
+/// Tries the ways in which the `movable` axes can divide the pieces of `from` further.
+fn cheapest_middle(from: &Layout, reduced: Axes, movable: Axes, goal: &Layout) -> Layout {
     // Axes in the order in which they cut in `goal`, each with the dim that it cuts there.
     let homes = goal.dims().iter().enumerate();
     let homes = homes.flat_map(|(index, dim)| dim.cuts().map(move |cut| (cut.axis, Some(index))));
-    let homeless = (reduced - goal.cut_axes()).iter().map(|axis| (axis, None));
+    let homeless = (movable - goal.cut_axes()).iter().map(|axis| (axis, None));
     let axes = homes.filter(|(axis, _)| movable.contains(*axis)).chain(homeless).collect_vec();
 
     let affordable = |count: &usize| (count + 1).pow(axes.len() as u32) <= MAX_CANDIDATES;

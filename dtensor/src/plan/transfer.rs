@@ -1,7 +1,9 @@
 //! Carries out plans. Tensors whose next steps are alike share one collective.
 
+use std::hash::{DefaultHasher, Hash, Hasher};
+
 use itertools::Itertools;
-use shardwise_mesh::{Collective, Group, Handle};
+use shardwise_mesh::{Collective, Group, Handle, context};
 use shardwise_tensor::{DType, Device, Reduction, Result, Tensor};
 use smallvec::{SmallVec, smallvec};
 
@@ -126,7 +128,16 @@ fn launch(jobs: &[Job], indices: &[usize], leader: &Job) -> Result<Flight> {
     });
     let group = leader.at.mesh().group_over(&step.axes.to_list())?;
     let collective = step.collective().unwrap_or(Collective::AllToAll);
+    let legs = indices.iter().map(|&index| (&jobs[index].at, &jobs[index].steps[0].to));
+    let _whole = context::whole(leader.at.shape(), fingerprint(legs));
     Flight::start(&group, collective, leader.at.reduction(), cargo.collect())
+}
+
+/// A number for these changes of layout that is the same in every process.
+pub(super) fn fingerprint<'a>(legs: impl IntoIterator<Item = (&'a Layout, &'a Layout)>) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    legs.into_iter().for_each(|(from, to)| (from.dims(), to.dims()).hash(&mut hasher));
+    hasher.finish()
 }
 
 /// One tensor's share of a collective.

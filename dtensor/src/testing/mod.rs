@@ -1,6 +1,7 @@
 //! Tries a program on many meshes and layouts, against one device.
 
 mod layouts;
+mod redistribution;
 
 use fastrand::Rng;
 use itertools::Itertools;
@@ -8,6 +9,8 @@ use shardwise_mesh::{DeviceKind, DeviceMesh, Launch, World};
 use shardwise_tensor::{DType, Device, Result, Tensor, ensure};
 
 use crate::{DTensor, Layout, Placement};
+
+pub use redistribution::check_redistribution;
 
 /// Runs a program with its inputs in every layout on several meshes, and compares its result and
 /// its gradients with those of one device. Use it on each operator that you write.

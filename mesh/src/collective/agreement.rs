@@ -30,9 +30,17 @@ impl Agreement {
         if !calls.iter().all(|&(member, call)| fits(calls, member, call)) {
             let calls = calls.iter().map(|&(member, call)| (ranks[member], call)).collect_vec();
             let place = members.place(number, &first.1.group);
+            let mut wholes = calls.iter().filter_map(|(_, call)| call.whole.as_ref());
+            let cut_differently =
+                wholes.clone().map(|whole| &whole.shape).all_equal() && !wholes.all_equal();
             return Err(format!(
-                "ranks disagree on {place}{}{}",
+                "ranks disagree on {place}{}{}{}",
                 describe_calls(&calls),
+                if cut_differently {
+                    "\n  they redistribute from or to different layouts"
+                } else {
+                    ""
+                },
                 self.hint()
             ));
         }
@@ -62,7 +70,8 @@ fn fits(calls: &[(usize, &Signature)], me: usize, call: &Signature) -> bool {
     let first = calls[0].1;
     let same_rows = || call.shape.get(1..) == first.shape.get(1..);
     let alike = (call.dtype, call.meta) == (first.dtype, first.meta)
-        && (&call.subject, &call.parts) == (&first.subject, &first.parts);
+        && (&call.subject, &call.parts, &call.whole)
+            == (&first.subject, &first.parts, &first.whole);
     alike
         && match (&first.pattern, &call.pattern) {
             (Pattern::Send, Pattern::Recv) => call.result == first.shape,

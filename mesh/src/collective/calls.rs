@@ -262,6 +262,7 @@ impl Group {
             meta: input.is_meta(),
             parts: parts.map(Into::into),
             subject: context::current_subject(),
+            whole: context::current_whole(),
             group: team.name.clone(),
             site: Site::current(),
             serial: self.world().next_serial(),

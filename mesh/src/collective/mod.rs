@@ -15,7 +15,7 @@ pub(crate) use agreement::{Agreement, describe_calls};
 pub use handle::Handle;
 pub(crate) use handle::Progress;
 pub use signature::{Pattern, Signature, Split};
-pub(crate) use signature::{Shape, Site, rows};
+pub(crate) use signature::{Shape, Site, Whole, rows};
 
 /// A kind of communication.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]

@@ -161,6 +161,14 @@ impl fmt::Display for Site {
     }
 }
 
+/// The distributed tensor that a call's input is a piece of.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Whole {
+    pub shape: Shape,
+    /// A fingerprint of its layouts before and after the call.
+    pub cuts: u64,
+}
+
 /// One member's call.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Signature {
@@ -177,6 +185,7 @@ pub struct Signature {
     /// The tensors that a coalesced call packed into its input.
     pub(crate) parts: Option<Box<str>>,
     pub(crate) subject: Option<Arc<str>>,
+    pub(crate) whole: Option<Whole>,
     /// The caller's name for the group. Like the site, it is reported but need not agree.
     pub(crate) group: Arc<str>,
     pub(crate) site: Site,
@@ -250,6 +259,9 @@ impl Signature {
             }
             _ => format!("{}{:?}", self.dtype, self.operand_shape()),
         };
+        if let Some(whole) = self.whole.as_ref().filter(|whole| whole.shape != self.shape) {
+            text += &format!(" of {:?}", whole.shape);
+        }
         if self.meta {
             text += " (shape only)";
         }
