@@ -9,11 +9,14 @@
 //!
 //! Each subcommand is a module with an `Args` and a `run(args, &Global) -> Result<()>`.
 
+mod bench;
 mod generate;
 mod global;
 mod hub;
 mod interrupt;
+mod layout;
 mod output;
+mod plan;
 mod tokenizer;
 
 use std::io::{self, IsTerminal};
@@ -38,11 +41,17 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     Generate(generate::Args),
+    Layout(layout::Args),
+    Plan(plan::Args),
+    Bench(bench::Args),
 }
 
 fn run(Cli { command, global }: Cli) -> Result<()> {
     match command {
         Command::Generate(args) => generate::run(args, &global),
+        Command::Layout(args) => layout::run(args, &global),
+        Command::Plan(args) => plan::run(args, &global),
+        Command::Bench(args) => bench::run(args, &global),
     }
 }
 
