@@ -29,7 +29,7 @@ mod tensor;
 pub mod testing;
 
 pub use autograd::{
-    Backward, Gradient, Saved, after_backward, checkpoint, is_grad_enabled, no_grad,
+    Backward, Gradient, Saved, Sink, after_backward, checkpoint, is_grad_enabled, no_grad,
 };
 pub use buffer::Buffer;
 pub use create::distribute_tensor;

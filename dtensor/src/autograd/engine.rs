@@ -96,6 +96,7 @@ impl Visit {
             });
         }
         let results = match &node.action {
+            Action::Receive(receive) => return receive(gradients),
             _ if gradients.iter().all(Option::is_none) => Vec::new(),
             Action::Store(store) => {
                 return gradients.iter().flatten().try_for_each(|g| store.add(g));

@@ -13,6 +13,11 @@ use crate::{DTensor, Layout};
 /// From the gradients of the outputs to those of the inputs.
 type Formula = Box<dyn FnOnce(Vec<Option<DTensor>>) -> Result<Vec<Option<DTensor>>> + Send>;
 
+pub(super) type Receiver = Box<dyn Fn(Vec<Option<DTensor>>) -> Result<()> + Send + Sync>;
+
+/// The layout and dtype in which each of a node's values was made.
+type Outputs = SmallVec<[(Layout, DType); 1]>;
+
 /// One output of a node.
 #[derive(Clone)]
 pub(crate) struct Edge {
@@ -27,7 +32,7 @@ pub(super) struct Node {
     pub call: Option<Call>,
     pub module: Option<Arc<str>>,
     pub inputs: SmallVec<[Option<Edge>; 2]>,
-    pub outputs: SmallVec<[(Layout, DType); 1]>,
+    pub outputs: Outputs,
     pub keeps_pending: bool,
     /// Runs even if no gradient came, with zeros.
     pub always: bool,
@@ -40,6 +45,7 @@ pub(super) enum Action {
     /// `None` once it has run.
     Formula(Mutex<Option<Formula>>),
     Store(Gradient),
+    Receive(Receiver),
 }
 
 thread_local! {
@@ -48,6 +54,11 @@ thread_local! {
 
 impl Node {
     fn new(backward: Backward, outputs: &[DTensor], action: Action) -> Arc<Self> {
+        let outputs = outputs.iter().map(|output| (output.layout().reduced(), output.dtype()));
+        Self::for_layouts(backward, outputs.collect(), action)
+    }
+
+    pub fn for_layouts(backward: Backward, outputs: Outputs, action: Action) -> Arc<Self> {
         let Backward { inputs, keeps_pending, always, .. } = backward;
         let before = || inputs.iter().flatten().map(|edge| &edge.node);
         let order = before().map(|node| node.order).fold(LAST_ORDER.get(), u64::max) + 1;
@@ -57,7 +68,7 @@ impl Node {
             call: Call::current(),
             module: context::current_module(),
             shared_with_other_ranks: always || before().any(|node| node.shared_with_other_ranks),
-            outputs: outputs.iter().map(|out| (out.layout().reduced(), out.dtype())).collect(),
+            outputs,
             inputs,
             keeps_pending,
             always,
@@ -90,7 +101,7 @@ impl Edge {
     pub(super) fn gradient(&self) -> Option<&Gradient> {
         match &self.node.action {
             Action::Store(gradient) => Some(gradient),
-            Action::Formula(_) => None,
+            Action::Formula(_) | Action::Receive(_) => None,
         }
     }
 

@@ -4,11 +4,13 @@
 //! a formula runs, its gradient is brought to the layout in which the value was made. Until then,
 //! contributions add up as they are, pending or not, so a value with many uses is reduced once.
 //!
-//! `graph` records the nodes, `engine` walks them, and `saved` holds what formulas need.
+//! `graph` records the nodes, `engine` walks them, and `saved` holds what formulas need. A
+//! `sink` takes the gradients of several leaves together.
 
 mod engine;
 mod graph;
 mod saved;
+mod sink;
 
 use std::cell::RefCell;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -22,6 +24,7 @@ pub use graph::Backward;
 pub(crate) use graph::Edge;
 pub use saved::{Saved, checkpoint};
 pub(crate) use saved::{Source, replayable_key};
+pub use sink::Sink;
 
 thread_local! {
     static ENABLED: RefCell<bool> = const { RefCell::new(true) };
