@@ -7,11 +7,14 @@
 //! | `scope`, `layers` | what wraps a `forward`, and the layers that have it built in |
 //! | `experts` | a mixture of [`Experts`], and its styles |
 //! | `style` | tensor parallelism: styles, plans and [`parallelize_module`] |
+//! | `data` | data parallelism: [`replicate`] and [`fully_shard`] |
+//! | `survive` | moves a replicated model to the ranks that outlive a failure |
 //! | `optim` | [`Optimizer`]s with sharded state, schedules and clipping |
 
 // The derive names this crate as its users do.
 extern crate self as shardwise_parallel;
 
+mod data;
 mod experts;
 mod layers;
 mod module;
@@ -20,10 +23,12 @@ mod param;
 mod pattern;
 mod scope;
 mod style;
+mod survive;
 mod weights;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+pub use data::{DataParallel, FullyShard, Replicate, fully_shard, replicate};
 pub use experts::{ExpertParallel, ExpertTensorParallel, Experts};
 pub use layers::{Embedding, LayerNorm, Linear, RmsNorm};
 pub use module::{LayerKind, Module, Visitor};
@@ -38,6 +43,7 @@ pub use style::{
     ColwiseParallel, Plan, PrepareModuleInput, PrepareModuleOutput, RowwiseParallel,
     SequenceParallel, Site, Style, parallelize_module,
 };
+pub use survive::{move_module, move_optimizer};
 pub use weights::{Init, Weights};
 
 /// Locks `mutex` even after a panic: what is locked in this crate is replaced whole.

@@ -2,7 +2,7 @@
 
 use std::fmt;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use itertools::Itertools;
 use shardwise_dtensor::{DTensor, Gradient, Layout, Placement, is_grad_enabled};
@@ -10,6 +10,7 @@ use shardwise_mesh::Backend;
 use shardwise_mesh::context::{self, Cause};
 use shardwise_tensor::{Call, DType, Result, ensure};
 
+use crate::data::Unit;
 use crate::lock;
 use crate::weights::Source;
 
@@ -21,6 +22,8 @@ use crate::weights::Source;
 #[derive(Clone)]
 pub struct Param {
     slot: Arc<Slot>,
+    /// Its data-parallel unit, and its index there. This is not in the slot, which the unit holds.
+    unit: Arc<OnceLock<(Arc<Unit>, usize)>>,
 }
 
 /// What a parameter stores.
@@ -69,14 +72,17 @@ impl Param {
             frozen: AtomicBool::new(!dtype.is_float()),
             revision: AtomicU64::new(0),
         };
-        Self { slot: Arc::new(slot) }
+        Self { slot: Arc::new(slot), unit: Arc::default() }
     }
 
     /// The value for a forward pass: tracked unless it is frozen, and gathered if
-    /// `fully_shard` has cut it.
+    /// [`fully_shard`](crate::fully_shard) has cut it.
     #[track_caller]
     pub fn get(&self) -> Result<DTensor> {
         let _call = Call::enter("Param::get");
+        if let Some((unit, index)) = self.unit.get() {
+            return unit.get(*index);
+        }
         let value = self.slot.value()?;
         if self.slot.is_tracked() { value.accumulating_into(self.gradient()) } else { Ok(value) }
     }
@@ -117,8 +123,7 @@ impl Param {
             value.shape() == self.shape() && value.dtype() == self.dtype(),
             "{self:?} can't be set to {value:?}: they need one shape and one dtype"
         );
-        let value = value.detach().to_layout(&self.layout())?;
-        *lock(&self.slot.value) = Value::Held(value);
+        self.store(value.detach().to_layout(&self.layout())?);
         self.slot.revision.fetch_add(1, Ordering::Relaxed);
         Ok(())
     }
@@ -127,6 +132,7 @@ impl Param {
     /// and dtype, and must not use this parameter.
     #[track_caller]
     pub fn update<T>(&self, change: impl FnOnce(&mut DTensor) -> Result<T>) -> Result<T> {
+        self.will_change();
         let mut value = self.value()?;
         let layout = value.layout().clone();
         // The slot lets go meanwhile, so that the piece has one owner and no lock is held.
@@ -195,7 +201,7 @@ impl Param {
         let changes = changes.into_iter().map(|(axis, to)| (axis.as_ref().to_owned(), to));
         let changes = changes.collect_vec();
         let layout = self.placed(&self.layout(), &changes)?;
-        self.slot.move_to(&layout, &changes.into_iter().map(|(axis, _)| axis).collect_vec())
+        self.move_to(&layout, &changes.into_iter().map(|(axis, _)| axis).collect_vec())
     }
 
     /// The layout that `changes` would give it if it had `layout`.
@@ -204,6 +210,11 @@ impl Param {
         layout: &Layout,
         changes: &[(String, Placement)],
     ) -> Result<Layout> {
+        ensure!(
+            !self.unit.get().is_some_and(|(unit, _)| unit.is_sharded()),
+            "{} has been through fully_shard, which must come after parallelize_module and place",
+            self.name()
+        );
         let layout = layout.with(changes.iter().cloned()).map_err(|e| e.about(self.name()))?;
         ensure!(!layout.is_pending(), "{self:?} can be cut or replicated, but not {layout}");
         Ok(layout)
@@ -212,6 +223,42 @@ impl Param {
     /// How often its value has been set or updated.
     pub(crate) fn revision(&self) -> u64 {
         self.slot.revision.load(Ordering::Relaxed)
+    }
+
+    /// Stores the value and the gradient in `layout`. Replicas along `axes` take the first one's
+    /// values, so that weights which differ between ranks are never blended.
+    pub(crate) fn move_to(&self, layout: &Layout, axes: &[String]) -> Result<()> {
+        let _subject = context::subject(self.slot.name.clone());
+        self.will_change();
+        if let Some(gradient) = self.gradient().get() {
+            self.gradient().replace(Some(gradient.to_layout(layout)?));
+        }
+        if let Value::Unread(_, unread) = &mut *lock(&self.slot.value) {
+            *unread = layout.clone();
+            return Ok(());
+        }
+        self.store(from_first_replica(&self.slot.value()?, layout, axes)?);
+        Ok(())
+    }
+
+    /// Keeps `value` as it is, in whatever layout it has.
+    pub(crate) fn store(&self, value: DTensor) {
+        self.will_change();
+        *lock(&self.slot.value) = Value::Held(value);
+    }
+
+    pub(crate) fn is_data_parallel(&self) -> bool {
+        self.unit.get().is_some()
+    }
+
+    pub(crate) fn join(&self, unit: &Arc<Unit>, index: usize) {
+        self.unit.get_or_init(|| (unit.clone(), index));
+    }
+
+    fn will_change(&self) {
+        if let Some((unit, _)) = self.unit.get() {
+            unit.forget_values();
+        }
     }
 
     pub(crate) fn slot(&self) -> &Arc<Slot> {
@@ -247,26 +294,19 @@ impl Slot {
     pub fn is_tracked(&self) -> bool {
         is_grad_enabled() && !self.is_frozen()
     }
+}
 
-    /// Stores the value and the gradient in `layout`. Replicas along `axes` take the first one's
-    /// values, so that weights which differ between ranks are never blended.
-    pub fn move_to(&self, layout: &Layout, axes: &[String]) -> Result<()> {
-        let _subject = context::subject(self.name.clone());
-        if let Some(gradient) = self.gradient.get() {
-            self.gradient.replace(Some(gradient.to_layout(layout)?));
-        }
-        if let Value::Unread(_, unread) = &mut *lock(&self.value) {
-            *unread = layout.clone();
-            return Ok(());
-        }
-        let mut value = self.value()?;
-        // On the fake backend there is no other rank, so this one's values stand in.
-        if layout.mesh().world().backend() != Backend::Fake {
-            value = as_terms(&value, axes)?;
-        }
-        *lock(&self.value) = Value::Held(value.to_layout(layout)?);
-        Ok(())
+/// `tensor` in `layout`, with the first replica's values along `axes`.
+pub(crate) fn from_first_replica(
+    tensor: &DTensor,
+    layout: &Layout,
+    axes: &[String],
+) -> Result<DTensor> {
+    // On the fake backend there is no other rank, so this one's values stand in.
+    if layout.mesh().world().backend() == Backend::Fake {
+        return tensor.to_layout(layout);
     }
+    as_terms(tensor, axes)?.to_layout(layout)
 }
 
 /// `tensor` as a pending sum on those of `axes` on which it is replicated: the first replica's

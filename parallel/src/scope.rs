@@ -7,6 +7,7 @@ use shardwise_dtensor::DTensor;
 use shardwise_mesh::context;
 use shardwise_tensor::{Call, Result};
 
+use crate::data::Unit;
 use crate::lock;
 
 /// Changes a module's inputs or outputs.
@@ -41,6 +42,8 @@ pub(crate) struct Wrapping {
     label: Option<Arc<str>>,
     pub on_inputs: Vec<Hook>,
     pub on_outputs: Vec<Hook>,
+    /// What is gathered while the body runs.
+    pub units: Vec<Arc<Unit>>,
 }
 
 impl Scope {
@@ -78,9 +81,14 @@ impl Scope {
         let wrapping = lock(&self.0).clone();
         let _module = wrapping.label.clone().map(|label| context::module(Some(label)));
         let mut inputs = inputs.map(DTensor::clone);
+        for unit in &wrapping.units {
+            let _call = Call::enter("Scope::run");
+            unit.enter()?;
+        }
         wrapping.apply(&wrapping.on_inputs, &mut inputs)?;
         let mut outputs = body(inputs.each_ref())?;
         wrapping.apply(&wrapping.on_outputs, &mut outputs)?;
+        wrapping.units.iter().try_for_each(|unit| unit.exit(&mut outputs))?;
         Ok(outputs)
     }
 

@@ -115,7 +115,7 @@ pub fn parallelize_module(
         sites.push(site);
     }
     for Move { param, layout, axes } in moves(&sites)? {
-        param.slot().move_to(&layout, &axes)?;
+        param.move_to(&layout, &axes)?;
     }
     tree.label_scopes();
     sites.into_iter().for_each(Site::install);

@@ -1,0 +1,91 @@
+//! The whole weights of a sharded unit: absent, on their way, or here.
+
+use std::sync::{Arc, Mutex};
+
+use itertools::Itertools;
+use shardwise_dtensor::{DTensor, Redistribute, Redistributing};
+use shardwise_mesh::context::{self, Cause};
+use shardwise_tensor::{DType, Result};
+
+use super::unit::{Member, subject};
+use crate::lock;
+
+/// The stored values of a unit's members at one time. Backward gathers those that forward used,
+/// even if the parameters have been updated since, as one device would have saved them.
+pub(super) type Shards = Arc<[DTensor]>;
+
+pub(super) struct Gather {
+    compute_dtype: Option<DType>,
+    /// Whether the weights are freed between forward and backward.
+    pub reshards: bool,
+    current: Mutex<Option<Shards>>,
+    gathered: Mutex<Option<(Shards, Progress)>>,
+}
+
+enum Progress {
+    Coming(Box<Redistributing>),
+    Here(Arc<[DTensor]>),
+}
+
+impl Gather {
+    pub fn new(compute_dtype: Option<DType>, reshards: bool) -> Self {
+        Self { compute_dtype, reshards, current: Mutex::default(), gathered: Mutex::default() }
+    }
+
+    /// The dtype in which a weight that is stored as `stored` is used.
+    pub fn dtype(&self, stored: DType) -> DType {
+        self.compute_dtype.filter(|_| stored.is_float()).unwrap_or(stored)
+    }
+
+    /// The stored values as they are now.
+    pub fn shards(&self, members: &[Member]) -> Result<Shards> {
+        let mut current = lock(&self.current);
+        let shards = match current.take() {
+            Some(shards) => shards,
+            None => members.iter().map(|member| member.slot.value()).try_collect()?,
+        };
+        Ok(current.insert(shards).clone())
+    }
+
+    /// Starts to gather `shards`, unless that has been done.
+    pub fn start(&self, members: &[Member], shards: &Shards) -> Result<()> {
+        let progress = self.take_or_start(members, shards)?;
+        *lock(&self.gathered) = Some((shards.clone(), progress));
+        Ok(())
+    }
+
+    /// `shards`, gathered.
+    pub fn wait(&self, members: &[Member], shards: &Shards) -> Result<Arc<[DTensor]>> {
+        let weights = match self.take_or_start(members, shards)? {
+            Progress::Coming(handle) => handle.wait()?.into(),
+            Progress::Here(weights) => weights,
+        };
+        *lock(&self.gathered) = Some((shards.clone(), Progress::Here(weights.clone())));
+        Ok(weights)
+    }
+
+    /// Frees the gathered weights.
+    pub fn release(&self) {
+        lock(&self.gathered).take();
+    }
+
+    /// Lets go of the stored values too, which can then be updated in place.
+    pub fn forget(&self) {
+        self.release();
+        lock(&self.current).take();
+    }
+
+    fn take_or_start(&self, members: &[Member], shards: &Shards) -> Result<Progress> {
+        let known = lock(&self.gathered).take().filter(|(of, _)| Arc::ptr_eq(of, shards));
+        if let Some((_, progress)) = known {
+            return Ok(progress);
+        }
+        let _labels = (subject(members), context::cause(Cause::Asked));
+        let mut all = Redistribute::new();
+        for (member, shard) in members.iter().zip(shards.iter()) {
+            let layout = member.gathered(shard.layout())?;
+            all = all.with(&shard.to_dtype(self.dtype(shard.dtype()))?, &layout);
+        }
+        Ok(Progress::Coming(Box::new(all.start()?)))
+    }
+}

@@ -1,0 +1,210 @@
+//! Carries out the sums that gradients have pending on the data-parallel axes.
+//!
+//! A unit's gradients are scattered to the cuts of the stored weights, and then summed over the
+//! axes that replicate those. Each stage runs while backward works on the next unit. What is
+//! pending on other axes is left to the optimizer, which reduces it for all units at once.
+
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
+
+use itertools::Itertools;
+use shardwise_dtensor::{
+    DTensor, Gradient, Layout, Placement, Redistribute, Redistributing, after_backward,
+};
+use shardwise_mesh::context::{self, Cause};
+use shardwise_tensor::{DType, Result, ensure};
+
+use super::order::Order;
+use super::unit::{Member, Unit, subject};
+use crate::lock;
+use crate::param::as_terms;
+
+/// What the units of one call to `replicate` or `fully_shard` share.
+pub(super) struct Reducer {
+    /// The axes that cut the batch.
+    pub axes: Vec<String>,
+    pub order: Mutex<Order>,
+    dtype: Option<DType>,
+    units: OnceLock<Vec<Weak<Unit>>>,
+    pauses: AtomicUsize,
+    unfinished: AtomicBool,
+    /// The running backward call owns its flights, so those of one that fails go with it.
+    flights: Mutex<Weak<Flights>>,
+}
+
+type Flights = Mutex<Vec<Flight>>;
+
+/// The gradients of some members of a unit, in one stage.
+struct Flight {
+    unit: Arc<Unit>,
+    members: Vec<usize>,
+    handle: Redistributing,
+}
+
+/// Holds reductions back while it lives.
+pub(super) struct Paused<'a>(&'a Reducer);
+
+impl Drop for Paused<'_> {
+    fn drop(&mut self) {
+        self.0.pauses.fetch_sub(1, Relaxed);
+    }
+}
+
+impl Reducer {
+    pub fn new(axes: Vec<String>, dtype: Option<DType>) -> Result<Self> {
+        if let Some(dtype) = dtype {
+            ensure!(dtype.is_float(), "the reduce dtype must be a float, not {dtype}");
+        }
+        Ok(Self {
+            axes,
+            order: Mutex::default(),
+            dtype,
+            units: OnceLock::new(),
+            pauses: AtomicUsize::new(0),
+            unfinished: AtomicBool::new(false),
+            flights: Mutex::default(),
+        })
+    }
+
+    pub fn adopt(&self, units: Vec<Weak<Unit>>) {
+        *lock(&self.order) = Order::new(units.len());
+        self.units.get_or_init(|| units);
+    }
+
+    pub fn unit(&self, index: Option<usize>) -> Option<Arc<Unit>> {
+        self.units.get()?[index?].upgrade()
+    }
+
+    pub fn pause(&self) -> Paused<'_> {
+        self.pauses.fetch_add(1, Relaxed);
+        Paused(self)
+    }
+
+    pub fn has_finished(&self) -> bool {
+        !self.unfinished.load(Relaxed)
+    }
+
+    /// Notes that backward has come to the module, and has it end by waiting for the reductions.
+    pub fn begin(self: &Arc<Self>) -> Result<()> {
+        self.flights().map(drop)
+    }
+
+    /// Takes a unit's new gradients, which are cut as its weights were while they were used.
+    pub fn receive(self: &Arc<Self>, unit: &Arc<Unit>, new: Vec<Option<DTensor>>) -> Result<()> {
+        let flights = self.flights()?;
+        let mut flights = lock(&flights);
+        self.advance(&mut flights)?;
+        flights.extend(self.reduce(unit, new)?);
+        Ok(())
+    }
+
+    fn flights(self: &Arc<Self>) -> Result<Arc<Flights>> {
+        if let Some(flights) = lock(&self.flights).upgrade() {
+            return Ok(flights);
+        }
+        let flights = Arc::<Flights>::default();
+        *lock(&self.flights) = Arc::downgrade(&flights);
+        self.unfinished.store(true, Relaxed);
+        let (reducer, owned) = (self.clone(), flights.clone());
+        after_backward(move || reducer.finish(&mut lock(&owned)))?;
+        Ok(flights)
+    }
+
+    fn finish(&self, flights: &mut Vec<Flight>) -> Result<()> {
+        lock(&self.order).end_step();
+        for unit in self.units.get().into_iter().flatten().filter_map(Weak::upgrade) {
+            unit.end_step();
+            // This backward may not have come to a unit that earlier ones added to.
+            if unit.held_back.load(Relaxed) {
+                flights.extend(self.reduce(&unit, vec![None; unit.members.len()])?);
+            }
+        }
+        while !flights.is_empty() {
+            self.advance(flights)?;
+        }
+        self.unfinished.store(false, Relaxed);
+        Ok(())
+    }
+
+    fn reduce(&self, unit: &Arc<Unit>, new: Vec<Option<DTensor>>) -> Result<Option<Flight>> {
+        let paused = self.pauses.load(Relaxed) > 0;
+        unit.held_back.store(paused, Relaxed);
+        let mut cargo = Vec::new();
+        for (index, (member, new)) in unit.members.iter().zip(new).enumerate() {
+            let (total, dtype) = (&member.slot.gradient, self.dtype.unwrap_or(member.slot.dtype));
+            let mut new = new.map(|new| terms_as(&new, dtype)).transpose()?;
+            let is_unreduced = |gradient: &DTensor| self.is_pending(gradient.layout());
+            let has_backlog = total.get().as_ref().is_some_and(is_unreduced);
+            if let Some(new) = new.take_if(|new| has_backlog || paused && is_unreduced(new)) {
+                hold_back(member, &new)?;
+            }
+            if has_backlog && !paused {
+                new = total.replace(None).map(|all| terms_as(&all, dtype)).transpose()?;
+            }
+            cargo.extend(new.map(|new| (index, new)));
+        }
+        self.launch(unit, cargo)
+    }
+
+    /// Waits for each flight, and starts its next stage.
+    fn advance(&self, flights: &mut Vec<Flight>) -> Result<()> {
+        for Flight { unit, members, handle } in std::mem::take(flights) {
+            flights.extend(self.launch(&unit, members.into_iter().zip(handle.wait()?).collect())?);
+        }
+        Ok(())
+    }
+
+    /// Starts the first stage that has anything to do. If none has, the parameters get `cargo`.
+    fn launch(&self, unit: &Arc<Unit>, cargo: Vec<(usize, DTensor)>) -> Result<Option<Flight>> {
+        let members = || cargo.iter().map(|(index, _)| &unit.members[*index]);
+        let gradients = || cargo.iter().map(|(_, gradient)| gradient);
+        let _labels = (unit.module(), subject(members()), context::cause(Cause::Gradient));
+        for summed in [&[][..], &self.axes] {
+            let goal = |(member, gradient): (&Member, &DTensor)| {
+                still_pending(&member.slot.layout(), gradient.layout(), summed)
+            };
+            let goals: Vec<_> = members().zip(gradients()).map(goal).try_collect()?;
+            if gradients().map(DTensor::layout).ne(&goals) {
+                let moves = gradients().zip(&goals);
+                let all = moves.fold(Redistribute::new(), |all, (from, to)| all.with(from, to));
+                let members = cargo.iter().map(|(index, _)| *index).collect();
+                return Ok(Some(Flight { unit: unit.clone(), members, handle: all.start()? }));
+            }
+        }
+        for (Member { slot, .. }, gradient) in members().zip(gradients()) {
+            slot.gradient.add(&gradient.to_dtype(slot.dtype)?)?;
+        }
+        Ok(None)
+    }
+
+    fn is_pending(&self, layout: &Layout) -> bool {
+        axes_with(layout, Placement::SUM).any(|axis| self.axes.contains(axis))
+    }
+}
+
+/// Adds `new` to a member's gradient without communication: shards become terms of a whole sum.
+fn hold_back(member: &Member, new: &DTensor) -> Result<()> {
+    let (total, sum) = (&member.slot.gradient, Gradient::new());
+    sum.add(&as_terms(&new.to_dtype(member.slot.dtype)?, &member.axes)?)?;
+    total.get().iter().try_for_each(|earlier| sum.add(earlier))?;
+    total.replace(sum.get());
+    Ok(())
+}
+
+/// `stored`, with what `gradient` has pending on the axes that neither cut it nor are `summed`.
+fn still_pending(stored: &Layout, gradient: &Layout, summed: &[String]) -> Result<Layout> {
+    let free = axes_with(stored, Placement::Replicate).collect_vec();
+    let kept =
+        axes_with(gradient, Placement::SUM).filter(|a| free.contains(a) && !summed.contains(a));
+    stored.with(kept.map(|axis| (axis, Placement::SUM)))
+}
+
+fn axes_with(layout: &Layout, wanted: Placement) -> impl Iterator<Item = &String> {
+    let axes = layout.mesh().names().iter().zip(layout.placements());
+    axes.filter(move |(_, placement)| *placement == wanted).map(|(axis, _)| axis)
+}
+
+/// `gradient` with each rank's term as `dtype`, in which the terms will then be summed.
+fn terms_as(gradient: &DTensor, dtype: DType) -> Result<DTensor> {
+    DTensor::from_local_in(&gradient.local_tensor().cast(dtype)?, gradient.layout())
+}
