@@ -94,7 +94,9 @@ enum Step {
 }
 
 impl Schedule {
-    pub fn post(&mut self, members: &Members, signature: Signature) -> usize {
+    pub fn post(&mut self, members: &Members, mut signature: Signature) -> usize {
+        // Here a tensor may lack values only because a collective made it, on some ranks.
+        signature.meta = false;
         self.steps.push(Step::Post(members.clone(), Box::new(signature)));
         self.steps.len() - 1
     }

@@ -80,3 +80,13 @@ fn a_program_passes_verification_exactly_when_it_runs() {
     }
     assert!((20..60).contains(&passed), "{passed} programs passed");
 }
+
+#[test]
+fn a_result_that_only_some_ranks_pass_on_is_no_mismatch() -> Result<()> {
+    verify(2, |world| {
+        let sum = world.all().all_reduce(&floats(&[1.]), ReduceOp::Sum)?.wait()?;
+        let term = if world.rank() == 0 { sum } else { floats(&[0.]) };
+        world.all().all_reduce(&term, ReduceOp::Sum)?.wait()
+    })
+    .map(drop)
+}
