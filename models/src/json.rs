@@ -10,10 +10,12 @@ use shardwise_tensor::{Error, Result, ensure, usage};
 /// The largest size in a configuration, so that products of sizes cannot overflow.
 const MAX_SIZE: usize = 1 << 24;
 
-/// The text of a file, without a byte order mark.
+/// The text of a file in UTF-8, or in the encoding that its byte order mark names.
 pub(crate) fn read_text(path: &Path) -> Result<String> {
-    let text = fs::read_to_string(path).map_err(|cause| Error::io(path, cause))?;
-    Ok(text.trim_start_matches('\u{feff}').to_owned())
+    let bytes = fs::read(path).map_err(|cause| Error::io(path, cause))?;
+    let (text, encoding, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
+    ensure!(!is_malformed, "{} is not {} text", path.display(), encoding.name());
+    Ok(text.into_owned())
 }
 
 /// A JSON object in which a null counts as an absent key.

@@ -4,7 +4,7 @@ use std::fmt;
 
 use shardwise_dtensor::{CrossEntropy, DTensor, Layout, no_grad};
 use shardwise_mesh::DeviceMesh;
-use shardwise_parallel::{Embedding, Linear, Module, Scope, Visitor, Weights};
+use shardwise_parallel::{DataParallel, Embedding, Linear, Module, Scope, Visitor, Weights};
 use shardwise_tensor::{Call, Result, ensure};
 
 use crate::attention::{LayerCache, Pass};
@@ -38,6 +38,7 @@ pub struct LanguageModel {
     network: Network,
     scope: Scope,
     is_parallelized: bool,
+    data_parallel: Option<DataParallel>,
 }
 
 enum Network {
@@ -59,7 +60,14 @@ impl LanguageModel {
             _ => Network::Llama(Llama::new(config, weights)?),
         };
         let (config, mesh) = (config.clone(), weights.mesh().clone());
-        Ok(Self { config, mesh, network, scope: Scope::new(), is_parallelized: false })
+        Ok(Self {
+            config,
+            mesh,
+            network,
+            scope: Scope::new(),
+            is_parallelized: false,
+            data_parallel: None,
+        })
     }
 
     /// Its sizes and settings.
@@ -77,9 +85,15 @@ impl LanguageModel {
     pub fn parallelize(&mut self, parallelism: &Parallelism) -> Result<()> {
         let _call = Call::enter("parallelize");
         ensure!(!self.is_parallelized, "the model is parallelized already");
-        parallelism.apply(self)?;
+        self.data_parallel = parallelism.apply(self)?;
         self.is_parallelized = true;
         Ok(())
+    }
+
+    /// What reduces the gradients during backward, if the mesh cuts the batch. Gradients are
+    /// accumulated within its [`no_sync`](DataParallel::no_sync).
+    pub fn data_parallel(&self) -> Option<&DataParallel> {
+        self.data_parallel.as_ref()
     }
 
     /// Token ids of shape `[rows, length]`, cut as the mesh wants them: rows on `dp`, `fsdp` and

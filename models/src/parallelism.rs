@@ -2,7 +2,9 @@
 
 use shardwise_dtensor::Placement;
 use shardwise_mesh::{DeviceMesh, MeshShape};
-use shardwise_parallel::{Plan, parallelize_module};
+use shardwise_parallel::{
+    DataParallel, FullyShard, Plan, fully_shard, parallelize_module, replicate,
+};
 use shardwise_tensor::{DType, Result, ensure};
 
 use crate::{Config, LanguageModel, plans};
@@ -87,7 +89,7 @@ impl Parallelism {
         plans::tensor_parallel(config, &active(mesh, &TENSOR_AXES), self.sequence_parallel)
     }
 
-    pub(crate) fn apply(&self, model: &mut LanguageModel) -> Result<()> {
+    pub(crate) fn apply(&self, model: &mut LanguageModel) -> Result<Option<DataParallel>> {
         let (config, mesh) = (model.config().clone(), model.mesh().clone());
         self.check(&config, mesh.shape())?;
         if let Some(submesh) = submesh(&mesh, &TENSOR_AXES)? {
@@ -96,8 +98,18 @@ impl Parallelism {
         if let Some(submesh) = submesh(&mesh, &["ep"])? {
             parallelize_module(model, &submesh, &plans::expert_parallel())?;
         }
-        let _ = (self.trains, self.reshard_after_forward);
-        Ok(())
+        let replicas = submesh(&mesh, &["dp", "ep", "cp"])?.filter(|_| self.trains);
+        // The units of `fully_shard` also convert the weights, which needs no second rank.
+        let shards = submesh(&mesh, &["fsdp"])?.or(self.compute_dtype.map(|_| mesh.local()));
+        let Some(shards) = shards else {
+            return replicas.map(|replicas| replicate(model, &replicas)).transpose();
+        };
+        let mut options = FullyShard::new()
+            .unit(plans::layers(&config))
+            .reshard_after_forward(self.reshard_after_forward);
+        options = self.compute_dtype.into_iter().fold(options, FullyShard::compute_dtype);
+        options = replicas.iter().fold(options, FullyShard::replicate_on);
+        fully_shard(model, &shards, &options).map(Some)
     }
 }
 

@@ -20,6 +20,14 @@ pub(crate) fn tensor_parallel(config: &Config, axes: &[(&str, usize)], by_sequen
     plan.with("lm_head", ColwiseParallel::new())
 }
 
+/// The key that matches each layer.
+pub(crate) fn layers(config: &Config) -> &'static str {
+    match config.architecture {
+        Architecture::Gpt2 => "transformer.h.*",
+        _ => "model.layers.*",
+    }
+}
+
 pub(crate) fn expert_parallel() -> Plan {
     Plan::new().with("model.layers.*.block_sparse_moe.experts", ExpertParallel::new())
 }

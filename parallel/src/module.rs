@@ -154,12 +154,14 @@ impl Tree {
         Ok(found)
     }
 
-    /// Refuses a `submesh` that is not a slice of every parameter's mesh.
+    /// Refuses a `submesh` that is not a slice of every parameter's mesh. A rank's own mesh is the
+    /// slice along no axis.
     pub fn check_submesh(&self, submesh: &DeviceMesh) -> Result<()> {
         let meshes = self.params.iter().map(|(path, param)| (path, param.layout().mesh().clone()));
         for (path, mesh) in meshes.dedup_by(|a, b| a.1 == b.1) {
             ensure!(
-                mesh.submesh(submesh.names()).is_ok_and(|slice| slice == *submesh),
+                *submesh == mesh.local()
+                    || mesh.submesh(submesh.names()).is_ok_and(|slice| slice == *submesh),
                 "{submesh:?} is not a slice of {mesh:?}, on which {path} lies; take it from that \
                  mesh with submesh"
             );
