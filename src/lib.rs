@@ -15,9 +15,10 @@ pub mod prelude {
     pub use shardwise_dtensor::{DTensor, Keep, Layout, Placement, Shard, distribute_tensor};
     pub use shardwise_mesh::{Collective, DeviceKind, DeviceMesh, Launch, World, launch};
     pub use shardwise_parallel::{
-        AdamW, ColwiseParallel, Embedding, FullyShard, Init, LayerNorm, Linear, Module, Optimizer,
-        Param, Plan, PrepareModuleInput, PrepareModuleOutput, RmsNorm, RowwiseParallel, Scope,
-        SequenceParallel, Sgd, Weights, clip_grad_norm, fully_shard, parallelize_module, replicate,
+        AdamW, Checkpoint, ColwiseParallel, Embedding, FullyShard, Init, LayerNorm, Linear, Module,
+        Optimizer, Param, Plan, PrepareModuleInput, PrepareModuleOutput, RmsNorm, RowwiseParallel,
+        Save, Scope, SequenceParallel, Sgd, Weights, clip_grad_norm, fully_shard,
+        parallelize_module, replicate,
     };
     pub use shardwise_tensor::{DType, Result, Tensor};
 }

@@ -10,10 +10,12 @@
 //! | `data` | data parallelism: [`replicate`] and [`fully_shard`] |
 //! | `survive` | moves a replicated model to the ranks that outlive a failure |
 //! | `optim` | [`Optimizer`]s with sharded state, schedules and clipping |
+//! | `checkpoint` | [`Save`] on one mesh and [`Restore`] on any other; [`Export`] whole weights |
 
 // The derive names this crate as its users do.
 extern crate self as shardwise_parallel;
 
+mod checkpoint;
 mod data;
 mod experts;
 mod layers;
@@ -28,6 +30,7 @@ mod weights;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+pub use checkpoint::{Checkpoint, Export, Restore, Save};
 pub use data::{DataParallel, FullyShard, Replicate, fully_shard, replicate};
 pub use experts::{ExpertParallel, ExpertTensorParallel, Experts};
 pub use layers::{Embedding, LayerNorm, Linear, RmsNorm};

@@ -33,17 +33,17 @@ pub fn reduce_gradients(params: &[Param]) -> Result<()> {
 /// A limit on the norm of all gradients taken as one vector. A number converts into a limit on the
 /// 2-norm.
 #[derive(Clone, Copy, Debug, PartialEq)]
-#[non_exhaustive]
-pub enum Clip {
-    /// On the root of the sum of squares.
-    L2(f64),
-    /// On the largest magnitude.
-    Infinity(f64),
+#[must_use]
+pub struct Clip {
+    limit: f64,
+    /// How the terms of the norm are joined.
+    join: Reduction,
+    loss_scale: f64,
 }
 
 impl From<f64> for Clip {
     fn from(limit: f64) -> Self {
-        Self::L2(limit)
+        Self::l2(limit)
     }
 }
 
@@ -56,13 +56,14 @@ impl From<f64> for Clip {
 pub fn clip_grad_norm(params: &[Param], clip: impl Into<Clip>) -> Result<DTensor> {
     let (_call, clip) = (Call::enter("clip_grad_norm"), clip.into());
     let norm = clip.measure(params)?;
-    if clip.limit() == f64::INFINITY {
+    if clip.limit == f64::INFINITY && clip.loss_scale == 1.0 {
         return Ok(norm);
     }
     let factor = (norm.local_tensor().binary_scalar(Binary::Add, EPS.into())?)
         .unary(Unary::Reciprocal)?
-        .binary_scalar(Binary::Mul, clip.limit().into())?
-        .binary_scalar(Binary::Minimum, 1.0.into())?;
+        .binary_scalar(Binary::Mul, clip.limit.into())?
+        .binary_scalar(Binary::Minimum, 1.0.into())?
+        .binary_scalar(Binary::Div, clip.loss_scale.into())?;
     for (param, mut gradient) in gradients(params) {
         gradient.update_local(|piece| {
             let wide = piece.dtype().accumulator();
@@ -76,19 +77,31 @@ pub fn clip_grad_norm(params: &[Param], clip: impl Into<Clip>) -> Result<DTensor
 }
 
 impl Clip {
-    fn limit(self) -> f64 {
-        let (Self::L2(limit) | Self::Infinity(limit)) = self;
-        limit
+    /// A limit on the root of the sum of squares.
+    pub fn l2(limit: f64) -> Self {
+        Self { limit, join: Reduction::Sum, loss_scale: 1.0 }
+    }
+
+    /// A limit on the largest magnitude.
+    pub fn infinity(limit: f64) -> Self {
+        Self { join: Reduction::Max, ..Self::l2(limit) }
+    }
+
+    /// The gradients are those of `loss_scale` times the loss, which keeps small ones from
+    /// vanishing in f16. The factor is taken out of the norm, and out of the gradients.
+    pub fn loss_scale(self, loss_scale: f64) -> Self {
+        Self { loss_scale, ..self }
     }
 
     /// What gradients of this norm are multiplied by.
     pub(super) fn factor(self, norm: f64) -> f64 {
-        (self.limit() / (norm + EPS)).min(1.0)
+        (self.limit / (norm + EPS)).min(1.0) / self.loss_scale
     }
 
     /// The norm of the gradients, which this reduces first.
     pub(super) fn measure(self, params: &[Param]) -> Result<DTensor> {
-        let limit = self.limit();
+        let Self { limit, join: op, loss_scale } = self;
+        ensure!(loss_scale > 0.0, "the loss scale must be above 0, not {loss_scale}");
         ensure!(limit >= 0.0, "the limit on the gradient norm must be from 0 up, not {limit}");
         ensure!(!params.is_empty(), "there are no parameters whose gradients could be clipped");
         reduce_gradients(params)?;
@@ -106,22 +119,19 @@ impl Clip {
             }
         }
 
-        let op = if matches!(self, Self::L2(_)) { Reduction::Sum } else { Reduction::Max };
         let mine = Tensor::pack(&terms.iter().collect_vec())?.reduce(op, &[0], dtype)?;
         let pending = Layout::new([], &mesh, Placement::Partial(op))?;
         let _cause = context::cause(Cause::Statistic);
         let total = DTensor::from_local_in(&mine.reshape(&[])?, &pending)?;
         let total = total.to_layout(&pending.reduced())?;
-        if op == Reduction::Sum { total.sqrt() } else { Ok(total) }
+        if op == Reduction::Sum { total.sqrt()? } else { total }.div(loss_scale)
     }
 
     fn term(self, piece: &Tensor) -> Result<Tensor> {
         let dims = (0..piece.ndim()).collect_vec();
-        match self {
-            Self::L2(_) => piece.sum_of_squares(),
-            Self::Infinity(_) => {
-                piece.unary(Unary::Abs)?.reduce(Reduction::Max, &dims, piece.dtype())
-            }
+        match self.join {
+            Reduction::Sum => piece.sum_of_squares(),
+            _ => piece.unary(Unary::Abs)?.reduce(Reduction::Max, &dims, piece.dtype()),
         }
     }
 }

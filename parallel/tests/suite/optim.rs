@@ -115,7 +115,7 @@ fn the_norm_counts_replicas_once_and_terms_after_their_sum() -> Result<()> {
         let clipped = params[0].grad()?.unwrap().to_vec::<f32>()?;
         assert_relative_eq!(clipped[..], [1.5, 2.0], epsilon = 1e-6);
         assert_relative_eq!(
-            clip_grad_norm(&params, Clip::Infinity(9.0))?.item::<f32>()?,
+            clip_grad_norm(&params, Clip::infinity(9.0))?.item::<f32>()?,
             6.0,
             epsilon = 1e-5
         );
@@ -155,7 +155,7 @@ fn the_norm_spans_submeshes_in_one_collective() -> Result<()> {
 fn a_nan_on_any_rank_reaches_the_norm_and_stops_the_step() -> Result<()> {
     launch(2, |world| {
         for values in [[1.0, f32::NAN], [f32::NAN, 1.0]] {
-            for clip in [Clip::L2(1.0), Clip::Infinity(1.0)] {
+            for clip in [Clip::l2(1.0), Clip::infinity(1.0)] {
                 let params = [with_gradient(&vector(&values, &line(&world)?, "S(0)")?)?];
                 let norm = Sgd::new(params.clone(), 0.1).clip_and_step(clip)?;
                 assert!(norm.item::<f32>()?.is_nan());
@@ -182,6 +182,21 @@ fn pending_gradients_share_a_collective_on_the_fake_backend() -> Result<()> {
 }
 
 #[test]
+fn the_fused_step_clips_as_the_separate_one_and_undoes_a_loss_scale() -> Result<()> {
+    for fused in [true, false] {
+        let params = [with_gradient(&vector(&[24.0, 32.0], &line(&World::solo())?, "R")?)?];
+        let (mut sgd, clip) = (Sgd::new(params.clone(), 1.0), Clip::l2(1.0).loss_scale(8.0));
+        let norm = match fused {
+            true => sgd.clip_and_step(clip)?,
+            false => clip_grad_norm(&params, clip).and_then(|norm| sgd.step().map(|()| norm))?,
+        };
+        assert_eq!(norm.item::<f32>()?, 5.0);
+        assert_relative_eq!(params[0].value()?.to_vec::<f32>()?[..], [0.4, 0.2], epsilon = 1e-6);
+    }
+    Ok(())
+}
+
+#[test]
 fn senseless_options_are_refused_before_anything_changes() -> Result<()> {
     let params = [with_gradient(&vector(&[1.0], &line(&World::solo())?, "R")?)?];
     let adamw = |lr| AdamW::new(params.clone(), lr);
@@ -189,7 +204,7 @@ fn senseless_options_are_refused_before_anything_changes() -> Result<()> {
         (adamw(f64::NAN).step(), "learning rate"),
         (adamw(0.1).betas(0.9, 1.0).step(), "betas"),
         (adamw(0.1).weight_decay(-1.0).step(), "weight decay"),
-        (adamw(0.1).clip_and_step(Clip::L2(-1.0)).map(drop), "limit"),
+        (adamw(0.1).clip_and_step(Clip::l2(-1.0)).map(drop), "limit"),
         (AdamW::new([], 0.1).step(), "no parameters"),
     ];
     for (result, cause) in refusals {

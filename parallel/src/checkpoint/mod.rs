@@ -1,0 +1,152 @@
+//! Checkpoints that any mesh can load. `docs/checkpoints.md` has the format.
+//!
+//! | module | job |
+//! |---|---|
+//! | `save`, `restore`, `export` | the three things that users do |
+//! | `index` | the file that says which piece is where, and its validation |
+//! | `write`, `read` | safetensors files, block by block under checksums |
+//! | `folder` | what may be written or deleted, and in which order, so that a kill loses nothing |
+//! | `team` | how the ranks come to one decision, or one error |
+
+mod export;
+mod folder;
+mod index;
+mod read;
+mod restore;
+mod save;
+mod team;
+mod write;
+
+use std::path::{Path, PathBuf};
+
+use serde::de::DeserializeOwned;
+use shardwise_dtensor::Generator;
+use shardwise_mesh::DeviceMesh;
+use shardwise_tensor::{Call, DType, Error, Result, usage};
+
+use crate::pattern::{self, join};
+use crate::{Module, Param};
+pub use export::Export;
+use folder::Folder;
+use index::{Index, Position};
+pub use restore::Restore;
+pub use save::Save;
+use team::Team;
+
+/// A saved checkpoint, of which only the index has been read.
+///
+/// ```
+/// # use shardwise_mesh::{DeviceMesh, launch};
+/// use shardwise_parallel::{AdamW, Checkpoint, Linear, Module, Save, Weights};
+///
+/// # let folder = tempfile::tempdir().unwrap();
+/// for ranks in [2, 3] {
+///     launch(ranks, |world| {
+///         let mesh = DeviceMesh::new(&world, [("tp", ranks)])?;
+///         let model = Linear::new(Weights::random(&mesh, 0), 4, 4)?;
+///         let (mut optimizer, mut step) = (AdamW::new(model.parameters(), 1e-3), 0);
+///         if let Some(saved) = Checkpoint::find(&mesh, &folder)? {
+///             saved.restore().module("model", &model).optimizer("adamw", &mut optimizer).run()?;
+///             step = saved.value("step")?;
+///         }
+///         assert_eq!(step, ranks - 2);
+///         Save::new(&mesh)
+///             .module("model", &model)
+///             .optimizer("adamw", &optimizer)
+///             .value("step", &(step + 1))
+///             .write(&folder)
+///     })?;
+/// }
+/// # Ok::<(), shardwise_tensor::Error>(())
+/// ```
+pub struct Checkpoint {
+    team: Team,
+    folder: PathBuf,
+    index: Index,
+}
+
+impl Checkpoint {
+    /// Reads the index in `folder`. All ranks of `mesh` must call it.
+    #[track_caller]
+    pub fn open(mesh: &DeviceMesh, folder: impl AsRef<Path>) -> Result<Self> {
+        let _call = Call::enter("Checkpoint::open");
+        let missing = || Error::io(&folder, format!("no checkpoint: there is no {}", index::NAME));
+        Self::find(mesh, &folder)?.ok_or_else(missing)
+    }
+
+    /// [`open`](Self::open), or `None` if no save to `folder` has finished. A damaged checkpoint is
+    /// an error, so that a run never starts afresh over it.
+    #[track_caller]
+    pub fn find(mesh: &DeviceMesh, folder: impl AsRef<Path>) -> Result<Option<Self>> {
+        let (_call, folder) = (Call::enter("Checkpoint::find"), folder.as_ref());
+        let team = Team::of(mesh)?;
+        let index = team.lead(|| Index::read(folder))?;
+        Ok(index.map(|index| Self { team, folder: folder.to_owned(), index }))
+    }
+
+    /// Makes `folder`, and fails now if a [`Save`] to it would be refused later. All ranks of `mesh`
+    /// must call it.
+    #[track_caller]
+    pub fn prepare(mesh: &DeviceMesh, folder: impl AsRef<Path>) -> Result<()> {
+        let (_call, folder) = (Call::enter("Checkpoint::prepare"), folder.as_ref());
+        Team::of(mesh)?
+            .lead(|| Index::check_replaceable(folder).and(Folder::take(folder).map(drop)))
+    }
+
+    /// Starts a list of what to load from it.
+    pub fn restore(&self) -> Restore<'_> {
+        Restore::new(self)
+    }
+
+    /// What [`Save::value`] stored under `name`.
+    #[track_caller]
+    pub fn value<T: DeserializeOwned>(&self, name: &str) -> Result<T> {
+        let (_call, values) = (Call::enter("Checkpoint::value"), &self.index.values);
+        let value = values.get(name).ok_or_else(|| self.lacks(name, values.keys()))?;
+        T::deserialize(value)
+            .map_err(|cause| usage!("{name:?} in {}: {cause}", self.folder.display()))
+    }
+
+    /// The generator that [`Save::generator`] stored under `name`, at the position that it had.
+    #[track_caller]
+    pub fn generator(&self, name: &str) -> Result<Generator> {
+        let Position { seed, stream } = self.value(name)?;
+        Ok(Generator::resume(seed, stream))
+    }
+
+    /// The name, dtype and shape of each tensor, in the order of the names.
+    pub fn tensors(&self) -> impl Iterator<Item = (&str, DType, &[usize])> {
+        self.index.tensors.iter().map(|(name, at)| (name.as_str(), at.dtype, &at.shape[..]))
+    }
+
+    fn lacks<'a>(&self, name: &str, names: impl Iterator<Item = &'a String>) -> Error {
+        let nearest = pattern::nearest(name, names.map(String::as_str));
+        let hint = nearest.map(|nearest| format!("; the nearest is {nearest:?}"));
+        let folder = self.folder.display();
+        usage!("the checkpoint in {folder} has no {name:?}{}", hint.unwrap_or_default())
+    }
+}
+
+impl std::fmt::Debug for Checkpoint {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "Checkpoint({} tensors in {:?})", self.index.tensors.len(), self.folder)
+    }
+}
+
+/// The parameters of `module`, by their names in a checkpoint.
+fn keyed(name: &str, module: &(impl Module + ?Sized)) -> impl Iterator<Item = (String, Param)> {
+    module.named_parameters().into_iter().map(move |(path, param)| (join(name, path), param))
+}
+
+/// What the names of an optimizer's entries for `param` start with.
+fn state_key(optimizer: &str, param: &Param, params: &[(String, Param)]) -> Result<String> {
+    let (key, _) = params.iter().find(|(_, other)| other.same(param)).ok_or_else(|| {
+        usage!(
+            "{optimizer:?} updates {param:?}, which is in none of the modules given; add its module"
+        )
+    })?;
+    Ok(join(optimizer, key))
+}
+
+/// The entry that counts a parameter's updates.
+const STEPS: &str = "steps";

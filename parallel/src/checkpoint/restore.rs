@@ -1,0 +1,179 @@
+//! Restoring: check the names and shapes, read every piece, and only then change anything.
+
+use std::collections::{BTreeMap, HashSet};
+
+use itertools::Itertools;
+use shardwise_dtensor::{DTensor, Layout};
+use shardwise_tensor::{Call, DType, Result, ensure, usage};
+
+use super::read::Reader;
+use super::{Checkpoint, STEPS, index, keyed, state_key};
+use crate::pattern::join;
+use crate::{Module, Optimizer, OptimizerState, Param};
+
+/// A list of what to load from a [`Checkpoint`], which has an example.
+///
+/// Everything keeps the layout that it has, so shard a model first, and each rank reads only its
+/// own part. Ranks may list different things.
+#[must_use]
+pub struct Restore<'a> {
+    checkpoint: &'a Checkpoint,
+    /// The names of the modules and optimizers. All that is stored under them must be loaded.
+    wholes: Vec<String>,
+    params: Vec<(String, Param)>,
+    optimizers: Vec<(String, &'a mut dyn Optimizer)>,
+    tensors: Vec<(String, &'a mut DTensor)>,
+    converts: bool,
+}
+
+struct Wanted {
+    name: String,
+    layout: Layout,
+    dtype: DType,
+}
+
+/// An optimizer's state for one parameter, of which the tensors are still to be read.
+struct Pending {
+    optimizer: usize,
+    param: Param,
+    key: String,
+    steps: u64,
+    parts: Vec<&'static str>,
+}
+
+impl<'a> Restore<'a> {
+    pub(super) fn new(checkpoint: &'a Checkpoint) -> Self {
+        let (wholes, params, optimizers, tensors) = Default::default();
+        Self { checkpoint, wholes, params, optimizers, tensors, converts: false }
+    }
+
+    /// Adds each parameter of `module`. The checkpoint must have these under `name`, and no others.
+    /// To load a part of a model, give that part and its path, such as `"model.encoder"`.
+    pub fn module(mut self, name: &str, module: &(impl Module + ?Sized)) -> Self {
+        self.wholes.push(name.to_owned());
+        self.params.extend(keyed(name, module));
+        self
+    }
+
+    /// Adds an optimizer's state. Its parameters must be in modules that are added too.
+    pub fn optimizer(mut self, name: &str, optimizer: &'a mut dyn Optimizer) -> Self {
+        self.wholes.push(name.to_owned());
+        self.optimizers.push((name.to_owned(), optimizer));
+        self
+    }
+
+    /// Adds a tensor, which is replaced by the stored one in the same layout.
+    pub fn tensor(mut self, name: &str, tensor: &'a mut DTensor) -> Self {
+        self.tensors.push((name.to_owned(), tensor));
+        self
+    }
+
+    /// Converts what is stored in another dtype, which is otherwise an error.
+    pub fn convert_dtypes(self) -> Self {
+        Self { converts: true, ..self }
+    }
+
+    /// Loads it all. All ranks must call it. A missing or extra tensor, another shape or dtype, or
+    /// damage on any rank is the same error on every rank, and then nothing has changed.
+    #[track_caller]
+    pub fn run(mut self) -> Result<()> {
+        let (_call, Checkpoint { team, folder, index }) =
+            (Call::enter("Restore::run"), self.checkpoint);
+        let (wanted, pending) = team.agree(self.plan())?;
+        let names = wanted.iter().map(|wanted| wanted.name.clone()).collect_vec();
+        team.decide(Ok((self.wholes.clone(), names)), |lists| self.check_extras(lists))?;
+
+        let mut reader = Reader::new(folder, index);
+        let read = |Wanted { name, layout, dtype }: &Wanted| {
+            let tensor = DTensor::from_pieces(layout, *dtype, |held| {
+                reader.read(&index.tensors[name], &index::runs_of(held))?.cast(*dtype)
+            });
+            Ok((name.clone(), tensor.map_err(|error| error.about(format_args!("{name:?}")))?))
+        };
+        let loaded: BTreeMap<_, _> = team.agree(wanted.iter().map(read).collect())?;
+
+        for (name, param) in &self.params {
+            param.set_value(&loaded[name])?;
+        }
+        for (name, tensor) in self.tensors {
+            *tensor = loaded[&name].clone();
+        }
+        for Pending { optimizer, param, key, steps, parts } in pending {
+            let tensors = parts.into_iter().map(|part| (part, loaded[&join(&key, part)].clone()));
+            let state = OptimizerState { steps, tensors: tensors.collect() };
+            self.optimizers[optimizer].1.set_state(&param, state)?;
+        }
+        Ok(())
+    }
+
+    /// What this rank is to read, all of which the checkpoint has.
+    fn plan(&self) -> Result<(Vec<Wanted>, Vec<Pending>)> {
+        let like =
+            |name, param: &Param, dtype| Wanted { name, layout: param.layout().reduced(), dtype };
+        let params =
+            self.params.iter().map(|(name, param)| like(name.clone(), param, param.dtype()));
+        let tensors = self.tensors.iter().map(|(name, tensor)| Wanted {
+            name: name.clone(),
+            layout: tensor.layout().clone(),
+            dtype: tensor.dtype(),
+        });
+        let (mut wanted, mut pending) = (params.chain(tensors).collect_vec(), Vec::new());
+        wanted.iter().try_for_each(|wanted| self.check(wanted))?;
+
+        for (at, (name, optimizer)) in self.optimizers.iter().enumerate() {
+            for param in optimizer.parameters() {
+                let key = state_key(name, &param, &self.params)?;
+                let steps = self.checkpoint.value(&join(&key, STEPS))?;
+                let parts = if steps > 0 { optimizer.state_names(&param) } else { Vec::new() };
+                for part in &parts {
+                    let state = like(join(&key, part), &param, param.dtype().accumulator());
+                    self.check(&state)?;
+                    wanted.push(state);
+                }
+                pending.push(Pending { optimizer: at, param, key, steps, parts });
+            }
+        }
+        if let Some(name) = wanted.iter().map(|wanted| &wanted.name).duplicates().next() {
+            return Err(usage!("two things are to be loaded from {name:?}"));
+        }
+        Ok((wanted, pending))
+    }
+
+    fn check(&self, Wanted { name, layout, dtype }: &Wanted) -> Result<()> {
+        let (tensors, folder) = (&self.checkpoint.index.tensors, self.checkpoint.folder.display());
+        let stored =
+            tensors.get(name).ok_or_else(|| self.checkpoint.lacks(name, tensors.keys()))?;
+        ensure!(
+            stored.shape == layout.shape(),
+            "{name:?} has shape {:?} in {folder}, but {:?} here",
+            stored.shape,
+            layout.shape()
+        );
+        ensure!(
+            stored.dtype == *dtype || self.converts,
+            "{name:?} is {} in {folder}, but {dtype} here; it is converted only on request",
+            stored.dtype
+        );
+        Ok(())
+    }
+
+    /// Refuses a tensor that is stored under one of the ranks' wholes, and that no rank loads.
+    fn check_extras(&self, lists: Vec<(Vec<String>, Vec<String>)>) -> Result<()> {
+        let wholes = lists.iter().flat_map(|(wholes, _)| wholes).unique().collect_vec();
+        let loaded: HashSet<_> = lists.iter().flat_map(|(_, names)| names).collect();
+        let is_under = |name: &str, whole: &str| {
+            whole.is_empty() || name.strip_prefix(whole).is_some_and(|rest| rest.starts_with('.'))
+        };
+        let mut extras = (self.checkpoint.index.tensors.keys())
+            .filter(|name| !loaded.contains(name) && wholes.iter().any(|w| is_under(name, w)));
+        let Some(first) = extras.next() else { return Ok(()) };
+        let more = match extras.count() {
+            0 => String::new(),
+            count => format!(" and {count} more"),
+        };
+        let folder = self.checkpoint.folder.display();
+        Err(usage!(
+            "the checkpoint in {folder} has {first:?}{more}, for which there is no place here"
+        ))
+    }
+}
