@@ -106,7 +106,8 @@ impl Arrival {
 /// Redistributes several tensors at once, in the background, or in another dtype.
 ///
 /// Tensors that need the same collective over the same axes share one, which is how a sharded
-/// module gathers all its weights together.
+/// module gathers all its weights together. To that end, an axis that is replicated before and
+/// after takes no part, although [`DTensor::redistribute`] may have it share a large reduction.
 ///
 /// ```
 /// # use shardwise_dtensor::{DTensor, Layout, Redistribute};
@@ -158,7 +159,7 @@ impl Redistribute {
         let _call = Call::enter("redistribute");
         ensure!(self.wire.is_none_or(DType::is_float), "the dtype on the wire must be a float");
         let job = |(tensor, layout): &(DTensor, Layout)| {
-            let plan = Redistribution::new(tensor.layout(), layout)?;
+            let plan = Redistribution::in_company(tensor.layout(), layout)?;
             match self.wire.filter(|_| tensor.dtype().is_float() && plan.communicates()) {
                 Some(wire) => Job::new(tensor.local_tensor().cast(wire)?, wire, plan),
                 None => Job::new(tensor.local_tensor().clone(), tensor.dtype(), plan),

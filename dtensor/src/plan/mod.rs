@@ -5,6 +5,7 @@
 //! - With nothing pending there is at most one collective, and it brings each rank exactly the
 //!   elements that it lacks. If no rank lacks any, there is none.
 //! - A pending reduction is carried out on the smallest pieces that lead cheaply to the goal.
+//!   Replicas share out a large one, and exchange the results.
 //! - Becoming pending never communicates: one rank keeps each element and the others pad.
 //!
 //! `exchange` and `reduce` choose the steps, `routes` says what one rank sends and receives in a
@@ -97,14 +98,22 @@ impl Redistribution {
     #[track_caller]
     pub fn new(from: &Layout, to: &Layout) -> Result<Self> {
         let _call = Call::enter("Redistribution::new");
-        ensure!(
-            from.shape() == to.shape() && from.mesh() == to.mesh(),
-            "a redistribution keeps the shape and the mesh, but {from:?} is to become {to:?}"
-        );
-        Ok(Self::between(from, to))
+        check_ends(from, to).map(|()| Self::between(from, to))
+    }
+
+    /// A plan that leaves alone the axes that stay replicated, even if sharing a reduction among
+    /// them would save bytes. Tensors that are reduced over the same axes then take the same steps.
+    pub(crate) fn in_company(from: &Layout, to: &Layout) -> Result<Self> {
+        check_ends(from, to).map(|()| Self::with_spare_axes(from, to, Axes::NONE))
     }
 
     pub(crate) fn between(from: &Layout, to: &Layout) -> Self {
+        let spare =
+            if from.is_pending() { from.replica_axes() & to.replica_axes() } else { Axes::NONE };
+        Self::with_spare_axes(from, to, spare)
+    }
+
+    fn with_spare_axes(from: &Layout, to: &Layout, spare: Axes) -> Self {
         let mut steps = Steps::new();
         if from.numel() == 0 {
             steps.push(Step::local(Action::Slice, to.clone()));
@@ -120,7 +129,7 @@ impl Redistribution {
             Layout::from_dims(to.mesh(), before_padding(from, to, padded), kept, to.reduction())
         };
         if !reduced.is_empty() {
-            reduce::plan(from, reduced, &goal, &mut steps);
+            reduce::plan(from, reduced, spare, &goal, &mut steps);
         }
         let reached = steps.last().map_or(from, |step| &step.to);
         if *reached != goal {
@@ -181,6 +190,14 @@ impl Redistribution {
         let sizes = self.from.mesh().sizes();
         Axes::spanning(sizes).members(sizes, &[]).map(|at| elements(&at)).max().unwrap_or(0)
     }
+}
+
+fn check_ends(from: &Layout, to: &Layout) -> Result<()> {
+    ensure!(
+        from.shape() == to.shape() && from.mesh() == to.mesh(),
+        "a redistribution keeps the shape and the mesh, but {from:?} is to become {to:?}"
+    );
+    Ok(())
 }
 
 /// The cuts of `to`, with the `padded` axes still cutting what they cut in `from`.

@@ -12,6 +12,9 @@ use crate::layout::{Axes, Dim, DimList, Layout, ORIGIN, cut_axes, elements_at};
 /// About how many middle layouts are weighed at most.
 const MAX_CANDIDATES: usize = 700;
 
+/// The elements that a plan must save to make up for an exchange that it would not otherwise have.
+const WORTH_A_COLLECTIVE: usize = 1 << 14;
+
 pub(super) fn scatter_cost(ranks: usize, piece: usize) -> usize {
     (ranks - 1).saturating_mul(piece)
 }
@@ -20,17 +23,24 @@ pub(crate) fn all_reduce_cost(ranks: usize, elements: usize) -> usize {
     elements.div_ceil(ranks).saturating_mul(2 * (ranks - 1))
 }
 
-/// Reduces over `reduced`, in a layout from which `goal` is one exchange away at most.
-pub(super) fn plan(from: &Layout, reduced: Axes, goal: &Layout, steps: &mut Steps) {
+/// Reduces over `reduced`, in a layout from which `goal` is one exchange away at most. The `spare`
+/// axes, which are replicated before and after, may share out the work.
+pub(super) fn plan(from: &Layout, reduced: Axes, spare: Axes, goal: &Layout, steps: &mut Steps) {
     let scattered = reduced & goal.cut_axes();
     let within = goal.dims().iter().zip(from.dims()).all(|(new, old)| new.is_within(old));
-    // Replicas can share out the reducing, but must then exchange the results. Those that stay
-    // replicas do so only where there is an exchange anyway.
-    let sharing = if within { goal.cut_axes() & from.replica_axes() } else { from.replica_axes() };
-    let middle = match within && (scattered.is_empty() || scattered == reduced) {
+    let movable = reduced | (goal.cut_axes() & from.replica_axes());
+    let mut middle = match within && (scattered.is_empty() || scattered == reduced) {
         true => goal.clone(),
-        false => cheapest_middle(from, reduced, reduced | sharing, goal),
+        false => cheapest_middle(from, reduced, movable, goal),
     };
+    if !spare.is_empty() {
+        let cost = |middle: &Layout| {
+            Cost::below(Cost::WORST, middle.dims(), reduced, goal).map_or(0, |cost| cost.elements)
+        };
+        let to_beat = cost(&middle).saturating_sub(if within { WORTH_A_COLLECTIVE } else { 0 });
+        let shared = (to_beat > 0).then(|| cheapest_middle(from, reduced, movable | spare, goal));
+        middle = shared.filter(|shared| cost(shared) < to_beat).unwrap_or(middle);
+    }
 
     let (scattered, rest) = (reduced & middle.cut_axes(), reduced - middle.cut_axes());
     let cut = || middle.with_pending(from.pending_axes() - scattered, from.reduction());

@@ -105,6 +105,20 @@ fn familiar_patterns_get_their_own_collectives() -> Result<()> {
 }
 
 #[test]
+fn replicas_share_out_a_large_reduction_but_not_a_small_one() {
+    on("dp=2,tp=3", |mesh| {
+        let run = |shape: [usize; 2]| {
+            let (from, to) =
+                (Layout::new(shape, mesh, "R,P(sum)")?, Layout::new(shape, mesh, "R,S(0)")?);
+            check_redistribution(&from, &to, DType::F32, 0).map(|log| (log.total(), log.bytes()))
+        };
+        assert_eq!(run([6, 2])?, (1, 4 * 12 * 2 / 3));
+        assert_eq!(run([600, 200])?, (2, 4 * 120_000 / 2));
+        Ok(())
+    });
+}
+
+#[test]
 fn an_exchange_holds_no_more_than_input_output_and_bytes_in_flight() {
     on("dp=2,tp=3", |mesh| {
         let memory = mesh.world().memory();
