@@ -141,6 +141,25 @@ fn weights_are_freed_after_use_even_if_frozen() -> Result<()> {
 }
 
 #[test]
+fn views_of_a_weight_do_not_keep_it_gathered() -> Result<()> {
+    let run = |mesh: &DeviceMesh| {
+        let param = Param::new("w", &DTensor::arange(0..4096, mesh, "R")?.to_dtype(DType::F32)?);
+        let mut holder = Holder { param, scope: Scope::new() };
+        fully_shard(&mut holder, mesh, &FullyShard::new().unit(""))?;
+        let x = DTensor::ones([4, 32], mesh, "S(0)")?.requires_grad()?;
+        let y = holder.scope.run(&x, |x| {
+            x.matmul(&holder.param.get()?.reshape([64, 64])?.narrow(0, 3, 32)?)?.sum(..)
+        })?;
+        mesh.world().all().barrier()?.wait()?;
+        assert!(mesh.size() == 1 || mesh.world().memory().live() < 4096 * 4);
+        y.backward()?;
+        Ok(vec![values(&x.grad().unwrap())?, gradient(&holder.param)?])
+    };
+    assert_close(&on("fsdp=4", run)?[0], &on("fsdp=1", run)?[0]);
+    Ok(())
+}
+
+#[test]
 fn four_ranks_each_hold_a_quarter_and_memory_stays_flat() -> Result<()> {
     let held = |mesh: &DeviceMesh| {
         let toy = sharded(Toy::sized(mesh, 2, 16, 32)?, &by_block())?;
