@@ -128,23 +128,17 @@ impl Param {
         Ok(())
     }
 
-    /// Changes the stored value, in place if nothing else holds it. `change` must keep its layout
-    /// and dtype, and must not use this parameter.
+    /// Changes the stored value, in place if nothing else holds it. `change` must not use this
+    /// parameter. What it leaves goes to [`set_value`](Self::set_value), and if that refuses it,
+    /// the parameter has no value until one is set.
     #[track_caller]
     pub fn update<T>(&self, change: impl FnOnce(&mut DTensor) -> Result<T>) -> Result<T> {
         self.will_change();
         let mut value = self.value()?;
-        let layout = value.layout().clone();
         // The slot lets go meanwhile, so that the piece has one owner and no lock is held.
-        *lock(&self.slot.value) = Value::Unread(Source::Lent, layout.clone());
+        *lock(&self.slot.value) = Value::Unread(Source::Lent, value.layout().clone());
         let result = change(&mut value);
-        let _call = Call::enter("Param::update");
-        ensure!(
-            value.layout() == &layout && value.dtype() == self.dtype(),
-            "an update must keep the layout and dtype of {self:?}, but it left {value:?}"
-        );
-        *lock(&self.slot.value) = Value::Held(value.detach());
-        self.slot.revision.fetch_add(1, Ordering::Relaxed);
+        self.set_value(&value)?;
         result
     }
 

@@ -1,6 +1,6 @@
 //! What `replicate` and `fully_shard` both promise: the results of one device.
 
-use shardwise_dtensor::{DTensor, Placement, local_map};
+use shardwise_dtensor::{DTensor, Placement, local_map, strict};
 use shardwise_mesh::{DeviceMesh, Event, verify};
 use shardwise_parallel::{
     AdamW, DataParallel, FullyShard, Linear, Module, Optimizer, Replicate, Scope, Sgd,
@@ -179,13 +179,13 @@ fn a_failed_backward_is_noticed_and_does_not_leak_into_the_next() -> Result<()> 
 }
 
 #[test]
-fn a_step_reads_no_value_and_its_schedule_is_sound() -> Result<()> {
+fn a_step_is_strict_reads_no_value_and_has_a_sound_schedule() -> Result<()> {
     let step = |mesh: &DeviceMesh| {
         let mut toy = Toy::new(mesh)?.split()?;
         spread(&mut toy)?;
         let mut optimizer = AdamW::new(toy.parameters(), 0.1);
         let step = || toy.loss(0)?.backward().and_then(|()| optimizer.clip_and_step(1.0.into()));
-        Ok(mesh.world().record(step)?.1.graph())
+        Ok(mesh.world().record(|| strict(step))?.1.graph())
     };
     let faked = verify(12, |w| step(&DeviceMesh::new(&w, [("dp", 2), ("fsdp", 3), ("tp", 2)])?))?;
     assert_eq!(faked, on("dp=2,fsdp=3,tp=2", step)?);
