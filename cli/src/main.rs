@@ -10,6 +10,7 @@
 //! Each subcommand is a module with an `Args` and a `run(args, &Global) -> Result<()>`.
 
 mod bench;
+mod estimate;
 mod generate;
 mod global;
 mod hub;
@@ -41,6 +42,7 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     Generate(generate::Args),
+    Estimate(estimate::Args),
     Layout(layout::Args),
     Plan(plan::Args),
     Bench(bench::Args),
@@ -49,6 +51,7 @@ enum Command {
 fn run(Cli { command, global }: Cli) -> Result<()> {
     match command {
         Command::Generate(args) => generate::run(args, &global),
+        Command::Estimate(args) => estimate::run(args, &global),
         Command::Layout(args) => layout::run(args, &global),
         Command::Plan(args) => plan::run(args, &global),
         Command::Bench(args) => bench::run(args, &global),

@@ -24,9 +24,11 @@
 //! | `llama`, `gpt2`, `attention` | the families' layers, and the KV cache |
 //! | `parallelism`, `plans` | what each mesh axis does, and each family's tensor-parallel plan |
 //! | `generate`, `sample` | continuing a prompt |
+//! | `estimate` | what a step costs on a mesh of any size |
 
 mod attention;
 mod config;
+mod estimate;
 mod generate;
 mod gpt2;
 mod json;
@@ -40,6 +42,7 @@ mod sample;
 
 pub use attention::Cache;
 pub use config::{Architecture, Config};
+pub use estimate::{Cost, Estimate, Footprint, Hardware, Ranking};
 pub use generate::{Generate, Generation, Stop};
 pub use model::LanguageModel;
 pub use parallelism::Parallelism;
