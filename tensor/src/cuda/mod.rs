@@ -9,13 +9,14 @@
 //! | `driver`, `stream`, `memory` | GPUs, their streams and events, and their bytes |
 //! | `source`, `compile`, `launch` | the files of `kernels/`, from text to a running grid |
 //! | `primitives`, `reduce`, `attention`, `blas` | what each primitive launches |
-//! | `bad_index` | errors that kernels find |
+//! | `bad_index`, `gate` | errors that kernels and collectives find, which the next read reports |
 
 mod attention;
 mod bad_index;
 mod blas;
 mod compile;
 mod driver;
+mod gate;
 mod launch;
 mod library;
 mod memory;
@@ -29,6 +30,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use compile::compile_all;
 pub use driver::Gpu;
+pub use gate::gate_reads;
 pub use library::Library;
 pub(crate) use memory::Buffer;
 pub use report::{CudaDevice, CudaLibrary, CudaReport};

@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::blas::Write;
 use super::launch::Walk;
 use super::source::{File, lane};
-use super::{Gpu, attention, bad_index, reduce};
+use super::{Gpu, attention, bad_index, gate, reduce};
 use crate::kernels::{Fold, Kernels, Norm, Operand, Softmax};
 use crate::{
     AdamWStep, Attention, Binary, DType, Device, Distribution, RandomKey, Reduction, Result,
@@ -17,8 +17,12 @@ const BATCH: usize = 32;
 
 impl Kernels for Gpu {
     fn transfer(&self, out: &Tensor, x: &Tensor) -> Result<()> {
+        if out.device() != Device::Cpu {
+            return self.copy_bytes(out, x);
+        }
+        gate::pass()?;
         self.copy_bytes(out, x)?;
-        if out.device() == Device::Cpu { bad_index::report() } else { Ok(()) }
+        bad_index::report()
     }
 
     fn copy(&self, out: &Tensor, x: &Tensor) -> Result<()> {
