@@ -34,7 +34,7 @@ pub struct Group {
 }
 
 /// What identifies a sequence of collectives, whatever its members call the group.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub(crate) struct Members {
     pub ranks: Arc<[usize]>,
     /// Whether these are the messages from the first rank to the second.

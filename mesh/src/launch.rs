@@ -12,6 +12,7 @@ use shardwise_tensor::{Error, ErrorKind, Result, Threads, ensure, usage};
 use crate::backend::{self, Checks, Job, Settings};
 use crate::board::{Board, Seat};
 use crate::group::name_ranks;
+use crate::launcher::variable;
 use crate::world::{Connection, check_size};
 use crate::{Abort, Backend, DeviceKind, FakeWorld, World};
 
@@ -43,7 +44,6 @@ pub struct Launch {
     threads: Option<usize>,
     timeout: Option<Duration>,
     grace: Duration,
-    synchronous_checks: bool,
     abort: Option<Abort>,
 }
 
@@ -51,11 +51,15 @@ impl Launch {
     /// A job of `ranks` CPU ranks.
     pub fn new(ranks: usize) -> Self {
         Self {
-            settings: Settings { ranks, device: DeviceKind::Cpu, backend: None },
+            settings: Settings {
+                ranks,
+                device: DeviceKind::Cpu,
+                backend: None,
+                synchronous_checks: false,
+            },
             threads: None,
             timeout: None,
             grace: DEFAULT_GRACE,
-            synchronous_checks: false,
             abort: None,
         }
     }
@@ -67,6 +71,9 @@ impl Launch {
     }
 
     /// How the ranks communicate. On [`Backend::Fake`], rank 0 runs alone.
+    ///
+    /// By default, GPU ranks use NCCL unless they must share one GPU, and CPU ranks are threads
+    /// unless a launcher started them.
     pub fn backend(mut self, backend: Backend) -> Self {
         self.settings.backend = Some(backend);
         self
@@ -95,8 +102,11 @@ impl Launch {
 
     /// Compares the ranks' calls before any result is returned, even on a backend that would do so
     /// beside the work. It is slower there, and a mismatch is reported by the call that made it.
-    pub fn synchronous_checks(self, synchronous_checks: bool) -> Self {
-        Self { synchronous_checks, ..self }
+    ///
+    /// `SHARDWISE_CHECKS=synchronous` does the same.
+    pub fn synchronous_checks(mut self, synchronous_checks: bool) -> Self {
+        self.settings.synchronous_checks = synchronous_checks;
+        self
     }
 
     /// Lets `abort` stop the job.
@@ -154,14 +164,16 @@ impl Launch {
 
         let board = Board::new(ranks, timeout);
         abort.watch(&board);
-        let job = open(&self.settings, &board)?;
+        let mut settings = self.settings.clone();
+        settings.synchronous_checks |= synchronous_checks_from_environment()?;
+        let job = open(&settings, &board)?;
         let (cores, neighbours) = (Threads::available(), job.ranks_on_host().max(1));
         let threads = self.threads.unwrap_or((cores / neighbours).max(1));
         board.allow_spinning(neighbours <= cores);
         tracing::debug!(ranks, backend = %job.backend(), threads, ?timeout, "launching");
 
         let results = self.run_threads(&*job, &board, &|rank| {
-            let world = self.connect(&*job, &board, rank, &abort)?;
+            let world = connect(&*job, &board, rank, &settings, &abort)?;
             let result = run_body(&world, threads, &body);
             let ended = world.end(result.as_ref().err());
             result.and_then(|value| ended.map(|()| value))
@@ -174,23 +186,6 @@ impl Launch {
             closed?;
         }
         Ok(outcomes)
-    }
-
-    fn connect(
-        &self,
-        job: &dyn Job,
-        board: &Arc<Board>,
-        rank: usize,
-        abort: &Abort,
-    ) -> Result<World> {
-        let seat = Seat::new(board, rank);
-        let (device, transport) = job.connect(&seat)?;
-        let checks = match transport.checks() {
-            Checks::Beside if self.synchronous_checks => Checks::Before,
-            checks => checks,
-        };
-        let connection = Connection { seat, transport, checks };
-        Ok(World::connected(connection, device, job.backend(), abort.clone()))
     }
 
     /// Gives each local rank a thread. However one ends, the board hears of it.
@@ -274,6 +269,23 @@ impl<T> Outcomes<T> {
     }
 }
 
+fn connect(
+    job: &dyn Job,
+    board: &Arc<Board>,
+    rank: usize,
+    settings: &Settings,
+    abort: &Abort,
+) -> Result<World> {
+    let seat = Seat::new(board, rank);
+    let (device, transport) = job.connect(&seat)?;
+    let checks = match transport.checks() {
+        Checks::Beside if settings.synchronous_checks => Checks::Before,
+        checks => checks,
+    };
+    let connection = Connection { seat, transport, checks };
+    Ok(World::connected(connection, device, job.backend(), abort.clone()))
+}
+
 fn spawn_rank<'scope, T: Send + 'scope>(
     scope: &'scope thread::Scope<'scope, '_>,
     rank: usize,
@@ -310,4 +322,12 @@ fn timeout_from_environment() -> Result<Duration> {
     (seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok()))
         .filter(|timeout| !timeout.is_zero())
         .ok_or_else(|| usage!("SHARDWISE_TIMEOUT is {text:?}, not a positive number of seconds"))
+}
+
+fn synchronous_checks_from_environment() -> Result<bool> {
+    match variable("SHARDWISE_CHECKS").as_deref().map(str::trim) {
+        None => Ok(false),
+        Some("synchronous") => Ok(true),
+        Some(text) => Err(usage!("SHARDWISE_CHECKS is {text:?}; it can only be \"synchronous\"")),
+    }
 }

@@ -224,8 +224,12 @@ pub(crate) mod tests {
 
     /// The launcher in an environment written as `A=1 B=2`.
     pub(crate) fn detect(environment: &str) -> Result<Option<Launcher>> {
-        let pairs = || environment.split_whitespace().filter_map(|pair| pair.split_once('='));
-        Variables(&|name| pairs().find(|pair| pair.0 == name).map(|pair| pair.1.into())).launcher()
+        Variables(&|name| lookup(environment, name)).launcher()
+    }
+
+    pub(crate) fn lookup(environment: &str, name: &str) -> Option<String> {
+        let mut pairs = environment.split_whitespace().filter_map(|pair| pair.split_once('='));
+        pairs.find(|pair| pair.0 == name).map(|pair| pair.1.into())
     }
 
     fn describe(environment: &str) -> String {

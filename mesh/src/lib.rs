@@ -4,6 +4,7 @@
 //! |---|---|
 //! | `launch`, `abort` | start a job's ranks, and stop them |
 //! | `launcher` | recognises torchrun, mpirun and srun |
+//! | `meeting` | how GPU ranks in separate processes find each other |
 //! | `world` | one rank's view of the job |
 //! | `device_mesh` | ranks arranged along named axes |
 //! | `group`, `collective` | the collectives: validation, signatures, handles |
@@ -21,6 +22,8 @@ mod device_mesh;
 mod group;
 mod launch;
 mod launcher;
+#[cfg(feature = "cuda")]
+mod meeting;
 mod record;
 mod verify;
 mod world;

@@ -249,10 +249,14 @@ impl World {
     pub fn survivors(&self) -> Result<Vec<usize>> {
         let _call = Call::enter("World::survivors");
         self.usable()?;
+        ensure!(
+            self.backend() != Backend::Nccl,
+            "a failure ends a job on the nccl backend; restart it from a checkpoint"
+        );
         self.connection().map_or_else(|| Ok((0..self.size()).collect()), |to| to.seat.regroup())
     }
 
-    /// Leaves the job: finishes the checks that are owed and frees the communicators.
+    /// Leaves the job: finishes the checks and the collectives that are owed.
     ///
     /// A launch does this when the body returns. Calling it again returns the same outcome, and a
     /// later collective is an error.

@@ -6,8 +6,12 @@ use super::{Backend, DeviceKind, Settings};
 use crate::{Launcher, LauncherKind};
 
 /// The backend for `settings`. Under a launcher it is always one that joins the other processes.
-pub(super) fn choose(settings: &Settings, launcher: Option<&Launcher>) -> Result<Backend> {
-    let &Settings { ranks, device, backend } = settings;
+pub(super) fn choose(
+    settings: &Settings,
+    launcher: Option<&Launcher>,
+    visible_gpus: fn() -> usize,
+) -> Result<Backend> {
+    let &Settings { ranks, device, backend, .. } = settings;
     if let Some(launcher) = launcher {
         let (kind, size) = (launcher.kind(), launcher.size());
         let whole_job_here = size == 1 && backend == Some(Backend::Threads);
@@ -21,6 +25,7 @@ pub(super) fn choose(settings: &Settings, launcher: Option<&Launcher>) -> Result
     }
     let among_others = launcher.filter(|launcher| launcher.size() > 1).map(Launcher::kind);
     match (backend, device, among_others) {
+        (None, DeviceKind::Cuda, None) if ranks > 1 && ranks <= visible_gpus() => Ok(Backend::Nccl),
         (None | Some(Backend::Threads), _, None) => Ok(Backend::Threads),
         (Some(Backend::Threads | Backend::Fake), _, Some(kind)) => Err(usage!(
             "the threads backend runs a whole job in one process, but {kind} started {ranks}; run \
@@ -76,7 +81,8 @@ mod tests {
     const SRUN: &str = "SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=2";
 
     fn chosen(under: &str, ranks: usize, device: DeviceKind, backend: Option<Backend>) -> String {
-        choose(&Settings { ranks, device, backend }, detect(under).unwrap().as_ref())
+        let settings = Settings { ranks, device, backend, synchronous_checks: false };
+        choose(&settings, detect(under).unwrap().as_ref(), || 2)
             .map_or_else(|error| error.to_string(), |backend| backend.to_string())
     }
 
@@ -91,6 +97,12 @@ mod tests {
             assert_ne!(choice, "threads");
             assert_eq!(choice.contains("started 2 processes"), ranks != 2, "{choice}");
         }
+    }
+
+    #[test]
+    fn ranks_get_a_gpu_each_if_there_are_enough() {
+        let backends = [1, 2, 3].map(|ranks| chosen("", ranks, DeviceKind::Cuda, None));
+        assert_eq!(backends, ["threads", "nccl", "threads"]);
     }
 
     #[test]

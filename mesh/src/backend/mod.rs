@@ -15,6 +15,8 @@
 mod choice;
 #[cfg(feature = "mpi")]
 mod mpi;
+#[cfg(feature = "cuda")]
+mod nccl;
 #[cfg(feature = "mpi")]
 mod relay;
 mod threads;
@@ -105,21 +107,33 @@ pub struct Settings {
     pub device: DeviceKind,
     /// The backend that was asked for, if any was.
     pub backend: Option<Backend>,
+    /// Whether calls must be compared before any result is returned.
+    pub synchronous_checks: bool,
 }
 
 /// Picks the backend and joins the job, on the thread that called `Launch::run`.
 ///
 /// A job of several processes calls [`Board::attach`] here. Whatever blocks goes through
 /// [`Board::poll_until`], so that the timeout and an abort cover initialisation too.
-#[cfg_attr(not(feature = "mpi"), expect(unused_variables))]
+#[cfg_attr(not(any(feature = "cuda", feature = "mpi")), expect(unused_variables))]
 pub(crate) fn open(settings: &Settings, board: &Arc<Board>) -> Result<Box<dyn Job>> {
     let launcher = Launcher::detect()?;
-    match choice::choose(settings, launcher.as_ref())? {
+    match choice::choose(settings, launcher.as_ref(), visible_gpus)? {
         Backend::Threads => Ok(Box::new(threads::ThreadsJob::new(settings)?)),
         #[cfg(feature = "mpi")]
         Backend::Mpi => Ok(Box::new(mpi::MpiJob::new(board)?)),
+        #[cfg(feature = "cuda")]
+        Backend::Nccl => Ok(Box::new(nccl::NcclJob::new(settings, launcher, board)?)),
         other => Err(choice::not_built(other, launcher.as_ref())),
     }
+}
+
+fn visible_gpus() -> usize {
+    #[cfg(feature = "cuda")]
+    if let Ok(count) = shardwise_tensor::internal::Gpu::count() {
+        return count;
+    }
+    0
 }
 
 /// This process's part in a job. Each of its ranks gets a thread.
@@ -154,9 +168,8 @@ pub enum Checks {
     /// library, hold the work back until [`Ticket::verdict`] allows it.
     Before,
     /// [`Transfer::finish`] is called without waiting. A failed check surfaces at a later
-    /// collective, or in `World::synchronize`, which every read goes through. To stop work that is
-    /// already queued, watch clones of the tickets from another thread with [`Ticket::agreed`].
-    /// `Launch::synchronous_checks` makes this behave as `Before`.
+    /// collective, at the latest the first in another group, or in `World::synchronize`, which every
+    /// read goes through. [`Settings::synchronous_checks`] makes this behave as `Before`.
     Beside,
 }
 

@@ -46,13 +46,7 @@ impl Board {
     /// Stalls may be stale and still prove it: each says that its rank had not made the call that
     /// the one before it waits for, and could not until its own wait ended.
     pub(super) fn deadlock(&self, roll: &Roll, rank: usize) -> Option<Notice> {
-        let cycle = find_cycle(rank, |rank| {
-            let Some(Stall { members, number, .. }) = roll.stalls.get(&rank) else { return vec![] };
-            let owes =
-                |peer: &usize| roll.stalls.get(peer).is_some_and(|s| s.posted(members) < *number);
-            members.ranks.iter().copied().filter(owes).collect()
-        })?;
-        let stalls = cycle.iter().map(|rank| (*rank, &roll.stalls[rank])).collect_vec();
+        let stalls = stalled_cycle(&roll.stalls, rank)?;
         let waits = stalls.iter().map(|&(rank, s)| (rank, &s.members, s.number, &*s.call));
         Some(Notice::Failed {
             fault: Fault::new(ErrorKind::Mismatch, describe_cycle(&waits.collect_vec())),
@@ -116,7 +110,7 @@ impl Board {
 }
 
 impl Fate {
-    fn fault(&self) -> Option<&Fault> {
+    pub(super) fn fault(&self) -> Option<&Fault> {
         match self {
             Self::Failed(fault) | Self::Silent(fault) => Some(fault),
             Self::Returned | Self::Regrouping => None,
@@ -128,6 +122,19 @@ impl Stall {
     fn posted(&self, members: &Members) -> u64 {
         self.posted.iter().find(|(group, _)| group == members).map_or(0, |(_, count)| *count)
     }
+}
+
+/// The stalls in a cycle through `rank`, if there is one.
+pub(super) fn stalled_cycle(
+    stalls: &HashMap<usize, Stall>,
+    rank: usize,
+) -> Option<Vec<(usize, &Stall)>> {
+    let cycle = find_cycle(rank, |rank| {
+        let Some(Stall { members, number, .. }) = stalls.get(&rank) else { return vec![] };
+        let owes = |peer: &usize| stalls.get(peer).is_some_and(|s| s.posted(members) < *number);
+        members.ranks.iter().copied().filter(owes).collect()
+    })?;
+    Some(cycle.into_iter().map(|rank| (rank, &stalls[&rank])).collect())
 }
 
 /// The report on a rank that ended without making the call that others made.

@@ -12,6 +12,7 @@
 //! | `notice` | what boards tell each other |
 //! | `seat` | one rank's posts, and the checks that it still owes |
 //! | `wait` | sleeping until a verdict, a death, a deadlock or the deadline |
+//! | `watch` | the same for work on a device, without sleeping |
 //! | `diagnose` | finding and wording the cause |
 //! | `farewell` | how the processes of a job part |
 //!
@@ -19,11 +20,13 @@
 
 mod channel;
 mod diagnose;
-#[cfg(feature = "mpi")]
+#[cfg(any(feature = "cuda", feature = "mpi"))]
 mod farewell;
 mod notice;
 mod seat;
 mod wait;
+#[cfg(feature = "cuda")]
+mod watch;
 
 use std::collections::{HashMap, VecDeque};
 use std::ops::Range;
@@ -84,6 +87,8 @@ struct Roll {
     /// Ranks that will post nothing more, or nothing before the survivors have regrouped.
     gone: HashMap<usize, Fate>,
     stalls: HashMap<usize, Stall>,
+    /// Where each rank's stream was last found stuck.
+    jams: HashMap<usize, Stall>,
     first_to_fail: Option<usize>,
     /// The ranks that were left after each regrouping.
     survivors: Vec<Vec<usize>>,
@@ -244,6 +249,9 @@ impl Board {
             }
             Notice::Stalled { rank, stall } => {
                 lock(&self.roll).stalls.insert(rank, stall);
+            }
+            Notice::Jammed { rank, stall } => {
+                lock(&self.roll).jams.insert(rank, stall);
             }
             Notice::Resumed { rank } => {
                 lock(&self.roll).stalls.remove(&rank);

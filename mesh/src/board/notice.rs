@@ -41,6 +41,11 @@ pub(super) enum Notice {
         rank: usize,
         stall: Stall,
     },
+    /// The stall is of the rank's stream, and counts the calls that this has reached.
+    Jammed {
+        rank: usize,
+        stall: Stall,
+    },
     Resumed {
         rank: usize,
     },
@@ -62,7 +67,9 @@ impl Notice {
         let inside = |members: &Members| members.ranks.iter().all(|&rank| rank < size);
         match self {
             Self::Posted { members, index, .. } => inside(members) && *index < members.ranks.len(),
-            Self::Stalled { rank, stall } => *rank < size && inside(&stall.members),
+            Self::Stalled { rank, stall } | Self::Jammed { rank, stall } => {
+                *rank < size && inside(&stall.members)
+            }
             Self::Resumed { rank } | Self::Left { rank, .. } => *rank < size,
             Self::Failed { rounds, .. } => rounds.iter().all(|(members, _)| inside(members)),
             Self::Halted(_) => true,

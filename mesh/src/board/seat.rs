@@ -10,7 +10,7 @@ use shardwise_tensor::{Result, Tensor};
 use super::channel::{Post, Round};
 use super::{Board, Notice};
 use crate::collective::Signature;
-use crate::group::Team;
+use crate::group::{Members, Team};
 use crate::lock;
 
 thread_local! {
@@ -70,7 +70,10 @@ impl Seat {
         input: Option<Tensor>,
     ) -> Result<Ticket> {
         let (board, members, index) = (&self.board, &team.members, team.position()?);
-        self.collect_verdicts()?;
+        // Another group would never hear of a failed check here, and could read what came of it.
+        if self.collect_verdicts(members)? {
+            self.check_used()?;
+        }
         if !self.is_home() {
             self.shared.store(true, Ordering::Relaxed);
         }
@@ -84,8 +87,9 @@ impl Seat {
         Ok(Ticket { seat: self.clone(), round, index })
     }
 
-    /// Reports the failure of an earlier call, if one has come in, without waiting for any.
-    fn collect_verdicts(&self) -> Result<()> {
+    /// Reports the failure of an earlier call, if one has come in, without waiting for any. Says
+    /// whether an unchecked result is in use that came from a group other than `members`.
+    fn collect_verdicts(&self, members: &Members) -> Result<bool> {
         let owed = &mut *lock(&self.owed);
         while let Some(round) = owed.used.pop_front_if(|round| round.verdict().is_some()) {
             self.wait_for(&round)?;
@@ -98,7 +102,7 @@ impl Seat {
                 self.wait_for(&round)?;
             }
         }
-        Ok(())
+        Ok(owed.used.iter().any(|round| round.members != *members))
     }
 
     /// Waits for the checks of every result that is in use.
@@ -139,8 +143,8 @@ impl Seat {
 /// One member's part in one collective.
 #[derive(Clone)]
 pub struct Ticket {
-    seat: Arc<Seat>,
-    round: Arc<Round>,
+    pub(super) seat: Arc<Seat>,
+    pub(super) round: Arc<Round>,
     index: usize,
 }
 

@@ -47,22 +47,29 @@ impl Board {
                 thread::yield_now();
                 continue;
             }
-            self.running()?;
             let roll = lock(&self.roll);
-            for peer in peers {
-                if let Some(Fate::Failed(fault) | Fate::Silent(fault)) = roll.gone.get(peer) {
-                    return Err(fault.to_error());
-                }
-            }
+            self.check_peers(&roll, peers)?;
             if waited >= self.timeout {
-                let calls = self.last_calls(&roll, peers);
-                let report =
-                    format!("timed out after {:?} waiting for {what}{calls}", self.timeout);
-                return Err(Error::new(ErrorKind::Timeout, report));
+                return Err(self.timed_out(&roll, what, peers));
             }
             drop(roll);
             thread::sleep(POLL.min(waited / 16));
         }
+    }
+
+    /// Fails if the job was halted, or one of `peers` has failed.
+    pub(super) fn check_peers(&self, roll: &Roll, peers: &[usize]) -> Result<()> {
+        self.running()?;
+        let fault = peers.iter().find_map(|peer| roll.gone.get(peer)?.fault());
+        fault.map_or(Ok(()), |fault| Err(fault.to_error()))
+    }
+
+    pub(super) fn timed_out(&self, roll: &Roll, what: impl Display, peers: &[usize]) -> Error {
+        let (timeout, calls) = (self.timeout, self.last_calls(roll, peers));
+        Error::new(
+            ErrorKind::Timeout,
+            format!("timed out after {timeout:?} waiting for {what}{calls}"),
+        )
     }
 
     /// The outcome of `round`, if it is known without waiting.
