@@ -1,14 +1,23 @@
 //! Ranks that disagree, die or freeze. None may hang the others or give them a wrong number.
 //!
-//! `scenarios` has the faults that every backend must report alike.
+//! `scenarios` has the faults that every backend must report alike. `.ci/hosts` runs the tests
+//! that need MPI, a launcher or the stand-in for NCCL.
 
-#[cfg(feature = "mpi")]
+#[cfg(any(feature = "cuda", feature = "mpi"))]
 #[path = "../../mesh/tests/suite/body.rs"]
 mod body;
+#[cfg(feature = "cuda")]
+mod launchers;
 mod logging;
 #[cfg(feature = "mpi")]
 mod mpi;
-#[cfg(feature = "mpi")]
+#[cfg(feature = "cuda")]
+mod nccl;
+#[cfg(feature = "cuda")]
+mod nccl_processes;
+#[cfg(feature = "cuda")]
+mod nccl_stand_in;
+#[cfg(any(feature = "cuda", feature = "mpi"))]
 mod processes;
 mod scenarios;
 mod soak;
@@ -35,7 +44,12 @@ fn in_own_process(variables: &[(&str, &str)]) -> Option<Output> {
         return None;
     }
     let mut command = Command::new(env::current_exe().unwrap());
-    command.args([thread::current().name().unwrap(), "--exact", "--nocapture"]);
+    command.args([
+        thread::current().name().unwrap(),
+        "--exact",
+        "--nocapture",
+        "--include-ignored",
+    ]);
     Some(command.env(MARK, "1").envs(variables.iter().copied()).output().unwrap())
 }
 

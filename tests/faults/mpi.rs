@@ -1,26 +1,18 @@
 //! Ranks that are processes under mpirun. Each test runs itself as the job.
 
-use std::process::{self, Command};
+use std::process;
 use std::thread;
 use std::time::Duration;
 
-use shardwise_mesh::{Backend, Launch, Launcher, ReduceOp, World, launch};
+use shardwise_mesh::{Backend, Launch, ReduceOp, World, launch};
 use shardwise_tensor::{Error, ErrorKind, Result, Tensor};
 
-use crate::processes::{is_worker, mpirun};
+use crate::processes::{is_worker, launcher, mpirun, signal_self};
 use crate::scenarios::{SCENARIOS, ones};
 use crate::{assert_fails, body};
 
-fn launcher() -> Launcher {
-    Launcher::detect().unwrap().unwrap()
-}
-
 fn barrier(world: &World) -> Result<()> {
     world.all().barrier()?.wait()
-}
-
-fn signal_self(signal: &str) {
-    Command::new("kill").args([signal, &process::id().to_string()]).status().unwrap();
 }
 
 #[test]

@@ -36,11 +36,22 @@ impl Scenario {
     }
 
     pub fn check(&self, rank: usize, outcome: &Result<()>) {
+        self.check_words(rank, outcome, self.says);
+    }
+
+    /// [`check`](Self::check) for a run that made other collectives first.
+    #[cfg(feature = "cuda")]
+    pub fn check_but_for_numbers(&self, rank: usize, outcome: &Result<()>) {
+        let unnumbered = self.says.iter().filter_map(|words| words.split(" collective ").next());
+        self.check_words(rank, outcome, &Vec::from_iter(unnumbered));
+    }
+
+    fn check_words(&self, rank: usize, outcome: &Result<()>, says: &[&str]) {
         if self.culprit == Some(rank) {
             return;
         }
         let Err(error) = outcome else { panic!("{}: rank {rank} noticed nothing", self.name) };
-        let told = self.says.iter().all(|words| error.message().contains(words));
+        let told = says.iter().all(|words| error.message().contains(words));
         assert!(told && error.kind() == self.kind, "{}: rank {rank} got {error:?}", self.name);
     }
 }

@@ -3,7 +3,7 @@
 CXXFLAGS := -std=c++20 -O1 -fPIC -fvisibility=hidden -Wall -Wextra -pthread
 # Every library but NVRTC is one shared object under several names.
 OBJECTS := $(patsubst source/%.cpp,%.o,$(filter-out source/nvrtc.cpp,$(wildcard source/*.cpp)))
-NAMES := libcuda.so libcublas.so $(if $(wildcard source/nccl.cpp),libnccl.so.2)
+NAMES := libcuda.so libcublas.so libnccl.so.2
 
 all: $(NAMES) libnvrtc.so
 

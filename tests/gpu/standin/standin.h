@@ -3,6 +3,7 @@
 //   driver.cpp   devices, contexts and misuse reports     memory.cpp   allocations and copies
 //   stream.cpp   streams, events and their order          module.cpp   kernels, a fiber per thread
 //   cublas.cpp   matrix products                          nvrtc.cpp    g++ in the place of NVRTC
+//   nccl.h       collectives, with a map of its own
 //
 // Functions that give an `int` give a CUresult, which is 0 for success.
 #pragma once
