@@ -31,7 +31,9 @@ mod weights;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use checkpoint::{Checkpoint, Export, Restore, Save};
-pub use data::{DataParallel, FullyShard, Replicate, fully_shard, replicate};
+pub use data::{
+    DataParallel, FullyShard, ReplicateOptions, fully_shard, replicate, replicate_with,
+};
 pub use experts::{ExpertParallel, ExpertTensorParallel, Experts};
 pub use layers::{Embedding, LayerNorm, Linear, RmsNorm};
 pub use module::{LayerKind, Module, Visitor};

@@ -33,7 +33,7 @@ use crate::Param;
 use crate::module::Tree;
 use reduce::Reducer;
 
-pub use replicate::{Replicate, replicate};
+pub use replicate::{ReplicateOptions, replicate, replicate_with};
 pub use shard::{FullyShard, fully_shard};
 pub(crate) use unit::Unit;
 

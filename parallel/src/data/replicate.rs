@@ -6,7 +6,7 @@ use shardwise_tensor::{Call, DType, Result};
 
 use super::reduce::Reducer;
 use super::unit::{Draft, Member, Unit};
-use super::{DataParallel, unclaimed};
+use super::{DataParallel, first_piece, unclaimed};
 use crate::module::Tree;
 use crate::{Module, Param};
 
@@ -15,7 +15,7 @@ use crate::{Module, Param};
 ///
 /// Cut the batch along the same axes. The gradients are then those of one device that saw the
 /// whole batch: nothing is averaged. Parameters that hold values take the first replica's, so all
-/// ranks must make this call. [`Replicate`] has the options.
+/// ranks must make this call. [`replicate_with`] takes options.
 ///
 /// ```
 /// # use shardwise_dtensor::DTensor;
@@ -40,24 +40,24 @@ pub fn replicate(
     module: &mut (impl Module + ?Sized),
     submesh: &DeviceMesh,
 ) -> Result<DataParallel> {
-    Replicate::new().apply(module, submesh)
+    replicate_with(module, submesh, &ReplicateOptions::new())
 }
 
-/// [`replicate`] with options.
+/// The options of [`replicate_with`].
 #[derive(Clone, Debug)]
 #[must_use]
-pub struct Replicate {
+pub struct ReplicateOptions {
     bucket_bytes: usize,
     reduce_dtype: Option<DType>,
 }
 
-impl Default for Replicate {
+impl Default for ReplicateOptions {
     fn default() -> Self {
         Self { bucket_bytes: 25 << 20, reduce_dtype: None }
     }
 }
 
-impl Replicate {
+impl ReplicateOptions {
     /// Buckets of 25 MiB, reduced in the parameters' dtype.
     pub fn new() -> Self {
         Self::default()
@@ -73,38 +73,38 @@ impl Replicate {
     pub fn reduce_dtype(self, dtype: DType) -> Self {
         Self { reduce_dtype: Some(dtype), ..self }
     }
+}
 
-    /// See [`replicate`].
-    #[track_caller]
-    pub fn apply(
-        &self,
-        module: &mut (impl Module + ?Sized),
-        submesh: &DeviceMesh,
-    ) -> Result<DataParallel> {
-        let _call = Call::enter("replicate");
-        let tree = Tree::of(module);
-        tree.check_submesh(submesh)?;
-        let reducer = Reducer::new(submesh.names().to_vec(), self.reduce_dtype)?;
-        let (mut buckets, mut room) = (Vec::<Vec<_>>::new(), 0);
-        for (path, param) in unclaimed(&tree)? {
-            param.move_to(&param.layout(), submesh.names())?;
-            let (bytes, member) = (largest_piece(param), Member::new(path, param, Vec::new()));
-            match buckets.last_mut() {
-                Some(bucket) if bytes <= room => bucket.push((member, param)),
-                _ => {
-                    buckets.push(vec![(member, param)]);
-                    room = self.bucket_bytes;
-                }
+/// [`replicate`] with options.
+#[track_caller]
+pub fn replicate_with(
+    module: &mut (impl Module + ?Sized),
+    submesh: &DeviceMesh,
+    options: &ReplicateOptions,
+) -> Result<DataParallel> {
+    let _call = Call::enter("replicate");
+    let tree = Tree::of(module);
+    tree.check_submesh(submesh)?;
+    let reducer = Reducer::new(submesh.names().to_vec(), options.reduce_dtype)?;
+    let (mut buckets, mut room) = (Vec::<Vec<_>>::new(), 0);
+    for (path, param) in unclaimed(&tree)? {
+        param.move_to(&param.layout().reduced(), submesh.names())?;
+        let (bytes, member) = (largest_piece(param), Member::new(path, param, Vec::new()));
+        match buckets.last_mut() {
+            Some(bucket) if bytes <= room => bucket.push((member, param)),
+            _ => {
+                buckets.push(vec![(member, param)]);
+                room = options.bucket_bytes;
             }
-            room = room.saturating_sub(bytes);
         }
-        tree.label_scopes();
-        let drafts = buckets.into_iter().map(|members| Draft { members, scope: None });
-        Ok(Unit::install(reducer, drafts.collect_vec()))
+        room = room.saturating_sub(bytes);
     }
+    tree.label_scopes();
+    let drafts = buckets.into_iter().map(|members| Draft { members, scope: None });
+    Ok(Unit::install(reducer, drafts.collect_vec()))
 }
 
 /// The bytes that the first rank holds: unlike this rank's, a number on which all ranks agree.
 fn largest_piece(param: &Param) -> usize {
-    super::first_piece(&param.layout()).iter().product::<usize>() * param.dtype().size()
+    first_piece(&param.layout()).iter().product::<usize>() * param.dtype().size()
 }

@@ -130,7 +130,8 @@ pub fn fully_shard(
             .map_err(|error| error.about(format!("{} needs a unit to gather it", params[0].0)))?;
         let mut members = Vec::new();
         for (path, param) in params {
-            let (layout, cut) = sharded(&param.layout(), submesh).map_err(|e| e.about(path))?;
+            let (layout, cut) =
+                sharded(&param.layout().reduced(), submesh).map_err(|e| e.about(path))?;
             members.push((Member::new(path, param, cut), param));
             moves.push((param, layout));
         }

@@ -3,8 +3,8 @@
 use shardwise_dtensor::{DTensor, Placement, local_map, strict};
 use shardwise_mesh::{DeviceMesh, Event, verify};
 use shardwise_parallel::{
-    AdamW, DataParallel, FullyShard, Linear, Module, Optimizer, Replicate, Scope, Sgd,
-    clip_grad_norm, fully_shard, parallelize_module, replicate,
+    AdamW, DataParallel, FullyShard, Linear, Module, Optimizer, ReplicateOptions, Scope, Sgd,
+    clip_grad_norm, fully_shard, parallelize_module, replicate, replicate_with,
 };
 use shardwise_tensor::{ErrorKind, Result, usage};
 
@@ -14,7 +14,11 @@ use crate::toy::*;
 fn spread(toy: &mut Toy) -> Result<DataParallel> {
     let mesh = toy.mesh();
     let Ok(fsdp) = mesh.submesh(["fsdp"]) else {
-        return Replicate::new().bucket_bytes(200).apply(toy, &slice(&mesh, &["dp"])?);
+        return replicate_with(
+            toy,
+            &slice(&mesh, &["dp"])?,
+            &ReplicateOptions::new().bucket_bytes(200),
+        );
     };
     let options = FullyShard::new().unit("blocks.*").replicate_on(&slice(&mesh, &["dp"])?);
     fully_shard(toy, &fsdp, &options)
@@ -283,7 +287,7 @@ fn buckets_are_reduced_while_backward_goes_on() -> Result<()> {
     for (bytes, buckets) in [(0, 6), (32, 3), (usize::MAX, 1)] {
         let layer = |_| column(&[1.0; 4], &mesh);
         let mut layers = (0..6).map(layer).collect::<Result<Vec<_>>>()?;
-        Replicate::new().bucket_bytes(bytes).apply(&mut layers, &mesh)?;
+        replicate_with(&mut layers, &mesh, &ReplicateOptions::new().bucket_bytes(bytes))?;
         let mut x = DTensor::ones([8, 1], &mesh, "S(0)")?;
         for layer in &layers {
             x = layer.forward(&x)?.narrow(1, 0, 1)?;
