@@ -10,6 +10,7 @@
 //! Each subcommand is a module with an `Args` and a `run(args, &Global) -> Result<()>`.
 
 mod bench;
+mod doctor;
 mod estimate;
 mod generate;
 mod global;
@@ -43,6 +44,7 @@ struct Cli {
 enum Command {
     Generate(generate::Args),
     Estimate(estimate::Args),
+    Doctor(doctor::Args),
     Layout(layout::Args),
     Plan(plan::Args),
     Bench(bench::Args),
@@ -52,6 +54,7 @@ fn run(Cli { command, global }: Cli) -> Result<()> {
     match command {
         Command::Generate(args) => generate::run(args, &global),
         Command::Estimate(args) => estimate::run(args, &global),
+        Command::Doctor(args) => doctor::run(args, &global),
         Command::Layout(args) => layout::run(args, &global),
         Command::Plan(args) => plan::run(args, &global),
         Command::Bench(args) => bench::run(args, &global),
