@@ -6,16 +6,20 @@ use std::ffi::CString;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
+use std::sync::Mutex;
 use std::{env, fs};
 
 use cudarc::nvrtc::{result as nvrtc, sys};
 
 use super::source::File;
-use super::{Library, failure};
+use super::{Library, failure, lock};
 use crate::{DType, Result};
 
 /// The machine code of `file`, from the cache if it is there.
 pub(super) fn cached(file: File, dtype: DType, architecture: u32) -> Result<Vec<u8>> {
+    // The threads of several GPUs want the same file at once. All but one find it in the cache.
+    static COMPILING: Mutex<()> = Mutex::new(());
+    let _alone = lock(&COMPILING);
     let (program, options) = (file.program(dtype), options(architecture));
     // The library's own file is part of the key, since its version number omits patch releases.
     let compiler = Library::nvrtc()?.path();
@@ -64,8 +68,10 @@ fn write(entry: &Path, cubin: &[u8]) -> io::Result<()> {
     Ok(())
 }
 
-fn options(architecture: u32) -> [String; 2] {
-    [format!("--gpu-architecture=sm_{architecture}"), "--std=c++17".to_owned()]
+/// Products are rounded before they are added. Otherwise the compiler would fuse them in some kernels
+/// and not in others, and a backward pass would not find the scores that the forward pass had.
+fn options(architecture: u32) -> [String; 3] {
+    [format!("--gpu-architecture=sm_{architecture}"), "--std=c++17".into(), "--fmad=false".into()]
 }
 
 pub(super) fn compile(file: File, dtype: DType, architecture: u32) -> Result<Vec<u8>> {

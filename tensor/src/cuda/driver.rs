@@ -7,6 +7,7 @@ use std::sync::{LazyLock, Mutex, OnceLock};
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
 
 use super::library::{Library, shared};
+use super::upload::Staging;
 use super::{Stream, failure, lock};
 use crate::Result;
 
@@ -120,17 +121,23 @@ impl Hardware {
         Ok(bytes)
     }
 
-    /// Has the device's pool keep freed memory, which by default it gives back at each read.
-    fn keep_freed_memory(self) -> Result<()> {
+    /// Where all tensors of this GPU come from.
+    fn pool(self) -> Result<sys::CUmemoryPool> {
         if self.attribute(Attribute::CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED)? == 0 {
             return Err(failure("this GPU has no stream-ordered memory pool"));
         }
-        let (mut pool, mut everything) = (null_mut(), u64::MAX);
+        let mut pool = null_mut();
+        // SAFETY: the device has a pool.
+        unsafe { call!(cuDeviceGetDefaultMemPool(&mut pool, self.0)) }.map(|()| pool)
+    }
+
+    /// Has the pool keep freed memory, which by default it gives back at each read.
+    fn keep_freed_memory(self) -> Result<()> {
+        let mut everything = u64::MAX;
         let threshold = sys::CUmemPool_attribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD;
-        // SAFETY: the device has a pool, and this attribute is a `u64`.
+        // SAFETY: this attribute is a `u64`.
         unsafe {
-            call!(cuDeviceGetDefaultMemPool(&mut pool, self.0))?;
-            call!(cuMemPoolSetAttribute(pool, threshold, (&raw mut everything).cast()))
+            call!(cuMemPoolSetAttribute(self.pool()?, threshold, (&raw mut everything).cast()))
         }
     }
 }
@@ -177,6 +184,7 @@ pub struct Gpu {
     pub(super) multiprocessors: usize,
     pub(super) modules: super::launch::Modules,
     pub(super) blas: Mutex<Option<super::blas::Blas>>,
+    pub(super) staging: Mutex<Staging>,
 }
 
 impl Gpu {
@@ -218,6 +226,7 @@ impl Gpu {
             multiprocessors: multiprocessors as usize,
             modules: Default::default(),
             blas: Mutex::new(None),
+            staging: Mutex::new(Staging::new()?),
         })
     }
 
@@ -232,6 +241,24 @@ impl Gpu {
     /// keep the tensor alive until this stream has waited for that work, or the host has.
     pub fn stream(&self) -> &Stream {
         &self.stream
+    }
+
+    /// Lets kernels on GPU `peer` use this GPU's tensors, if the two are linked.
+    ///
+    /// NCCL's kernels do so within a process, and the peer access that it enables leaves pools out.
+    pub fn admit(&self, peer: usize) -> Result<()> {
+        let (own, peer, mut linked) = (Hardware::of(self.ordinal)?, Hardware::of(peer)?, 0);
+        let type_ = sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE;
+        let access = sys::CUmemAccessDesc {
+            location: sys::CUmemLocation { type_, id: peer.0 },
+            flags: sys::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE,
+        };
+        self.bind()?;
+        // SAFETY: the driver gave both devices, and reads one description. No GPU is its own peer.
+        unsafe {
+            call!(cuDeviceCanAccessPeer(&mut linked, peer.0, own.0))?;
+            if linked == 0 { Ok(()) } else { call!(cuMemPoolSetAccess(own.pool()?, &access, 1)) }
+        }
     }
 
     /// Another stream on this GPU.

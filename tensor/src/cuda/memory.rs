@@ -73,7 +73,7 @@ impl Gpu {
     pub(super) fn copy_bytes(&self, out: &Tensor, x: &Tensor) -> Result<()> {
         let (to, from, bytes) = (out.ptr() as CUdeviceptr, x.ptr() as CUdeviceptr, x.bytes());
         // SAFETY: both tensors have `bytes`, on the devices that each arm names, and only this call
-        // holds `out`. Our host memory is pageable, so the driver has read it before it returns.
+        // holds `out`.
         unsafe {
             match (x.device(), out.device()) {
                 (Device::Cuda(source), Device::Cuda(_)) if source == self.ordinal => {
@@ -88,7 +88,7 @@ impl Gpu {
                     source.stream.wait(&self.stream.record()?)
                 }
                 (Device::Cuda(_), _) => self.download(out.ptr(), from, bytes),
-                _ => call!(cuMemcpyHtoDAsync_v2(to, x.ptr().cast(), bytes, self.stream.bound()?)),
+                _ => self.upload(to, crate::internal::bytes(x)?),
             }
         }
     }

@@ -6,7 +6,7 @@
 //! | module | job |
 //! |---|---|
 //! | `library`, `report` | finding NVIDIA's libraries, and saying what was found |
-//! | `driver`, `stream`, `memory` | GPUs, their streams and events, and their bytes |
+//! | `driver`, `stream`, `memory`, `upload` | GPUs, their streams and events, and their bytes |
 //! | `source`, `compile`, `launch` | the files of `kernels/`, from text to a running grid |
 //! | `primitives`, `reduce`, `attention`, `blas` | what each primitive launches |
 //! | `bad_index`, `gate` | errors that kernels and collectives find, which the next read reports |
@@ -25,6 +25,7 @@ mod reduce;
 mod report;
 mod source;
 mod stream;
+mod upload;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 

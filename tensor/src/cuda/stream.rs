@@ -82,6 +82,13 @@ impl Event {
             code => check("cuEventQuery", code).map(|()| true),
         }
     }
+
+    /// Blocks until the stream has come this far.
+    pub(super) fn synchronize(&self) -> Result<()> {
+        self.context.bind()?;
+        // SAFETY: the event is alive.
+        unsafe { call!(cuEventSynchronize(self.handle.0)) }
+    }
 }
 
 impl Drop for Event {

@@ -7,7 +7,7 @@ use crate::oracle::*;
 
 /// Asserts that `compute` gives the same on both devices, from the same inputs.
 #[track_caller]
-fn assert_same<const N: usize>(
+pub fn assert_same<const N: usize>(
     ulps: f64,
     compute: impl Fn(&mut Inputs, Device) -> Result<[Tensor; N]>,
 ) -> Result<()> {
@@ -123,6 +123,19 @@ fn attention_agrees_across_its_two_methods_and_their_strips() -> Result<()> {
             Ok([out, lse, dq, dk, dv])
         })?;
     }
+    Ok(())
+}
+
+#[test]
+fn backward_finds_the_weights_of_huge_scores_again() -> Result<()> {
+    // Each query's whole weight is on one key. Rounding a score differently would change it by e^100.
+    let how = Attention { scale: 0.3, causal: None, group: 1, first_head: 0, first_kv_head: 0 };
+    let ramp: Vec<f64> = (1..=7).map(|i| 41_234.5 * f64::from(i)).collect();
+    let x = vector(&ramp, DType::F32, GPU)?.reshape(&[1, 1, 7, 1])?;
+    let ones = Tensor::full(x.shape(), 1, DType::F32, GPU)?;
+    let (out, lse) = x.attention(&x, &ones, &how)?;
+    let (_, _, dv) = x.attention_backward(&x, &ones, &out, &lse, &ones, &how)?;
+    assert_eq!(dv.to_vec::<f32>()?, [0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 7.0]);
     Ok(())
 }
 

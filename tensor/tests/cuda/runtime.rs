@@ -22,6 +22,17 @@ fn values_survive_a_tour_of_all_gpus() -> Result<()> {
 }
 
 #[test]
+fn uploads_larger_than_their_staging_memory_arrive_whole() -> Result<()> {
+    let values: Vec<u32> = (0..10_000_001).collect();
+    let sizes = [5, values.len(), 3_000_001, 3_000_001, 1];
+    let uploads = sizes.map(|len| Tensor::from_slice(&values[..len], &[len])?.to_device(GPU));
+    for (upload, len) in uploads.into_iter().zip(sizes) {
+        assert!(upload?.to_vec::<u32>()? == values[..len], "{len} values changed on the way");
+    }
+    Ok(())
+}
+
+#[test]
 fn tensors_are_used_and_freed_on_threads_that_did_not_make_them() -> Result<()> {
     let ones = Tensor::full(&[9, 9], 1, DType::F32, GPU)?;
     let workers: Vec<_> = (0..7u8)

@@ -53,7 +53,7 @@ impl Bench {
         let (mut size, mut module, mut function) = (0, null_mut(), null_mut());
         unsafe {
             let program = nvrtc::create_program(&source, None).unwrap();
-            nvrtc::compile_program(program, &["--gpu-architecture=sm_90"]).unwrap();
+            nvrtc::compile_program(program, &["--gpu-architecture=sm_90", "--fmad=false"]).unwrap();
             nvrtc_sys::nvrtcGetCUBINSize(program, &mut size);
             let mut image = vec![0; size];
             nvrtc_sys::nvrtcGetCUBIN(program, image.as_mut_ptr());
@@ -170,6 +170,24 @@ fn streams_need_events_between_them() -> Result<()> {
     assert_rejected("races");
     other.0.synchronize()?;
     one.copy(b, one.allocate(4), 4);
+    assert_rejected("");
+    Ok(())
+}
+
+#[test]
+fn uploads_come_from_locked_pages_that_no_copy_still_reads() -> Result<()> {
+    let (bench, ordinary, mut locked) = (Bench::new()?, [0u8; 8], null_mut());
+    unsafe { cuMemHostAlloc(&mut locked, 16, 0) };
+    let upload = |from| unsafe { cuMemcpyHtoDAsync_v2(bench.allocate(8), from, 8, bench.stream()) };
+    upload(ordinary.as_ptr().cast());
+    assert_rejected("not page-locked");
+    upload(locked);
+    upload(locked.wrapping_byte_add(8));
+    assert_rejected("");
+    upload(locked.wrapping_byte_add(4));
+    assert_rejected("reused before");
+    bench.0.synchronize()?;
+    upload(locked);
     assert_rejected("");
     Ok(())
 }

@@ -102,6 +102,12 @@ API int cuDeviceGetAttribute(int* value, int attribute, int device) {
     return check_device(device);
 }
 
+API int cuDeviceCanAccessPeer(int* linked, int device, int peer) {
+    *linked = device != peer;
+    TRY(check_device(device));
+    return check_device(peer);
+}
+
 API int cuDevicePrimaryCtxRetain(void** context, int device) {
     TRY(check_device(device));
     *context = &contexts[device];

@@ -24,6 +24,12 @@ struct Allocation {
     std::map<Stream*, uint64_t> reads{};
 };
 
+// Page-locked host memory that a copy reads.
+struct Upload {
+    const char* end;
+    Moment read;
+};
+
 // Never freed, since other threads may still be at work when the process exits.
 struct Heap {
     std::mutex mutex;
@@ -31,6 +37,11 @@ struct Heap {
     std::deque<uintptr_t> quarantine;
     size_t quarantined = 0;
     size_t used[MAX_DEVICES] = {};
+    // By the owner, then by the peer.
+    bool admitted[MAX_DEVICES][MAX_DEVICES] = {};
+    // Both by their first byte: the ends of page-locked blocks, and the last copies from within them.
+    std::map<const char*, const char*> locked;
+    std::map<const char*, Upload> uploads;
 }& heap = *new Heap;
 
 // With a gap at the end, so that no allocation begins where another ends.
@@ -60,6 +71,25 @@ int check_host(const char* call, const void* pointer) {
     std::lock_guard lock(heap.mutex);
     if (pointer && !entry_at(uintptr_t(pointer))) return 0;
     return reject(INVALID_VALUE, "%s: %p is not host memory", call, pointer);
+}
+
+int check_locked(const char* call, const char* from, size_t bytes) {
+    std::lock_guard lock(heap.mutex);
+    auto after = heap.locked.upper_bound(from);
+    if (after != heap.locked.begin() && from + bytes <= std::prev(after)->second) return 0;
+    return reject(INVALID_VALUE, "%s: %p is not page-locked, so the driver may wait for the stream", call, from);
+}
+
+// For a task. The host has refilled these bytes, so it must know that earlier copies of them are over.
+int note_upload(const char* from, size_t bytes) {
+    std::lock_guard lock(heap.mutex);
+    bool over = true;
+    auto after = heap.uploads.lower_bound(from + bytes);
+    while (after != heap.uploads.begin() && std::prev(after)->second.end > from) {
+        over &= host_has_seen(heap.uploads.extract(std::prev(after)).mapped().read);
+    }
+    heap.uploads[from] = {from + bytes, now()};
+    return over ? 0 : reject(ILLEGAL_ADDRESS, "cuMemcpyHtoDAsync: %p was reused before a copy had read it", from);
 }
 
 void release(uintptr_t address) {
@@ -123,6 +153,11 @@ int access(const char* call, const void* pointer, size_t bytes, Access how) {
     return ordered ? 0 : reject(ILLEGAL_ADDRESS, "%s: races with another stream's use of %p", call, pointer);
 }
 
+bool admits(int owner, int peer) {
+    std::lock_guard lock(heap.mutex);
+    return heap.admitted[owner][peer];
+}
+
 API int cuDeviceGetDefaultMemPool(void** pool, int device) {
     *pool = &heap.used[device];
     return 0;
@@ -132,6 +167,18 @@ API int cuMemPoolSetAttribute(void* pool, int attribute, void* value) {
     constexpr int RELEASE_THRESHOLD = 4;
     if (pool && value && attribute == RELEASE_THRESHOLD) return 0;
     return reject(INVALID_VALUE, "cuMemPoolSetAttribute: unknown attribute %d", attribute);
+}
+
+API int cuMemPoolSetAccess(size_t* pool, const int (*access)[3], size_t count) {
+    constexpr int DEVICE = 1, READ_AND_WRITE = 3;
+    const auto [kind, peer, rights] = *access;
+    int owner = pool - heap.used;
+    if (count != 1 || kind != DEVICE || rights != READ_AND_WRITE || peer == owner) {
+        return reject(INVALID_VALUE, "cuMemPoolSetAccess: not one peer's right to read and write");
+    }
+    std::lock_guard lock(heap.mutex);
+    heap.admitted[owner][peer] = true;
+    return 0;
 }
 
 API int cuMemAllocAsync(void** pointer, size_t bytes, Stream* stream) {
@@ -177,13 +224,21 @@ API int cuMemsetD8Async(char* to, unsigned char value, size_t bytes, Stream* str
     return 0;
 }
 
+API int cuMemHostAlloc(char** pointer, size_t bytes, unsigned) {
+    TRY(check_current(__func__, current_device()));
+    if (!(*pointer = static_cast<char*>(malloc(bytes)))) return OUT_OF_MEMORY;
+    std::lock_guard lock(heap.mutex);
+    heap.locked[*pointer] = *pointer + bytes;
+    return 0;
+}
+
 API int cuMemcpyHtoDAsync_v2(char* to, const char* from, size_t bytes, Stream* stream) {
     TRY(check_stream(__func__, stream));
     TRY(check_buffer(__func__, to, bytes, device_of(stream)));
     TRY(check_host(__func__, from));
-    // Like the driver, take a copy of pageable memory before returning.
-    submit(stream, [=, staged = std::vector<char>(from, from + bytes)] {
-        if (!access("cuMemcpyHtoDAsync", to, bytes, Access::Write)) memcpy(to, staged.data(), bytes);
+    TRY(check_locked(__func__, from, bytes));
+    submit(stream, [=] {
+        if (!note_upload(from, bytes) && !access("cuMemcpyHtoDAsync", to, bytes, Access::Write)) memcpy(to, from, bytes);
         return true;
     });
     return 0;

@@ -8,6 +8,7 @@
 #include <cstring>
 #include <filesystem>
 #include <fstream>
+#include <set>
 #include <sstream>
 #include <string>
 
@@ -85,10 +86,9 @@ API int nvrtcDestroyProgram(Program** program) {
 }
 
 API int nvrtcCompileProgram(Program* program, int count, const char** options) {
-    // Only a real architecture gives a CUBIN.
-    bool targeted = false;
-    for (int i = 0; i < count; i++) targeted |= !strcmp(options[i], "--gpu-architecture=sm_90");
-    if (!targeted) return INVALID_OPTION;
+    // Only a real architecture gives a CUBIN, and only unfused arithmetic rounds as it does here.
+    std::set<std::string> given(options, options + count);
+    if (!given.contains("--gpu-architecture=sm_90") || !given.contains("--fmad=false")) return INVALID_OPTION;
     std::string scratch = fs::temp_directory_path() / "stand-in-XXXXXX";
     if (!mkdtemp(scratch.data())) return INTERNAL_ERROR;
     bool compiled = compile(*program, scratch);

@@ -78,8 +78,6 @@ inline float pow(float a, float b) { return __builtin_powf(a, b); }
 inline double normcdf(double x) { return 0.5 * __builtin_erfc(x * -0.7071067811865476); }
 inline float normcdf(float x) { return float(normcdf(double(x))); }
 
-inline double __dadd_rn(double a, double b) { return a + b; }
-inline double __dmul_rn(double a, double b) { return a * b; }
 inline float __uint_as_float(unsigned x) { return __builtin_bit_cast(float, x); }
 inline unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
 inline long long __double_as_longlong(double x) { return __builtin_bit_cast(long long, x); }

@@ -63,6 +63,9 @@ void submit(Stream* stream, Task task);
 // Rejects `call` unless the bytes lie within one live allocation of `device`.
 int check_buffer(const char* call, const void* pointer, size_t bytes, int device);
 
+// Whether kernels on device `peer` may use the memory of device `owner`.
+bool admits(int owner, int peer);
+
 enum class Access { Read, Write };
 // For a task, before it touches device memory. Rejects `call` unless the bytes are still alive, and
 // events or the host have ordered this after each conflicting use of them on another stream.
@@ -77,6 +80,8 @@ struct Moment {
 Moment now();
 // Whether the running task is certain to come after `moment`, however real hardware would schedule.
 bool comes_after(Moment moment);
+// Whether the host has waited for `moment`, or found it past.
+bool host_has_seen(Moment moment);
 // For a task: holds `delivery` back until the host synchronises with the stream.
 void on_synchronize(std::function<void()> delivery);
 

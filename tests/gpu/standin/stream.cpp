@@ -54,6 +54,7 @@ struct Stalled {
 }& stalled = *new Stalled;
 
 thread_local Stream* running;
+thread_local uint64_t host_waits;
 
 void pause() { std::this_thread::sleep_for(std::chrono::microseconds(50)); }
 
@@ -108,6 +109,10 @@ bool observe(const Mark& mark) {
     return true;
 }
 
+void wait_for(const Mark& mark) {
+    for (host_waits++; !observe(mark);) pause();
+}
+
 int check_recorded(const char* call, Event* event) {
     return event && event->mark ? 0 : reject(INVALID_HANDLE, "%s: the event was never recorded", call);
 }
@@ -135,13 +140,18 @@ void submit(Stream* stream, Task task) {
 
 Moment now() { return {running, running->tick}; }
 
+bool host_has_seen(Moment moment) { return !moment.stream || moment.tick <= moment.stream->seen; }
+
 bool comes_after(Moment moment) {
-    if (!moment.stream || moment.stream == running || moment.tick <= moment.stream->seen) return true;
+    if (moment.stream == running || host_has_seen(moment)) return true;
     auto known = running->follows.find(moment.stream);
     return known != running->follows.end() && moment.tick <= known->second;
 }
 
 void on_synchronize(std::function<void()> delivery) { running->deliveries.push_back(std::move(delivery)); }
+
+// How often this thread has waited for a stream or an event.
+API uint64_t standinHostWaits() { return host_waits; }
 
 API int cuStreamCreate(Stream** stream, unsigned) {
     TRY(check_current(__func__, current_device()));
@@ -163,7 +173,7 @@ API int cuStreamSynchronize(Stream* stream) {
         stream->deliveries.clear();
         return true;
     });
-    for (auto mark = record(stream); !observe(*mark);) pause();
+    wait_for(*record(stream));
     return 0;
 }
 
@@ -195,6 +205,12 @@ API int cuEventRecord(Event* event, Stream* stream) {
     TRY(check_stream(__func__, stream));
     TRY(check_current(__func__, event->device));
     event->mark = record(stream);
+    return 0;
+}
+
+API int cuEventSynchronize(Event* event) {
+    TRY(check_recorded(__func__, event));
+    wait_for(*event->mark);
     return 0;
 }
 

@@ -31,8 +31,7 @@ KERNEL draw(T* out, const U64* table, I64 count, I64 dims, I64 table_len, U64 se
             F64 angle = 6.283185307179586 * u1;
             standard = sqrt(-2 * log(1 - u0)) * (index & 1 ? sin(angle) : cos(angle));
         }
-        // The compiler may not fuse these, so they round twice, as on the processor.
-        F64 value = __dadd_rn(start, __dmul_rn(spread, standard));
+        F64 value = start + spread * standard;
         store(out[i], value < ceiling ? value : ceiling);
     }
 }

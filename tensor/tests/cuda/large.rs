@@ -1,0 +1,77 @@
+//! Sizes that fill a real GPU. Each test also runs small, which is all that the stand-in can do.
+
+use shardwise_tensor::DType::{BF16, Bool, F32, I64, U8};
+use shardwise_tensor::*;
+
+use crate::GPU;
+use crate::against_cpu::assert_same;
+
+/// Checks that the very last element of `rows` by `len` is reached, and nothing else in its stead.
+fn last_element_is_reached(rows: usize, len: usize) -> Result<()> {
+    let total = |x: &Tensor| x.reduce(Reduction::Sum, &[0, 1], I64)?.to_vec::<i64>();
+    let last = |x: &Tensor| {
+        let x = x.narrow(0, x.shape()[0] - 1, 1)?.narrow(1, x.shape()[1] - 1, 1)?;
+        x.cast(I64)?.to_vec::<i64>()
+    };
+    let count = (rows * len) as i64;
+    let mut x = Tensor::full(&[rows, len], 1, U8, GPU)?;
+    x.write(&[rows - 1, len - 1], &Tensor::full(&[1, 1], 9, U8, GPU)?)?;
+    assert_eq!(total(&x)?, [count + 8]);
+    assert_eq!(last(&x.reduce(Reduction::Sum, &[0], I64)?)?, [rows as i64 + 8]);
+    assert_eq!(total(&x.binary_scalar(Binary::Gt, 1.into())?)?, [1]);
+    assert_eq!(last(&x.unary(Unary::Neg)?)?, [247]);
+    assert_eq!(total(&x.cast(Bool)?)?, [count]);
+    assert_eq!(last(&x.transpose(0, 1)?.contiguous()?)?, [9]);
+    let (_, place) = x.reshape(&[rows * len])?.top_k(1, 0, true)?;
+    assert_eq!(place.to_vec::<i64>()?, [count - 1]);
+    let last_row = Tensor::full(&[1], rows as i64 - 1, I64, GPU)?;
+    assert_eq!(last(&x.index_select(0, &last_row)?)?, [9]);
+    assert_eq!(last(&x.index_add(0, &last_row, &x.narrow(0, 0, 1)?)?)?, [10]);
+    let logs = x.cast(BF16)?.softmax(true)?;
+    let (_, column) = logs.narrow(0, rows - 1, 1)?.top_k(1, 1, true)?;
+    assert_eq!(column.to_vec::<i64>()?, [len as i64 - 1]);
+    Ok(())
+}
+
+/// The operators of a transformer's layer, on heads of 128.
+fn layer_agrees(positions: usize, heads: usize) -> Result<()> {
+    let width = 128 * heads;
+    let how = Attention { scale: 0.09, causal: Some(0), group: 2, first_head: 0, first_kv_head: 0 };
+    // Sums here have thousands of terms, and a wrong term is off by millions of units.
+    assert_same(8192.0, |inputs, _| {
+        let x = inputs.dense(&[positions, width], F32)?;
+        let (weight, matrix) = (inputs.dense(&[width], F32)?, inputs.dense(&[width, width], BF16)?);
+        let product = x.cast(BF16)?.matmul(&matrix.transpose(0, 1)?, F32)?;
+        let product = product.binary_scalar(Binary::Div, width.isqrt().into())?;
+        let (dx, dweight) = x.norm_backward(&weight, &x.unary(Unary::Cos)?, 1e-5, false)?;
+        let added = x.index_add(0, &inputs.ids(&[positions], positions)?, &x)?;
+        let q = x.reshape(&[1, positions, heads, 128])?.transpose(1, 2)?;
+        let (k, v) = (q.narrow(1, 0, heads / 2)?, q.narrow(1, heads / 2, heads / 2)?);
+        let (out, lse) = q.attention(&k, &v, &how)?;
+        let (dq, dk, dv) = q.attention_backward(&k, &v, &out, &lse, &q, &how)?;
+        let (next, _) = q.narrow(2, 0, 1)?.attention(&k, &v, &Attention { causal: None, ..how })?;
+        Ok([product, x.softmax(true)?, dx, dweight, added, out, dq, dk, dv, next])
+    })
+}
+
+#[test]
+fn the_last_of_few_elements_is_reached() -> Result<()> {
+    last_element_is_reached(67, 131)
+}
+
+#[test]
+#[ignore = "needs a real GPU, with 24 GiB"]
+fn indices_go_past_32_bits() -> Result<()> {
+    last_element_is_reached(65_539, 65_537)
+}
+
+#[test]
+fn a_small_layer_agrees() -> Result<()> {
+    layer_agrees(9, 2)
+}
+
+#[test]
+#[ignore = "needs a real GPU"]
+fn a_layer_of_real_size_agrees() -> Result<()> {
+    layer_agrees(1031, 16)
+}

@@ -1,0 +1,53 @@
+//! When the host waits for the GPU, which only the stand-in can count.
+
+use shardwise_tensor::DType::{BF16, F32, I64};
+use shardwise_tensor::*;
+
+use crate::oracle::Inputs;
+
+/// No other test uploads to this GPU, so its staging memory never fills.
+const IDLE_GPU: Device = Device::Cuda(3);
+
+fn waits() -> u64 {
+    // SAFETY: this is the function's signature.
+    let count =
+        unsafe { cudarc::driver::sys::culib().get::<extern "C" fn() -> u64>("standinHostWaits") };
+    count.expect("not on the stand-in")()
+}
+
+#[test]
+fn only_a_read_waits() -> Result<()> {
+    let mut inputs = Inputs::new(IDLE_GPU);
+    let (x, weight) = (inputs.dense(&[6, 40], BF16)?, inputs.dense(&[40], BF16)?);
+    let ids = inputs.ids(&[6], 6)?.locate(&[0..2, 3..6], 6, Some(-1))?;
+    let key = RandomKey { seed: 0, stream: 0 };
+    let normal = Distribution::Normal { mean: 0.0, std: 1.0 };
+    let table = Tensor::random(normal, key, &[vec![0; 6], vec![0; 20]], F32, IDLE_GPU)?;
+
+    let y = x.unary(Unary::Gelu)?.binary(Binary::Add, &x)?.rope(&table, &table, false)?;
+    let y = Tensor::select(&y.binary_scalar(Binary::Gt, 0.into())?, &x, &y)?;
+    let y = Tensor::combine(Reduction::Sum, &[&x, &y])?.cumsum(1, false)?.softmax(true)?;
+    let y = y.index_select(0, &ids)?.index_add(0, &ids, &x)?.norm(&weight, None, 1e-5, true)?;
+    let (y, _) = x.norm_backward(&weight, &y, 1e-5, true)?;
+    let lse = y.logsumexp()?;
+    let y = y.softmax_cross_entropy_grad(&lse, &ids, &lse, 1.0, 0.0)?;
+    for k in [1, 40] {
+        y.top_k(k, 1, true)?.1.reduce(Reduction::Max, &[0], I64)?;
+    }
+    let how = Attention { scale: 1.0, causal: Some(0), group: 1, first_head: 0, first_kv_head: 0 };
+    for heads in [y.reshape(&[1, 6, 1, 40])?, y.reshape(&[1, 1, 6, 40])?] {
+        let (out, lse) = heads.attention(&heads, &heads, &how)?;
+        heads.attention_backward(&heads, &heads, &out, &lse, &out, &how)?;
+    }
+    let (beta1, beta2, eps, weight_decay) = (0.9, 0.99, 1e-8, 0.1);
+    let step = AdamWStep { lr: 0.1, beta1, beta2, eps, weight_decay, step: 1, grad_scale: 1.0 };
+    let (mut param, zeros) = (x.clone(), Tensor::zeros(x.shape(), F32, IDLE_GPU)?);
+    Tensor::adamw(&mut param, &mut zeros.clone(), &mut zeros.clone(), &y, &step)?;
+    let total = param.matmul(&x.transpose(0, 1)?, F32)?.sum_of_squares()?;
+    let total = total.to_device(Device::Cuda(2))?;
+
+    assert_eq!(waits(), 0);
+    total.to_vec::<f32>()?;
+    assert!(waits() > 0);
+    Ok(())
+}
