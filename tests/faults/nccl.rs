@@ -19,9 +19,18 @@ pub fn on_nccl(ranks: usize) -> Launch {
 
 /// How many of this process's communicators have been neither destroyed nor aborted.
 pub fn communicators() -> c_int {
+    counter().expect("not on the stand-in")()
+}
+
+/// For the tests that `tests/gpu/check` also runs on the real NCCL, which keeps no count.
+#[track_caller]
+pub fn assert_no_communicator_is_counted() {
+    assert_eq!(counter().map_or(0, |count| count()), 0);
+}
+
+fn counter() -> Result<extern "C" fn() -> c_int> {
     // SAFETY: this is the function's signature.
-    unsafe { Library::nccl().unwrap().function::<extern "C" fn() -> c_int>("standinCommunicators") }
-        .expect("not on the stand-in")()
+    unsafe { Library::nccl()?.function("standinCommunicators") }
 }
 
 /// Counts the ranks, reading the sum with nothing but the tensor's own method.

@@ -7,7 +7,8 @@ use shardwise_mesh::{ReduceOp, World};
 use shardwise_tensor::{ErrorKind, Result};
 
 use crate::nccl::{
-    communicators, count, on_nccl, pass_round_a_ring, start_in_orders_that_do_not_fit,
+    assert_no_communicator_is_counted, communicators, count, on_nccl, pass_round_a_ring,
+    start_in_orders_that_do_not_fit,
 };
 use crate::processes::{by_hand, is_worker, launcher, signal_self};
 use crate::scenarios::{SCENARIOS, ones};
@@ -34,7 +35,8 @@ fn a_process_for_each_gpu_runs_every_collective() {
         body::every_collective(&world)?;
         pass_round_a_ring(&world).map(|()| world.rank())
     });
-    assert_eq!((ranks.unwrap(), communicators()), (vec![launcher().rank()], 0));
+    assert_eq!(ranks.unwrap(), [launcher().rank()]);
+    assert_no_communicator_is_counted();
 }
 
 #[test]
@@ -62,7 +64,7 @@ fn every_fault_is_reported_when_the_calls_have_reached_nccl() {
         let outcome = on_nccl(scenario.ranks)
             .run(|world| warm_up(&world).and_then(|()| scenario.run(&world)));
         scenario.check_but_for_numbers(launcher().rank(), &outcome.map(drop));
-        assert_eq!(communicators(), 0, "{}", scenario.name);
+        assert_no_communicator_is_counted();
     }
 }
 
@@ -137,7 +139,7 @@ fn a_killed_process_is_named_by_the_others() {
         count(&world, &[0, 1, 2])
     });
     assert_fails(outcome, ErrorKind::PeerFailed, &format!("rank {victim} was lost"));
-    assert_eq!(communicators(), 0);
+    assert_no_communicator_is_counted();
 }
 
 /// Rank 0 waits for nothing on the host, so only its watchdog can notice.

@@ -42,6 +42,7 @@ impl Member {
         call!(ncclGetUniqueId(&mut id => &mut Id) -> c_int);
         let member = |index: usize| {
             let (gpu, mut handle) = (Gpu::get(index)?, 0);
+            gpu.admit(1 - index)?;
             let buffer = Tensor::zeros(&[4], DType::F32, Device::Cuda(index))?;
             gpu.stream().synchronize()?;
             let config = &[24, 0, 0xcafe_beef, 21_400, 0, 0];

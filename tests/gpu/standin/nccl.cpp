@@ -80,6 +80,19 @@ std::string identity(int device) {
     return std::string(id ? id : host) + " " + std::to_string(device);
 }
 
+// Within a process, NCCL's kernels use the buffers of their peers directly.
+int check_admitted(const std::string& id, int device) {
+    static std::mutex mutex;
+    static std::map<std::string, std::set<int>> members;
+    std::lock_guard lock(mutex);
+    for (int peer : members[id]) {
+        if (peer == device || (admits(peer, device) && admits(device, peer))) continue;
+        return reject(INVALID_USAGE, "devices %d and %d may not use each other's memory pools", peer, device);
+    }
+    members[id].insert(device);
+    return SUCCESS;
+}
+
 bool all_have_joined(Communicator* self) {
     std::set<std::string> gpus;
     for (int member = 0; member < self->size; member++) {
@@ -192,6 +205,7 @@ API int ncclCommInitRankConfig(Communicator** made, int size, UniqueId id, int m
     if (group.depth || member < 0 || member >= size || id.folder[sizeof id.folder - 1]) {
         return reject(INVALID_ARGUMENT, "%s: a bad member or id, or inside a group", __func__);
     }
+    TRY(check_admitted(id.folder, current_device()));
     Communicator* self = *made = new Communicator;
     self->folder = id.folder, self->size = size, self->member = member, self->device = current_device();
     alive++;

@@ -102,7 +102,11 @@ impl Job for NcclJob {
         // A scheduler may show each process only its own GPUs.
         let ordinal =
             self.launcher().map_or(seat.rank(), Launcher::local_rank) % Gpu::count()?.max(1);
-        let engine = Arc::new(Engine::new(Gpu::get(ordinal)?, seat, self.ids.clone()));
+        let gpu = Gpu::get(ordinal)?;
+        if self.launcher().is_none() {
+            self.local_ranks().try_for_each(|peer| gpu.admit(peer))?;
+        }
+        let engine = Arc::new(Engine::new(gpu, seat, self.ids.clone()));
         Nccl::get()?;
         let (watched, gated) = (engine.clone(), engine.clone());
         let watchdog =
