@@ -20,6 +20,7 @@ mod layout;
 mod output;
 mod plan;
 mod tokenizer;
+mod train;
 
 use std::io::{self, IsTerminal};
 use std::process::ExitCode;
@@ -43,6 +44,7 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     Generate(generate::Args),
+    Train(train::Args),
     Estimate(estimate::Args),
     Doctor(doctor::Args),
     Layout(layout::Args),
@@ -55,6 +57,7 @@ fn run(Cli { command, global }: Cli) -> Result<()> {
         Command::Generate(args) => generate::run(args, &global),
         Command::Estimate(args) => estimate::run(args, &global),
         Command::Doctor(args) => doctor::run(args, &global),
+        Command::Train(args) => train::run(args, &global),
         Command::Layout(args) => layout::run(args, &global),
         Command::Plan(args) => plan::run(args, &global),
         Command::Bench(args) => bench::run(args, &global),

@@ -24,6 +24,7 @@
 //! | `llama`, `gpt2`, `attention` | the families' layers, and the KV cache |
 //! | `parallelism`, `plans` | what each mesh axis does, and each family's tensor-parallel plan |
 //! | `generate`, `sample` | continuing a prompt |
+//! | `train` | fine-tuning, with checkpoints and an export |
 //! | `estimate` | what a step costs on a mesh of any size |
 
 mod attention;
@@ -39,6 +40,7 @@ mod plans;
 mod pretrained;
 mod rope;
 mod sample;
+mod train;
 
 pub use attention::Cache;
 pub use config::{Architecture, Config};
@@ -47,3 +49,4 @@ pub use generate::{Generate, Generation, Stop};
 pub use model::LanguageModel;
 pub use parallelism::Parallelism;
 pub use pretrained::Pretrained;
+pub use train::{Progress, Step, Train, Trainer, Training, read_tokens};

@@ -1,0 +1,184 @@
+//! `shardwise train`
+
+use std::fmt;
+use std::path::PathBuf;
+
+use indicatif::{HumanBytes, ProgressBar, ProgressFinish, ProgressStyle};
+use serde::Serialize;
+use shardwise::models::{Config, Parallelism, Pretrained, Progress, Train, Training, read_tokens};
+use shardwise::{DType, MeshShape, Result, ensure};
+
+use crate::global::Global;
+use crate::hub::{DEFAULT_MODEL, Source};
+use crate::output;
+
+/// Fine-tune a Hugging Face model on a mesh
+#[derive(clap::Args)]
+#[command(allow_negative_numbers = true)]
+pub struct Args {
+    /// A hub id, or a folder that transformers saved
+    #[arg(long, value_name = "ID|DIR", default_value = DEFAULT_MODEL)]
+    model: PathBuf,
+    /// A text file, or a .json list of token ids
+    #[arg(long, value_name = "FILE")]
+    data: PathBuf,
+    /// The ranks, such as fsdp=2,tp=2; the axes are among dp, fsdp, ep, cp, tp and tp2
+    #[arg(long, default_value = "tp=1")]
+    mesh: MeshShape,
+    /// The steps in all, counting those before a resume [default: one pass over the data]
+    #[arg(long, value_name = "N")]
+    steps: Option<u64>,
+    /// The rows of a step, over all ranks
+    #[arg(long, value_name = "N", default_value_t = 4)]
+    batch: usize,
+    /// The positions of a row [default: 128, or the model's context if that is shorter]
+    #[arg(long, value_name = "N")]
+    seq_len: Option<usize>,
+    /// The highest learning rate
+    #[arg(long, value_name = "X", default_value = "2e-5")]
+    lr: f64,
+    /// The steps over which the rate rises
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    warmup: u64,
+    /// What the rate does after the warm-up
+    #[arg(long, value_enum, default_value = "constant")]
+    schedule: Decay,
+    /// The rate at which the cosine ends [default: 0]
+    #[arg(long, value_name = "X")]
+    min_lr: Option<f64>,
+    /// AdamW's weight decay
+    #[arg(long, value_name = "X", default_value_t = 0.01)]
+    weight_decay: f64,
+    /// The limit on the gradient norm, or inf
+    #[arg(long, value_name = "X", default_value_t = 1.0)]
+    clip: f64,
+    /// The dtype of the weights: f32, bf16, f16 or f64
+    #[arg(long, default_value = "f32")]
+    dtype: DType,
+    /// Compute in this dtype, while weights and gradients keep theirs
+    #[arg(long, value_name = "DTYPE")]
+    compute_dtype: Option<DType>,
+    /// Resume from this folder if it holds a checkpoint, and save there
+    #[arg(long, value_name = "DIR")]
+    checkpoint: Option<PathBuf>,
+    /// The steps between checkpoints; the last step is saved too [default: 100]
+    #[arg(long, value_name = "N", requires = "checkpoint")]
+    save_every: Option<u64>,
+    /// Write the trained model as a folder that transformers loads
+    #[arg(long, value_name = "DIR")]
+    export: Option<PathBuf>,
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Decay {
+    Constant,
+    Cosine,
+}
+
+impl Args {
+    fn options(&self, config: &Config) -> Result<Train> {
+        let mut options = Train::new(self.batch, self.seq_len.unwrap_or(config.context().min(128)))
+            .learning_rate(self.lr)
+            .warmup(self.warmup)
+            .weight_decay(self.weight_decay)
+            .clip(self.clip)
+            .loss_scaling(self.compute_dtype == Some(DType::F16));
+        if self.schedule == Decay::Cosine {
+            options = options.cosine(self.min_lr.unwrap_or(0.0));
+        } else {
+            ensure!(self.min_lr.is_none(), "--min-lr needs --schedule cosine");
+        }
+        if let Some(folder) = &self.checkpoint {
+            options = options.checkpoint(folder).save_every(self.save_every.unwrap_or(100));
+        }
+        Ok(self.steps.into_iter().fold(options, Train::steps))
+    }
+}
+
+pub fn run(args: Args, global: &Global) -> Result<()> {
+    let source = Source::new(&args.model);
+    // All that can be refused is, before the weights are downloaded.
+    let config = source.config()?;
+    let parallelism =
+        args.compute_dtype.into_iter().fold(Parallelism::training(), Parallelism::compute_dtype);
+    parallelism.check(&config, &args.mesh)?;
+    let options = args.options(&config)?;
+    let tokens = read_tokens(&args.data, |text| source.tokenizer()?.encode(text, false))?;
+    options.check(&config, &tokens)?;
+    let pretrained = source.pretrained()?;
+    if args.export.is_some() {
+        Pretrained::COPIED_FILES.iter().try_for_each(|name| source.file(name).map(drop))?;
+    }
+
+    global.launch(&args.mesh, |mesh| {
+        let mut model = pretrained.load(mesh, args.dtype)?;
+        model.parallelize(&parallelism)?;
+        args.export.iter().try_for_each(|folder| pretrained.prepare_export(&model, folder))?;
+        let training = match mesh.world().rank() {
+            0 => options.run(&model, &tokens, printer()),
+            _ => options.run(&model, &tokens, drop),
+        }?;
+        args.export.iter().try_for_each(|folder| pretrained.export(&model, folder))?;
+        Ok(Report { training, args: &args })
+    })
+}
+
+/// Writes a line for each event, and keeps a bar beneath them on a terminal.
+fn printer() -> impl FnMut(Progress) {
+    let bar = ProgressBar::no_length().with_finish(ProgressFinish::AndClear);
+    if let Ok(style) = ProgressStyle::with_template("{wide_bar} {pos}/{len}, {eta} left") {
+        bar.set_style(style);
+    }
+    move |progress| {
+        let line = match progress {
+            Progress::Started { done, tokens_used, last, .. } => {
+                bar.set_length(last);
+                bar.set_position(done);
+                bar.reset_eta();
+                if done == 0 {
+                    return;
+                }
+                format!("resuming after step {done} of {last}, at token {tokens_used}")
+            }
+            Progress::Stepped { step, loss, grad_norm, learning_rate, tokens_per_s, .. } => {
+                bar.set_position(step);
+                format!(
+                    "step {step}/{}  loss {loss:.4}  grad norm {grad_norm:.3}  lr \
+                     {learning_rate:.2e}  {tokens_per_s:.0} tokens/s",
+                    bar.length().unwrap_or(step)
+                )
+            }
+            Progress::Saved { step, .. } => format!("saved step {step}"),
+            _ => return,
+        };
+        bar.suspend(|| output::note(line));
+    }
+}
+
+#[derive(Serialize)]
+struct Report<'a> {
+    #[serde(flatten)]
+    training: Training,
+    #[serde(skip)]
+    args: &'a Args,
+}
+
+impl fmt::Display for Report<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Training { resumed_from, losses, train_tokens_per_s, .. } = &self.training;
+        if let Some((first, last)) = losses.first().zip(losses.last()) {
+            let end = resumed_from + losses.len() as u64;
+            writeln!(f, "loss {first:.4} at step {}, {last:.4} at step {end}", resumed_from + 1)?;
+            train_tokens_per_s.iter().try_for_each(|speed| write!(f, "{speed:.0} tokens/s, "))?;
+            let peak = HumanBytes(self.training.peak_bytes as u64);
+            let collectives: usize = self.training.collectives_per_step.values().sum();
+            writeln!(f, "{collectives} collectives a step, at most {peak} on rank 0")?;
+        } else {
+            writeln!(f, "no step was left after step {resumed_from}")?;
+        }
+        if let Some(folder) = &self.args.checkpoint {
+            writeln!(f, "checkpoint: {}", folder.display())?;
+        }
+        self.args.export.iter().try_for_each(|folder| writeln!(f, "export: {}", folder.display()))
+    }
+}

@@ -1,0 +1,177 @@
+//! Fine-tuning: `trainer` is one step, `run` the loop around it, `data` the stream of tokens and
+//! the place in it, and `export` the way back to transformers.
+
+mod data;
+mod export;
+mod run;
+mod trainer;
+
+use std::path::PathBuf;
+
+use shardwise_parallel::Schedule;
+use shardwise_tensor::{Result, ensure};
+
+use crate::Config;
+pub use data::read_tokens;
+pub use run::{Progress, Training};
+pub use trainer::{Step, Trainer};
+
+/// The options of a training run, with AdamW.
+///
+/// The tokens are cut into consecutive rows of `length + 1`, and each step takes the next `rows` of
+/// them. Any mesh gives the losses of one device.
+///
+/// ```
+/// # use shardwise_mesh::{DeviceMesh, launch};
+/// # use shardwise_models::{Config, LanguageModel, Parallelism, Train};
+/// # use shardwise_parallel::Weights;
+/// # let config: Config = r#"{
+/// #     "model_type": "llama", "vocab_size": 11, "hidden_size": 12, "intermediate_size": 7,
+/// #     "num_hidden_layers": 1, "num_attention_heads": 3
+/// # }"#.parse()?;
+/// let tokens: Vec<u32> = (0..11).cycle().take(200).collect();
+/// launch(4, |world| {
+///     let mesh = DeviceMesh::new(&world, [("fsdp", 2), ("tp", 2)])?;
+///     let mut model = LanguageModel::new(&config, &Weights::random(&mesh, 0))?;
+///     model.parallelize(&Parallelism::training())?;
+///     let training = Train::new(3, 8).learning_rate(0.03).run(&model, &tokens, |_| ())?;
+///     assert!(training.losses.last() < training.losses.first());
+///     Ok(())
+/// })?;
+/// # Ok::<(), shardwise_tensor::Error>(())
+/// ```
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Train {
+    rows: usize,
+    length: usize,
+    steps: Option<u64>,
+    learning_rate: f64,
+    warmup: u64,
+    cosine_floor: Option<f64>,
+    weight_decay: f64,
+    clip: f64,
+    loss_scaling: bool,
+    checkpoint: Option<PathBuf>,
+    save_every: Option<u64>,
+}
+
+impl Train {
+    /// One pass over the data in global batches of `rows` by `length` positions, at a constant rate
+    /// of 2e-5, with weight decay 0.01 and the gradient norm clipped to 1.
+    pub fn new(rows: usize, length: usize) -> Self {
+        Self {
+            rows,
+            length,
+            steps: None,
+            learning_rate: 2e-5,
+            warmup: 0,
+            cosine_floor: None,
+            weight_decay: 0.01,
+            clip: 1.0,
+            loss_scaling: false,
+            checkpoint: None,
+            save_every: None,
+        }
+    }
+
+    /// Stops after this many steps in all, counting those before a resume.
+    pub fn steps(self, steps: u64) -> Self {
+        Self { steps: Some(steps), ..self }
+    }
+
+    /// The highest learning rate.
+    pub fn learning_rate(self, learning_rate: f64) -> Self {
+        Self { learning_rate, ..self }
+    }
+
+    /// The rate rises over the first `steps` steps.
+    pub fn warmup(self, steps: u64) -> Self {
+        Self { warmup: steps, ..self }
+    }
+
+    /// After the warm-up, the rate falls along a cosine to `floor` at the end of the run.
+    pub fn cosine(self, floor: f64) -> Self {
+        Self { cosine_floor: Some(floor), ..self }
+    }
+
+    /// The weight decay of every parameter.
+    pub fn weight_decay(self, weight_decay: f64) -> Self {
+        Self { weight_decay, ..self }
+    }
+
+    /// The limit on the gradient norm. Infinity only measures it.
+    pub fn clip(self, limit: f64) -> Self {
+        Self { clip: limit, ..self }
+    }
+
+    /// Multiplies the loss before backward, so that small gradients don't vanish in f16. This is
+    /// always done for f16 weights; ask for it if only the computation is in f16.
+    pub fn loss_scaling(self, loss_scaling: bool) -> Self {
+        Self { loss_scaling, ..self }
+    }
+
+    /// Resumes from `folder` if it holds a checkpoint, and saves there at the end.
+    pub fn checkpoint(self, folder: impl Into<PathBuf>) -> Self {
+        Self { checkpoint: Some(folder.into()), ..self }
+    }
+
+    /// Also saves after each step whose number is a multiple of `steps`.
+    pub fn save_every(self, steps: u64) -> Self {
+        Self { save_every: Some(steps), ..self }
+    }
+
+    /// Refuses what [`run`](Self::run) would, as far as that is known before any rank is started.
+    pub fn check(&self, config: &Config, tokens: &[u32]) -> Result<()> {
+        let Self { rows, length, .. } = *self;
+        ensure!(rows > 0 && length > 0, "a batch of {rows} x {length} holds no token");
+        config.check_positions(length)?;
+        let rates = [
+            ("learning rate", self.learning_rate),
+            ("final learning rate", self.cosine_floor.unwrap_or(0.0)),
+            ("weight decay", self.weight_decay),
+        ];
+        for (name, rate) in rates {
+            ensure!(rate.is_finite() && rate >= 0.0, "the {name} must be from 0 up, not {rate}");
+        }
+        ensure!(
+            self.clip > 0.0,
+            "the limit on the gradient norm must be above 0, not {}",
+            self.clip
+        );
+        ensure!(self.save_every != Some(0), "a checkpoint can't be saved every 0 steps");
+        ensure!(
+            self.save_every.is_none() || self.checkpoint.is_some(),
+            "saving every few steps needs a checkpoint folder"
+        );
+        config.check_tokens(tokens)?;
+        // A checkpoint may have got this far with fewer tokens.
+        match self.checkpoint {
+            Some(_) => Ok(()),
+            None => self.last_step(tokens, 0, 0).map(drop),
+        }
+    }
+
+    /// The step after which a run ends that has taken `done` steps and `used` tokens.
+    fn last_step(&self, tokens: &[u32], done: u64, used: usize) -> Result<u64> {
+        let (rows, length, all) = (self.rows, self.length, tokens.len());
+        let possible = done + ((all - used) / (length + 1) / rows) as u64;
+        let last = self.steps.unwrap_or(possible.max(1));
+        ensure!(done <= last, "the checkpoint is at step {done}, which is past step {last}");
+        ensure!(
+            last <= possible,
+            "too little data to reach step {last}: a step takes {rows} rows of {} tokens, so the \
+             {all} tokens are enough for {possible} steps",
+            length + 1
+        );
+        Ok(last)
+    }
+
+    fn schedule(&self, last_step: u64) -> Schedule {
+        let Self { learning_rate, warmup, .. } = *self;
+        match self.cosine_floor {
+            Some(floor) => Schedule::warmup_cosine(learning_rate, warmup, last_step).floor(floor),
+            None => Schedule::constant(learning_rate).warmup(warmup),
+        }
+    }
+}
