@@ -61,7 +61,7 @@ fn the_last_of_few_elements_is_reached() -> Result<()> {
 
 #[test]
 #[ignore = "needs a real GPU, with 24 GiB"]
-fn indices_go_past_32_bits() -> Result<()> {
+fn indices_go_past_32_bits_on_a_real_gpu() -> Result<()> {
     last_element_is_reached(65_539, 65_537)
 }
 
@@ -72,6 +72,6 @@ fn a_small_layer_agrees() -> Result<()> {
 
 #[test]
 #[ignore = "needs a real GPU"]
-fn a_layer_of_real_size_agrees() -> Result<()> {
+fn a_large_layer_agrees_on_a_real_gpu() -> Result<()> {
     layer_agrees(1031, 16)
 }

@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include <cstring>
+#include <fstream>
 #include <mutex>
 #include <string>
 #include <vector>
@@ -196,6 +197,7 @@ API int cuModuleGetFunction(Function** function, Module* module, const char* nam
     TRY(check_current(__func__, module->device));
     void* kernel = dlsym(module->library, (std::string("standin_kernel_") + name).c_str());
     if (!kernel) return reject(NOT_FOUND, "cuModuleGetFunction: there is no kernel %s", name);
+    if (const char* witness = getenv("STANDIN_WITNESS")) std::ofstream(witness, std::ios::app) << name << '\n';
     *function = new Function{module, static_cast<const Kernel*>(kernel), name};
     return 0;
 }
