@@ -142,6 +142,29 @@ fn a_killed_process_is_named_by_the_others() {
     assert_no_communicator_is_counted();
 }
 
+/// Ending a communicator in good order would wait for the dead member.
+#[test]
+#[ignore = "needs tests/gpu/stand-in"]
+fn a_process_that_is_killed_after_its_work_does_not_hold_up_the_shutdown() {
+    if !is_worker() {
+        return by_hand(2, &[])[0].passed_in(1);
+    }
+    let outcome = on_nccl(2).run(|world| {
+        warm_up(&world)?;
+        world.shutdown()?;
+        if world.rank() == 1 {
+            // Long enough for its goodbye to leave.
+            thread::sleep(Duration::from_millis(100));
+            signal_self("-KILL");
+            loop {
+                thread::park();
+            }
+        }
+        Ok(())
+    });
+    assert_fails(outcome, ErrorKind::PeerFailed, "rank 1 was lost");
+}
+
 /// Rank 0 waits for nothing on the host, so only its watchdog can notice.
 #[test]
 #[ignore = "needs tests/gpu/stand-in"]

@@ -132,10 +132,11 @@ impl Board {
         Ok(())
     }
 
-    /// Says that `rank` cannot be reached, as when its process was killed. It changes nothing if
-    /// the rank has already said goodbye.
+    /// Says that `rank` cannot be reached, as when its process was killed. That is a failure even
+    /// if the rank had returned, since its peers may still count on its process.
     pub fn lose(&self, rank: usize, cause: impl std::fmt::Display) {
         let fault = Fault::new(ErrorKind::PeerFailed, format!("rank {rank} was lost: {cause}"));
+        lock(&self.roll).gone.retain(|&other, fate| other != rank || fate.fault().is_some());
         self.apply(Notice::Left { rank, fate: Fate::Failed(fault) });
     }
 

@@ -103,10 +103,15 @@ impl Sockets {
             ready.dedup();
             for rank in ready.drain(..) {
                 let Some(peer) = peers.get_mut(&rank) else { continue };
-                let parted = peer
-                    .exchange(&board)
-                    .map(|flushed| flushed && said_goodbye && peer.heard_goodbye);
-                if parted.inspect_err(|cause| board.lose(rank, cause)).unwrap_or(true) {
+                let parted = match peer.exchange(&board) {
+                    Ok(flushed) => flushed && said_goodbye && peer.heard_goodbye,
+                    Err(_) if peer.heard_goodbye => true,
+                    Err(cause) => {
+                        board.lose(rank, cause);
+                        true
+                    }
+                };
+                if parted {
                     peers.remove(&rank);
                     lock(&self.staying).retain(|&other| other != rank);
                 }

@@ -76,3 +76,34 @@ pub(super) fn at_once<T>(mut call: impl FnMut() -> io::Result<T>) -> io::Result<
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::net::{TcpListener, TcpStream};
+
+    use super::*;
+
+    #[test]
+    fn messages_arrive_whole_and_in_order_until_one_is_past_the_limit() -> io::Result<()> {
+        const LIMIT: usize = 1 << 17;
+        let listener = TcpListener::bind("127.0.0.1:0")?;
+        let mut sender = Wire::new(TcpStream::connect(listener.local_addr()?)?)?;
+        let (mut receiver, mut rng) =
+            (Wire::new(listener.accept()?.0)?, fastrand::Rng::with_seed(3));
+        let message = |length| Vec::from_iter((0..length).map(|at| (at ^ length) as u8));
+        let lengths = Vec::from_iter((0..60).map(|at| rng.usize(..=LIMIT >> (at % 20))));
+        lengths.iter().chain(&[LIMIT + 1]).for_each(|&length| sender.push(&message(length)));
+
+        let mut next = || loop {
+            sender.flush()?;
+            if let Some(message) = receiver.receive(LIMIT)? {
+                return io::Result::Ok(message);
+            }
+        };
+        for length in lengths {
+            assert_eq!(next()?, message(length));
+        }
+        assert_eq!(next().unwrap_err().kind(), io::ErrorKind::InvalidData);
+        Ok(())
+    }
+}
