@@ -6,6 +6,7 @@ mod config;
 mod files;
 mod generate;
 mod plans;
+mod train;
 
 use std::env;
 use std::fmt::Debug;
