@@ -51,7 +51,9 @@ impl Source {
     }
 
     pub fn tokenizer(&self) -> Result<Tokenizer> {
-        Tokenizer::read(&self.require("tokenizer.json", ", so it takes token ids but no text")?)
+        let path = self.require("tokenizer.json", ", so it takes token ids but no text")?;
+        let settings = self.file("tokenizer_config.json")?;
+        settings.as_deref().into_iter().try_fold(Tokenizer::read(&path)?, Tokenizer::configured)
     }
 
     /// The model's file `name`, if it has one.
