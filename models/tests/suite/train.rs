@@ -8,7 +8,7 @@ use shardwise_mesh::{DeviceMesh, World};
 use shardwise_models::{
     LanguageModel, Parallelism, Pretrained, Progress, Train, Trainer, Training, read_tokens,
 };
-use shardwise_parallel::{Checkpoint, Module, Optimizer, Weights};
+use shardwise_parallel::{Checkpoint, Module, Optimizer, Weights, reduce_gradients};
 use shardwise_tensor::{DType, Result};
 use tempfile::tempdir;
 
@@ -236,6 +236,32 @@ fn four_shards_hold_under_three_tenths_of_the_state() -> Result<()> {
     };
     let share = held("fsdp=4")? / held("fsdp=1")?;
     assert!((0.25..=0.3).contains(&share), "{share}");
+    Ok(())
+}
+
+#[test]
+fn an_update_copies_no_weight_and_no_gradient() -> Result<()> {
+    for name in ["llama", "gpt2", "mixtral"] {
+        for mesh in ["tp=1", "tp=2", "dp=2", "fsdp=2"] {
+            on_mesh(mesh, |mesh| {
+                let model = load(name.as_ref(), mesh, DType::F32)?;
+                let (ids, memory) = (model.batch(vec![1; 8], [4, 2])?, mesh.world().memory());
+                let mut trainer = Trainer::new(&model, &options(1))?;
+                trainer.step(&ids, &ids)?;
+                model.loss(&ids, &ids)?.backward()?;
+                reduce_gradients(&model.parameters())?;
+                memory.reset_peak();
+                let before = memory.peak();
+                trainer.optimizer().clip_and_step(1.0.into())?;
+                assert!(
+                    memory.peak() - before < 1000,
+                    "{name} on {mesh}: {}",
+                    memory.peak() - before
+                );
+                Ok(())
+            })?;
+        }
+    }
     Ok(())
 }
 
