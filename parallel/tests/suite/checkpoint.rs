@@ -1,11 +1,11 @@
 //! Checkpoints that are whole: what goes in comes out, on any mesh.
 
-use std::fs;
 use std::path::{Path, PathBuf};
+use std::{env, fs};
 
 use itertools::Itertools;
 use shardwise_dtensor::{DTensor, Generator, Placement};
-use shardwise_mesh::{DeviceMesh, MeshShape, World, launch};
+use shardwise_mesh::{DeviceKind, DeviceMesh, Launch, MeshShape, World};
 use shardwise_parallel::{
     AdamW, Checkpoint, Export, Init, Module, Optimizer, Param, Save, Sgd, Weights,
 };
@@ -14,12 +14,15 @@ use tempfile::tempdir;
 
 pub const INDEX: &str = "checkpoint.index.json";
 
+/// What `body` gives on each rank of a mesh, on the device that `SHARDWISE_TEST_DEVICE` names.
 pub fn on_mesh<T: Send>(
     shape: &str,
     body: impl Fn(&DeviceMesh) -> Result<T> + Sync,
 ) -> Result<Vec<T>> {
     let shape: MeshShape = shape.parse()?;
-    launch(shape.size(), |world| body(&DeviceMesh::new(&world, &shape)?))
+    let device =
+        env::var("SHARDWISE_TEST_DEVICE").map_or(Ok(DeviceKind::Cpu), |name| name.parse())?;
+    Launch::new(shape.size()).device(device).run(|world| body(&DeviceMesh::new(&world, &shape)?))
 }
 
 /// 0, 1, 2 and so on, from `start`.

@@ -65,7 +65,8 @@ fn a_flipped_bit_anywhere_is_noticed() -> Result<()> {
 
 #[test]
 fn damage_that_one_rank_meets_is_every_ranks_error_and_changes_nothing() -> Result<()> {
-    let faults: [(fn(&Path), &str); 3] = [
+    type Damage = fn(&Path);
+    let faults: [(Damage, &str); 3] = [
         (|file| flip(file, file.metadata().unwrap().len() as usize - 1), "checksum"),
         (|file| fs::write(file, "short").unwrap(), "5 bytes"),
         (|file| fs::remove_file(file).unwrap(), "No such file"),
