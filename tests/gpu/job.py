@@ -22,7 +22,7 @@ def together(
     deadline: float,
     victim: int | None = None,
 ) -> str:
-    """Runs the command once with each set of variables. Gives the first one's standard output.
+    """Runs the command with each set of variables, and gives the first one's output.
 
     All must succeed but the victim, which kills itself.
     """

@@ -1,4 +1,4 @@
-"""Prints our times beside PyTorch's: the cases of tensor/benches/gpu.rs, and a Llama that generates."""
+"""Prints our times beside PyTorch's, for tensor/benches/gpu.rs and for generation."""
 
 import argparse
 import json
