@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch.nn import functional
@@ -119,10 +120,9 @@ def generation(device: str, small: bool) -> None:
         num_key_value_heads=4,
         vocab_size=vocabulary,
     )
+    maker: Any = transformers.AutoModelForCausalLM
     with torch.device(device):
-        model = transformers.AutoModelForCausalLM.from_config(
-            config, dtype=torch.bfloat16
-        ).eval()
+        model = maker.from_config(config, dtype=torch.bfloat16).eval()
     with tempfile.TemporaryDirectory() as folder:
         model.save_pretrained(folder)
         tokens = ",".join(map(str, range(prompt)))

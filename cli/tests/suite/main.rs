@@ -1,5 +1,6 @@
 //! The command, run as users run it.
 
+mod doctor;
 mod train;
 
 use std::fs;
