@@ -9,9 +9,11 @@
 //! - Becoming pending never communicates: one rank keeps each element and the others pad.
 //!
 //! `exchange` and `reduce` choose the steps, `routes` says what one rank sends and receives in a
-//! step, and `transfer` carries steps out. `across` moves a tensor to another mesh.
+//! step, and `transfer` carries steps out, with a short cut in `dry` for pieces without values.
+//! `across` moves a tensor to another mesh.
 
 mod across;
+mod dry;
 mod exchange;
 mod reduce;
 mod region;

@@ -9,7 +9,7 @@ use smallvec::{SmallVec, smallvec};
 
 use super::region::{self, Region};
 use super::routes::{Route, Routes};
-use super::{Action, Redistribution, Step, Steps};
+use super::{Action, Redistribution, Step, Steps, dry};
 use crate::layout::{Layout, Shape};
 
 /// One tensor on its way.
@@ -121,16 +121,29 @@ impl Transfer {
 
 fn launch(jobs: &[Job], indices: &[usize], leader: &Job) -> Result<Flight> {
     let step = &leader.steps[0];
-    let cargo = indices.iter().map(|&index| &jobs[index]).map(|job| Cargo {
-        routes: Routes::new(&job.at, &job.steps[0]),
-        piece: job.piece.clone(),
-        new_shape: job.steps[0].to.piece_shape(),
-    });
     let group = leader.at.mesh().group_over(&step.axes.to_list())?;
     let collective = step.collective().unwrap_or(Collective::AllToAll);
     let legs = indices.iter().map(|&index| (&jobs[index].at, &jobs[index].steps[0].to));
-    let _whole = context::whole(leader.at.shape(), fingerprint(legs));
-    Flight::start(&group, collective, leader.at.reduction(), cargo.collect())
+    let _whole = context::whole(leader.at.shape(), fingerprint(legs.clone()));
+    let is_dry = leader.at.device() == Device::Meta
+        && indices.len() > 1
+        && matches!(collective, Collective::AllGather | Collective::ReduceScatter);
+    let cargo = indices.iter().map(|&index| &jobs[index]).map(|job| Cargo {
+        routes: if is_dry { Routes::default() } else { Routes::new(&job.at, &job.steps[0]) },
+        piece: job.piece.clone(),
+        new_shape: job.steps[0].to.piece_shape(),
+    });
+    if !is_dry {
+        return Flight::start(&group, collective, leader.at.reduction(), cargo.collect());
+    }
+    let counts = dry::counts(&legs.collect_vec(), step.axes);
+    let packed = |elements| Tensor::empty(&[elements], leader.piece.dtype(), Device::Meta);
+    let handle = if collective == Collective::AllGather {
+        group.all_gather_uneven(&packed(counts[group.index().unwrap_or(0)])?, &counts)
+    } else {
+        group.reduce_scatter_uneven(&packed(counts.iter().sum())?, &counts, leader.at.reduction())
+    }?;
+    Ok(Flight { cargo: cargo.collect(), handle })
 }
 
 /// A number for these changes of layout that is the same in every process.
