@@ -1,6 +1,9 @@
 //! The command, run as users run it.
 
 mod doctor;
+mod estimate;
+mod generate;
+mod hub;
 mod train;
 
 use std::fs;

@@ -12,10 +12,10 @@ use std::collections::BTreeMap;
 use serde::Serialize;
 use shardwise_dtensor::DTensor;
 use shardwise_mesh::{DeviceMesh, FakeWorld, Log, MeshShape};
-use shardwise_parallel::{AdamW, Module, Optimizer, Weights};
+use shardwise_parallel::{Module, Weights};
 use shardwise_tensor::{Call, DType, Device, Result, ensure};
 
-use crate::{Cache, Config, LanguageModel, Parallelism};
+use crate::{Cache, Config, LanguageModel, Parallelism, Train, Trainer};
 
 pub use hardware::Hardware;
 pub use search::Ranking;
@@ -165,13 +165,12 @@ impl Estimate {
     }
 
     fn train(&self, model: &LanguageModel, kinds: &mut Footprint) -> Result<Log> {
-        let (world, mut optimizer) = (model.mesh().world(), AdamW::new(model.parameters(), 1e-3));
+        let mut trainer = Trainer::new(model, &Train::new(self.batch, self.seq_len))?;
+        let world = model.mesh().world();
         let mut step = || {
             let ids = || self.ids(model, self.seq_len);
-            model.loss(&ids()?, &ids()?)?.backward()?;
-            optimizer.clip_and_step(1.0.into())?;
-            optimizer.zero_grad();
-            Ok(())
+            // A training loop reads the loss, which is one more collective.
+            trainer.step(&ids()?, &ids()?)?.loss.full_tensor().map(drop)
         };
         // The first step makes the optimizer's state, and teaches the prefetch its order.
         step()?;

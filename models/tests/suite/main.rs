@@ -3,6 +3,7 @@
 //! `SHARDWISE_TEST_DEVICE` picks the device: `cpu` (the default) or `cuda`.
 
 mod config;
+mod estimate;
 mod files;
 mod generate;
 mod plans;

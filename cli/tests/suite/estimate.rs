@@ -1,0 +1,24 @@
+use crate::{assert_refused, printed, report, shardwise};
+
+const WORKLOAD: &str = "--batch 5 --seq-len 11";
+
+#[test]
+fn the_estimate_is_what_train_reports() {
+    let options = format!("--model models/llama --mesh fsdp=2,tp=2 {WORKLOAD}");
+    let real = report(&mut shardwise(&format!("train {options} --data train.json --steps 3")));
+    let estimate = report(&mut shardwise(&format!("estimate {options}")));
+    assert_eq!(estimate["collectives_per_step"], real["collectives_per_step"]);
+    let ratio = estimate["peak_bytes"].as_f64().unwrap() / real["peak_bytes"].as_f64().unwrap();
+    assert!((0.95..=1.05).contains(&ratio), "{ratio}");
+}
+
+#[test]
+fn a_ranking_says_that_its_times_are_a_model() {
+    let line = format!("estimate --model models/mixtral/config.json {WORKLOAD} --ranks 2 --memory");
+    let (table, _) = printed(shardwise(&line).arg("1.5 GiB"));
+    assert!(table.contains("ep=2") && table.contains("a model, not a measurement"), "{table}");
+    assert_eq!(report(shardwise(&line).arg("80GiB"))["meshes"].as_array().unwrap().len(), 5);
+    assert_refused(shardwise(&line).arg("1KiB"), "no mesh of 2 ranks fits in 1.0 KiB");
+    assert_refused(shardwise(&line).arg("plenty"), "--memory");
+    assert_refused(shardwise(&line).args(["1GB", "--mesh", "tp=2"]), "--mesh");
+}

@@ -1,0 +1,137 @@
+use std::collections::BTreeMap;
+
+use serde_json::json;
+use shardwise_mesh::MeshShape;
+use shardwise_models::{
+    Config, Cost, Estimate, Generate, Hardware, Parallelism, Pretrained, Train,
+};
+use shardwise_tensor::{DType, Result};
+
+use crate::{assert_refused, case, llama_with, on_mesh, tiny};
+
+fn pretrained(name: &str) -> Result<Pretrained> {
+    Pretrained::open(case("models").join(name))
+}
+
+#[track_caller]
+fn assert_foretold(cost: &Cost, (collectives, peak): &(BTreeMap<&str, usize>, usize), name: &str) {
+    assert_eq!(cost.collectives_per_step, *collectives, "{name} on {}", cost.mesh);
+    assert!(cost.peak_bytes.abs_diff(*peak) <= peak / 20, "{name} needs {peak}, unlike {cost:?}");
+}
+
+fn assert_training_foretold(name: &str, shape: &str, how: &Parallelism) -> Result<()> {
+    let (pretrained, tokens) = (pretrained(name)?, Vec::from_iter((0..120).map(|at| at * 7 % 101)));
+    let real = on_mesh(shape, |mesh| {
+        let mut model = pretrained.load(mesh, DType::F32)?;
+        model.parallelize(how)?;
+        let training = Train::new(5, 11).run(&model, &tokens, drop)?;
+        Ok((training.collectives_per_step, training.peak_bytes))
+    })?;
+    let estimate = Estimate::training(5, 11).parallelism(how.clone());
+    assert_foretold(&estimate.run(pretrained.config(), &shape.parse()?)?, &real[0], name);
+    Ok(())
+}
+
+#[test]
+fn a_training_step_has_the_estimated_collectives_and_peak() -> Result<()> {
+    for name in ["llama", "llama3", "qwen2", "gpt2"] {
+        for shape in ["tp=1", "tp=4", "dp=2", "fsdp=3", "cp=2,tp=2", "dp=2,fsdp=2,tp=2"] {
+            assert_training_foretold(name, shape, &Parallelism::training())?;
+        }
+    }
+    assert_training_foretold("llama", "fsdp=2", &Parallelism::training().compute_dtype(DType::BF16))
+}
+
+#[test]
+fn balanced_routing_foretells_a_step_of_the_tiny_mixtral() -> Result<()> {
+    assert_training_foretold("mixtral", "ep=2,tp=2", &Parallelism::training())
+}
+
+#[test]
+fn a_token_has_the_estimated_collectives_and_peak() -> Result<()> {
+    for (name, shape) in [("llama", "tp=1"), ("qwen2", "tp=7"), ("gpt2", "tp=2")] {
+        let real = on_mesh(shape, |mesh| {
+            let generation = Generate::new(9).run(&tiny(name, mesh)?, &[1; 20])?;
+            Ok((generation.collectives_per_token, mesh.world().memory().peak()))
+        })?;
+        let cost =
+            Estimate::generation(1, 20, 9).run(pretrained(name)?.config(), &shape.parse()?)?;
+        assert_foretold(&cost, &real[0], name);
+        assert!(cost.peak_bytes_by_kind.kv_cache > 0 && cost.peak_bytes_by_kind.optimizer == 0);
+    }
+    Ok(())
+}
+
+#[test]
+fn llama_405b_runs_on_16384_ranks_without_weights() -> Result<()> {
+    let (config, shape) = (Config::read(case("llama-405b.json"))?, "dp=16,fsdp=128,tp=8".parse()?);
+    let cost = Estimate::training(2048, 8192).run(&config, &shape)?;
+    assert_eq!(cost.parameters, 405_853_388_800);
+
+    let kinds = &cost.peak_bytes_by_kind;
+    assert!(kinds.weights.abs_diff(4 * cost.parameters / 1024) < kinds.weights / 1000);
+    assert_eq!((kinds.gradients, kinds.optimizer), (kinds.weights, 2 * kinds.weights));
+    assert_eq!(4 * kinds.weights + kinds.activations, cost.peak_bytes);
+    // Six operations a parameter and token, and some more for attention.
+    let share = cost.flops as f64 / (6.0 * cost.parameters as f64 * 2048.0 * 8192.0 / 16384.0);
+    assert!((1.0..1.15).contains(&share), "{share}");
+    // Two gathers and a scatter of what this tp rank has of each layer.
+    let share = cost.bytes_per_axis["fsdp"] as f64 / (3.0 * 4.0 * cost.parameters as f64 / 8.0);
+    assert!((0.97..1.0).contains(&share), "{share}");
+    Ok(())
+}
+
+#[test]
+fn a_ranking_is_what_trying_every_mesh_gives() -> Result<()> {
+    let config =
+        llama_with(json!({"num_hidden_layers": 5, "hidden_size": 512, "intermediate_size": 2048}))?;
+    let estimate = Estimate::training(4, 64);
+    let mut all = Vec::new();
+    for text in
+        "dp=4 fsdp=4 cp=4 tp=4 dp=2,fsdp=2 dp=2,cp=2 dp=2,tp=2 fsdp=2,cp=2 fsdp=2,tp=2 cp=2,tp=2"
+            .split(' ')
+    {
+        all.push(estimate.run(&config, &text.parse::<MeshShape>()?)?);
+    }
+    all.sort_by(|a, b| a.modelled_seconds.total_cmp(&b.modelled_seconds));
+    let memory = all[0].peak_bytes.max(all[1].peak_bytes) - 1;
+    all.retain(|cost| cost.peak_bytes <= memory);
+
+    let ranking = estimate.rank(&config, 4, memory)?;
+    let figures = |costs: &[Cost]| {
+        Vec::from_iter(costs.iter().take(8).map(|c| (c.modelled_seconds, c.peak_bytes)))
+    };
+    assert_eq!((ranking.considered, figures(&ranking.meshes)), (10, figures(&all)));
+    assert_refused(estimate.rank(&config, 4, 1 << 20), "no mesh of 4 ranks fits in 1.0 MiB");
+    Ok(())
+}
+
+#[test]
+fn a_group_across_hosts_is_modelled_as_slower() -> Result<()> {
+    let seconds = |ranks_per_host| {
+        let mut hardware = Hardware::default();
+        hardware.ranks_per_host = ranks_per_host;
+        let estimate = Estimate::training(2, 8).hardware(hardware);
+        estimate.run(&llama_with(json!({}))?, &"tp=4".parse()?).map(|cost| cost.modelled_seconds)
+    };
+    assert!(seconds(2)? > seconds(4)? && seconds(4)? == seconds(8)?);
+    assert_refused(seconds(0), "must be positive");
+    Ok(())
+}
+
+#[test]
+fn an_impossible_workload_is_refused() -> Result<()> {
+    let (config, shape) = (llama_with(json!({}))?, "tp=2".parse()?);
+    for (estimate, cause) in [
+        (Estimate::training(0, 8), "holds no token"),
+        (Estimate::training(1, 65), "context of 64"),
+        (Estimate::training(usize::MAX, 8), "at most 2^32 tokens"),
+        (Estimate::training(1, 8).dtype(DType::I64), "not i64"),
+        (Estimate::generation(1, 8, 0), "at least one new token"),
+        (Estimate::generation(1, 8, usize::MAX), "context of 64"),
+    ] {
+        assert_refused(estimate.run(&config, &shape), cause);
+    }
+    assert_refused(Estimate::training(1, 8).rank(&config, 0, 1 << 30), "ranks, not 0");
+    Ok(())
+}
