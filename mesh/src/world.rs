@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 use itertools::Itertools;
+use shardwise_tensor::internal::lend;
 use shardwise_tensor::{Call, Device, Error, Memory, Result, Tensor, ensure, usage};
 
 use crate::backend::{Checks, Transport};
@@ -323,14 +324,14 @@ impl World {
                 };
                 let step =
                     schedule.as_ref().map(|steps| lock(steps).post(&team.members, signature));
-                Progress::Faked(result, step)
+                Progress::Faked { result, step, _input: input.clone() }
             }
             Peers::Real(to) if input.is_meta() => {
                 let result = blank(&signature, Device::Meta)?;
                 Progress::Checked(to.seat.post(team, signature.into(), None)?, result)
             }
             Peers::Real(Connection { seat, transport, checks }) => {
-                let shared = (*checks == Checks::WithInput).then(|| input.clone());
+                let shared = (*checks == Checks::WithInput).then(|| lend(input));
                 let ticket = seat.post(team, signature.into(), shared)?;
                 let transfer = transport.start(&ticket, input)?;
                 Progress::Moving(ticket, transfer)
@@ -343,7 +344,7 @@ impl World {
     pub(crate) fn finish(&self, progress: Progress) -> Result<Tensor> {
         match progress {
             Progress::Done(result) => Ok(result),
-            Progress::Faked(result, step) => {
+            Progress::Faked { result, step, .. } => {
                 if let (Peers::Fake { schedule: Some(schedule), .. }, Some(step)) =
                     (&self.0.peers, step)
                 {

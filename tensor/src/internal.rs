@@ -41,3 +41,9 @@ pub fn bytes_mut(tensor: &mut Tensor) -> Result<&mut [u8]> {
 pub fn is_unique(tensor: &mut Tensor) -> bool {
     tensor.is_exclusive()
 }
+
+/// `tensor` for another rank to read. It keeps the values but not their place in a
+/// [`Memory`](crate::Memory), so that a rank's count doesn't depend on how late its peers are.
+pub fn lend(tensor: &crate::Tensor) -> crate::Tensor {
+    crate::Tensor { storage: tensor.storage.uncounted(), ..tensor.clone() }
+}

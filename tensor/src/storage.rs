@@ -20,9 +20,9 @@ pub(crate) struct Storage {
 enum Data {
     None,
     Inline(UnsafeCell<[u64; INLINE / 8]>),
-    Host(HostBuffer),
+    Host(Arc<HostBuffer>),
     #[cfg(feature = "cuda")]
-    Cuda(crate::cuda::Buffer),
+    Cuda(Arc<crate::cuda::Buffer>),
 }
 
 // SAFETY: the bytes are owned, and are written only through the one tensor that holds them.
@@ -41,13 +41,35 @@ impl Storage {
                     (Charge::new(bytes), Data::Inline(UnsafeCell::new([0; INLINE / 8])));
                 return Ok(Arc::new(Self { device, data, _charge }));
             }
-            Device::Cpu => Data::Host(HostBuffer::new(bytes)?),
+            Device::Cpu => Data::Host(HostBuffer::new(bytes)?.into()),
             #[cfg(feature = "cuda")]
-            Device::Cuda(ordinal) => Data::Cuda(crate::cuda::Buffer::new(bytes, ordinal)?),
+            Device::Cuda(ordinal) => Data::Cuda(crate::cuda::Buffer::new(bytes, ordinal)?.into()),
             #[cfg(not(feature = "cuda"))]
             Device::Cuda(_) => return Err(crate::kernels::unavailable(device)),
         };
         Ok(Arc::new(Self { device, data, _charge: Charge::new(bytes) }))
+    }
+
+    /// The same bytes, without holding on to their count. Inline ones are too few to matter.
+    pub(crate) fn uncounted(self: &Arc<Self>) -> Arc<Self> {
+        let data = match &self.data {
+            Data::None | Data::Inline(_) => return self.clone(),
+            Data::Host(buffer) => Data::Host(buffer.clone()),
+            #[cfg(feature = "cuda")]
+            Data::Cuda(buffer) => Data::Cuda(buffer.clone()),
+        };
+        Arc::new(Self { device: self.device, data, _charge: None })
+    }
+
+    /// Whether no other storage has these bytes.
+    #[inline]
+    pub(crate) fn is_alone(&mut self) -> bool {
+        match &mut self.data {
+            Data::None | Data::Inline(_) => true,
+            Data::Host(buffer) => Arc::get_mut(buffer).is_some(),
+            #[cfg(feature = "cuda")]
+            Data::Cuda(buffer) => Arc::get_mut(buffer).is_some(),
+        }
     }
 
     #[inline]

@@ -140,7 +140,7 @@ impl Tensor {
     /// Whether writing to the elements would change nothing else.
     pub(crate) fn is_exclusive(&mut self) -> bool {
         let repeats = self.shape.iter().zip(&self.strides).any(|(&n, &step)| n > 1 && step == 0);
-        !repeats && Arc::get_mut(&mut self.storage).is_some()
+        !repeats && Arc::get_mut(&mut self.storage).is_some_and(Storage::is_alone)
     }
 
     /// Makes this tensor contiguous and exclusive, by a copy if need be.

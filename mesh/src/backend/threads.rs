@@ -8,7 +8,7 @@ use std::borrow::Cow;
 use std::ops::Range;
 use std::sync::Arc;
 
-use shardwise_tensor::{DType, Device, Result, Tensor, ensure};
+use shardwise_tensor::{DType, Device, Memory, Result, Tensor, ensure};
 use smallvec::{SmallVec, smallvec};
 
 use super::{Backend, Checks, DeviceKind, Job, Settings, Transfer, Transport, reduce};
@@ -65,15 +65,24 @@ impl Transport for SharedMemory {
         Checks::WithInput
     }
 
-    fn start(&self, _ticket: &Ticket, _input: &Tensor) -> Result<Box<dyn Transfer>> {
-        Ok(Box::new(SharedMemory))
+    fn start(&self, ticket: &Ticket, input: &Tensor) -> Result<Box<dyn Transfer>> {
+        let room = Tensor::empty(&ticket.signature().result, input.dtype(), Device::Meta)?;
+        Ok(Box::new(Posted { mine: input.clone(), room }))
     }
 }
 
-impl Transfer for SharedMemory {
+/// As on every backend, a rank's memory counts the input and the result from the start of a
+/// collective to its end. The board's copies are not counted, so a dry run gives the same peak.
+struct Posted {
+    mine: Tensor,
+    room: Tensor,
+}
+
+impl Transfer for Posted {
     fn finish(self: Box<Self>, ticket: &Ticket) -> Result<Tensor> {
         let (me, members) = (ticket.index(), ticket.ranks().len());
-        let mine = ticket.input(me);
+        let Self { mine, room } = *self;
+        drop(room);
         match &ticket.signature().pattern {
             // Between two members, sharing out would touch more memory than it saves.
             Pattern::AllReduce(op) if members > 2 && mine.bytes() >= SHARED_BYTES => {
@@ -83,7 +92,7 @@ impl Transfer for SharedMemory {
             Pattern::ReduceScatter(op, split) => {
                 reduce_inputs(ticket, *op, |x| take_rows(x, split.range(me)))
             }
-            Pattern::Broadcast { root } if *root == me => Ok(mine.clone()),
+            Pattern::Broadcast { root } if *root == me => Ok(mine),
             _ => exchange(ticket),
         }
     }
@@ -119,6 +128,8 @@ fn all_reduce_in_slices(ticket: &Ticket, op: ReduceOp) -> Result<Tensor> {
     for member in (me..members).chain(0..me) {
         let part = split.range(member);
         let slice = ticket.shared(member).get_or_init(|| {
+            // The slice is the group's, whichever member gets to it first.
+            let _uncounted = Memory::new().install();
             reduce_inputs(ticket, op, |x| x.narrow(dim, part.start, part.len()).map(Cow::Owned))
         });
         let slice = slice.as_ref().map_err(Clone::clone)?;

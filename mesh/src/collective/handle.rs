@@ -30,8 +30,9 @@ struct Started {
 pub(crate) enum Progress {
     /// Nobody else is involved.
     Done(Tensor),
-    /// A fake world's result, and the call's place in its schedule.
-    Faked(Tensor, Option<usize>),
+    /// A fake world's result, and the call's place in its schedule. The input is held as long as a
+    /// real backend would hold it.
+    Faked { result: Tensor, step: Option<usize>, _input: Tensor },
     /// A shape-only result, which is returned once the members agree.
     Checked(Ticket, Tensor),
     /// The backend is at work.

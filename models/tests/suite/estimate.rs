@@ -35,7 +35,7 @@ fn assert_training_foretold(name: &str, shape: &str, how: &Parallelism) -> Resul
 #[test]
 fn a_training_step_has_the_estimated_collectives_and_peak() -> Result<()> {
     for name in ["llama", "llama3", "qwen2", "gpt2"] {
-        for shape in ["tp=1", "tp=4", "dp=2", "fsdp=3", "cp=2,tp=2", "dp=2,fsdp=2,tp=2"] {
+        for shape in ["tp=1", "tp=4", "dp=3", "fsdp=3", "cp=2,tp=2", "dp=2,fsdp=2,tp=2"] {
             assert_training_foretold(name, shape, &Parallelism::training())?;
         }
     }
