@@ -81,7 +81,7 @@ impl Pretrained {
     pub fn load(&self, mesh: &DeviceMesh, dtype: DType) -> Result<LanguageModel> {
         ensure!(dtype.is_float(), "a model's dtype is f32, bf16, f16 or f64, not {dtype}");
         let weights = Weights::safetensors(mesh, &self.files)?.dtype(dtype);
-        let stored: BTreeSet<String> = weights.names().into_iter().map(Into::into).collect();
+        let stored: BTreeSet<String> = weights.names().into_iter().collect();
         let (prefix, embedding) = match self.config.architecture {
             Architecture::Gpt2 => ("transformer.", "transformer.wte.weight"),
             _ => ("model.", "model.embed_tokens.weight"),
