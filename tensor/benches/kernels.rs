@@ -82,7 +82,9 @@ fn main() -> Result<()> {
     }
     product("nn", [512, 1024, 768], F32)?;
     product("tn", [1024, 512, 768], F32)?;
-    product("nt", [256, 768, 1024], BF16)?;
+    for order in ["nt", "nn", "tn"] {
+        product(order, [256, 768, 1024], BF16)?;
+    }
     for dtype in [F32, BF16, F16] {
         product("nt", [1, 768, 1024], dtype)?;
         product("nn", [1, 768, 1024], dtype)?;

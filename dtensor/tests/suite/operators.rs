@@ -52,6 +52,7 @@ fn large_integers_stay_exact() -> Result<()> {
     check(&x, |x| x[0].sum(0))?;
     check(&x, |x| x[0].argmax(0))?;
     check(&x, |x| x[0].cumsum(0))?;
+    check(&x, |x| x[0].transpose(0, 1)?.matmul(&x[0].sign()?))?;
     check(&x, |x| Ok(x[0].topk(2, 0)?.0))
 }
 

@@ -3,7 +3,7 @@
 use super::device_of;
 use crate::tensor::dims;
 use crate::view::broadcast_shape;
-use crate::{DType, Result, Tensor, ensure, usage};
+use crate::{Binary, DType, Result, Tensor, ensure, usage};
 
 impl Tensor {
     /// `[.., m, k]` times `[.., k, n]`, with any strides. The leading dims broadcast.
@@ -17,7 +17,7 @@ impl Tensor {
             ));
         };
         let (m, k, n) = (*m, *k, *n);
-        self.expect_float("matmul")?;
+        ensure!(self.dtype != DType::Bool, "matmul needs numbers, not {self}");
         self.expect_dtype_of(other, "matmul")?;
         ensure!(k == *rows, "cannot multiply {self} by {other}: {k} columns meet {rows} rows");
         ensure!(
@@ -33,7 +33,18 @@ impl Tensor {
             shape.push(columns);
             shape
         };
-        Self::empty(&batched(m, n), out, device_of(&[self, other])?)?.computed(|kernels, out| {
+        let device = device_of(&[self, other])?;
+        if !self.dtype.is_float() {
+            // Integer products are rare, so they are exact and simple: a sum of outer products.
+            return (0..k)
+                .try_fold(Self::zeros(&batched(m, n), self.dtype, device)?, |sum, step| {
+                    let column = self.narrow(self.ndim() - 1, step, 1)?;
+                    let row = other.narrow(other.ndim() - 2, step, 1)?;
+                    sum.binary(Binary::Add, &column.binary(Binary::Mul, &row)?)
+                })?
+                .cast(out);
+        }
+        Self::empty(&batched(m, n), out, device)?.computed(|kernels, out| {
             let count = batch.iter().product();
             if k == 0 {
                 kernels.fill(out, 0.into())

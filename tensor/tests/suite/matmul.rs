@@ -8,6 +8,7 @@ use crate::oracle::*;
 on_each_device!(
     products_match_in_every_order_and_size,
     batches_broadcast,
+    integer_products_are_exact,
     infinities_stay_in_their_own_sums,
     every_half_is_widened_exactly
 );
@@ -28,6 +29,7 @@ fn products_match_in_every_order_and_size(device: Device) -> Result<()> {
         [1, 515, 301],
         [531, 70, 19],
         [21, 531, 101],
+        [18, 1100, 50],
         [13, 9, 1601],
     ];
     sizes.extend((0..30).map(|i| {
@@ -75,6 +77,14 @@ fn batches_broadcast(device: Device) -> Result<()> {
             }
         }
     }
+    Ok(())
+}
+
+fn integer_products_are_exact(device: Device) -> Result<()> {
+    let big = (1_i64 << 55) + 1;
+    let a = Tensor::from_vec(vec![big, 2, -3, 4], &[2, 1, 2])?.to_device(device)?;
+    let b = Tensor::from_vec(vec![1_i64, 2, 3, 4], &[2, 2])?.to_device(device)?;
+    assert_eq!(a.matmul(&b, DType::I64)?.to_vec::<i64>()?, [big + 6, 2 * big + 8, 9, 10]);
     Ok(())
 }
 

@@ -1,10 +1,13 @@
 //! Matrix products.
 //!
 //! `f32` and half precision share kernels of our own, which `widen` as they read: `streamed` for a few
-//! rows, where memory is the limit, `packed` for many, and `tiny`. `f64` goes to the `gemm` crate.
+//! rows, where memory is the limit, `packed` for many, and `tiny`. Where the processor can, `packed`
+//! multiplies `bf16` in `pairs`. `f64` goes to the `gemm` crate.
 
 mod pack;
 mod packed;
+#[cfg(target_arch = "x86_64")]
+mod pairs;
 mod streamed;
 mod tiny;
 mod widen;

@@ -13,32 +13,82 @@ use super::pack::{GROUP, pack};
 use crate::cpu::line::sized;
 use crate::cpu::simd::prefetch;
 
-/// The most rows of `a`, and the most of the shared dim, in a block.
+/// The most rows of `a`, and the most steps along the shared dim, in a block.
 const HEIGHT: usize = 512;
 const DEPTH: usize = 256;
 const CACHE_LINE: usize = 64;
 
+/// The panels, and the cache lines that are to be prefetched.
+pub(super) type Scratch = (Vec<f32>, Vec<*const u8>);
+
 thread_local! {
-    static SCRATCH: RefCell<(Vec<f32>, Vec<*const u8>)> = const { RefCell::new((Vec::new(), Vec::new())) };
+    static SCRATCH: RefCell<Scratch> = const { RefCell::new((Vec::new(), Vec::new())) };
+}
+
+type Vector<A> = <<A as Arithmetic>::Simd as Simd>::f32s;
+
+/// What the 32-bit lanes of a panel hold, and how they are multiplied.
+pub(super) trait Arithmetic: Copy {
+    type Simd: Simd;
+    /// How many terms of a sum each lane holds.
+    const TERMS: usize;
+
+    fn simd(self) -> Self::Simd;
+
+    /// As [`pack`], with [`TERMS`](Self::TERMS) rows of `from` in each row of a panel.
+    fn pack(panels: &mut [f32], width: usize, from: Matrix<'_>);
+
+    fn multiply_add(self, a: Vector<Self>, b: Vector<Self>, sum: Vector<Self>) -> Vector<Self>;
+}
+
+/// Each lane holds one value, as an `f32`.
+#[derive(Clone, Copy)]
+struct Widened<S>(S);
+
+impl<S: Simd> Arithmetic for Widened<S> {
+    type Simd = S;
+    const TERMS: usize = 1;
+
+    #[inline(always)]
+    fn simd(self) -> S {
+        self.0
+    }
+
+    #[inline(always)]
+    fn pack(panels: &mut [f32], width: usize, from: Matrix<'_>) {
+        pack(panels, width, from);
+    }
+
+    #[inline(always)]
+    fn multiply_add(self, a: S::f32s, b: S::f32s, sum: S::f32s) -> S::f32s {
+        self.0.mul_add_e_f32s(a, b, sum)
+    }
 }
 
 /// # Safety
 /// As for [`super::product`], with `c` in `f32`.
 pub(super) unsafe fn product(c: Matrix<'_>, add: bool, a: Matrix<'_>, b: Matrix<'_>) {
-    struct Job<'a>(Matrix<'a>, bool, Matrix<'a>, Matrix<'a>, &'a mut (Vec<f32>, Vec<*const u8>));
+    struct Job<'a>(Matrix<'a>, bool, Matrix<'a>, Matrix<'a>, &'a mut Scratch);
 
     impl pulp::WithSimd for Job<'_> {
         type Output = ();
 
         #[inline(always)]
         fn with_simd<S: Simd>(self, simd: S) {
-            let Self(c, add, a, b, (floats, upcoming)) = self;
+            let Self(c, add, a, b, scratch) = self;
             // SAFETY: the contract is the same.
-            unsafe { blocks(simd, c, add, a, b, floats, upcoming) }
+            unsafe { blocks(Widened(simd), c, add, a, b, scratch) }
         }
     }
 
-    SCRATCH.with_borrow_mut(|scratch| pulp::Arch::new().dispatch(Job(c, add, a, b, scratch)));
+    SCRATCH.with_borrow_mut(|scratch| {
+        #[cfg(target_arch = "x86_64")]
+        if let Some(pairs) = super::pairs::Pairs::suiting(a, b) {
+            // SAFETY: the contract is the same.
+            return unsafe { pairs.product(c, add, a, b, scratch) };
+        }
+        pulp::Arch::new().dispatch(Job(c, add, a, b, scratch));
+    });
 }
 
 /// The size, a multiple of [`GROUP`] up to `most`, that cuts `len` into the fewest even blocks.
@@ -47,33 +97,34 @@ fn even_block(len: usize, most: usize) -> usize {
     if len <= most { len } else { len.div_ceil(len.div_ceil(most)) }.next_multiple_of(GROUP)
 }
 
+/// # Safety
+/// As for [`product`].
 #[inline(always)]
-unsafe fn blocks<S: Simd>(
-    simd: S,
+pub(super) unsafe fn blocks<A: Arithmetic>(
+    arithmetic: A,
     c: Matrix<'_>,
     add: bool,
     a: Matrix<'_>,
     b: Matrix<'_>,
-    floats: &mut Vec<f32>,
-    upcoming: &mut Vec<*const u8>,
+    (floats, upcoming): &mut Scratch,
 ) {
     // A tile's rows and vectors. With sixteen registers, the compiler spills the sums of a larger one.
-    let (rows, widest) = if S::REGISTER_COUNT >= 32 { (GROUP, 3) } else { (GROUP / 2, 2) };
-    let breadth = widest * S::F32_LANES;
-    let (height, depth) = (even_block(a.height, HEIGHT), even_block(a.width, DEPTH));
-    let floats = sized(floats, (breadth + height) * depth + CACHE_LINE);
+    let (rows, widest) = if A::Simd::REGISTER_COUNT >= 32 { (GROUP, 3) } else { (GROUP / 2, 2) };
+    let breadth = widest * A::Simd::F32_LANES;
+    let (height, depth) = (even_block(a.height, HEIGHT), even_block(a.width, DEPTH * A::TERMS));
+    let floats = sized(floats, (breadth + height) * depth / A::TERMS + CACHE_LINE);
     let misalignment = floats.as_ptr().addr().wrapping_neg() % CACHE_LINE / size_of::<f32>();
-    let (panel, block) = floats[misalignment..].split_at_mut(breadth * depth);
+    let (panel, block) = floats[misalignment..].split_at_mut(breadth * depth / A::TERMS);
 
     for top in (0..a.height).step_by(height) {
         for front in (0..a.width).step_by(depth) {
             let a = a.rows(top..top + height).columns(front..front + depth).transposed();
-            let (steps, tiles) = (a.height, a.width.div_ceil(GROUP));
-            pack(block, GROUP, a);
+            let (steps, tiles) = (a.height.div_ceil(A::TERMS), a.width.div_ceil(GROUP));
+            A::pack(block, GROUP, a);
             let source = |front, left| b.rows(front..front + depth).columns(left..left + breadth);
             for left in (0..b.width).step_by(breadth) {
-                let vectors = breadth.min(b.width - left).div_ceil(S::F32_LANES);
-                pack(panel, vectors * S::F32_LANES, source(front, left));
+                let vectors = breadth.min(b.width - left).div_ceil(A::Simd::F32_LANES);
+                A::pack(panel, vectors * A::Simd::F32_LANES, source(front, left));
                 let last = left + breadth >= b.width;
                 list_lines(
                     upcoming,
@@ -94,11 +145,11 @@ unsafe fn blocks<S: Simd>(
                     // SAFETY: the panels were packed for this tile, and the caller has `c` to itself.
                     unsafe {
                         match (rows, vectors) {
-                            (GROUP, 1) => tile.run::<S, GROUP, 1>(simd),
-                            (GROUP, 2) => tile.run::<S, GROUP, 2>(simd),
-                            (GROUP, _) => tile.run::<S, GROUP, 3>(simd),
-                            (_, 1) => tile.run::<S, { GROUP / 2 }, 1>(simd),
-                            (_, _) => tile.run::<S, { GROUP / 2 }, 2>(simd),
+                            (GROUP, 1) => tile.run::<A, GROUP, 1>(arithmetic),
+                            (GROUP, 2) => tile.run::<A, GROUP, 2>(arithmetic),
+                            (GROUP, _) => tile.run::<A, GROUP, 3>(arithmetic),
+                            (_, 1) => tile.run::<A, { GROUP / 2 }, 1>(arithmetic),
+                            (_, _) => tile.run::<A, { GROUP / 2 }, 2>(arithmetic),
                         }
                     }
                 }
@@ -139,9 +190,10 @@ impl Tile<'_> {
     /// The panels must hold `steps` steps of `ROWS` values and `WIDE` vectors, which cover `c`, and
     /// nothing else may use `c` meanwhile.
     #[inline(always)]
-    unsafe fn run<S: Simd, const ROWS: usize, const WIDE: usize>(self, simd: S) {
+    unsafe fn run<A: Arithmetic, const ROWS: usize, const WIDE: usize>(self, arithmetic: A) {
         const UNROLL: usize = 4;
-        let (c, lanes) = (self.c.ptr.cast::<f32>(), S::F32_LANES);
+        let simd = arithmetic.simd();
+        let (c, lanes) = (self.c.ptr.cast::<f32>(), A::Simd::F32_LANES);
         let at = |row: usize, vector: usize| {
             c.wrapping_add(row.wrapping_mul(self.c.down).wrapping_add(vector * lanes))
         };
@@ -149,7 +201,7 @@ impl Tile<'_> {
             (0..WIDE).for_each(|vector| prefetch(at(row, vector)));
         }
         let mut sums = [[simd.splat_f32s(0.0); WIDE]; ROWS];
-        let (mut a, mut b) = (self.a, self.b.cast::<[S::f32s; WIDE]>());
+        let (mut a, mut b) = (self.a, self.b.cast::<[Vector<A>; WIDE]>());
         // SAFETY: the panels are read once through, and `c` only within its height and width.
         unsafe {
             macro_rules! step {
@@ -159,7 +211,7 @@ impl Tile<'_> {
                         let factor = simd.splat_f32s(*a.add(row));
                         for vector in 0..WIDE {
                             sums[vector] =
-                                simd.mul_add_e_f32s(factor, vectors[vector], sums[vector]);
+                                arithmetic.multiply_add(factor, vectors[vector], sums[vector]);
                         }
                     }
                     (a, b) = (a.add(GROUP), b.add(1));
@@ -181,7 +233,7 @@ impl Tile<'_> {
             if self.c.height == ROWS && self.c.width == WIDE * lanes {
                 for (row, sums) in sums.iter().enumerate() {
                     for (vector, &sum) in sums.iter().enumerate() {
-                        let out = at(row, vector).cast::<S::f32s>();
+                        let out = at(row, vector).cast::<Vector<A>>();
                         out.write_unaligned(if self.add {
                             simd.add_f32s(out.read_unaligned(), sum)
                         } else {
