@@ -106,8 +106,8 @@ impl Arrival {
 /// Redistributes several tensors at once, in the background, or in another dtype.
 ///
 /// Tensors that need the same collective over the same axes share one, which is how a sharded
-/// module gathers all its weights together. To that end, an axis that is replicated before and
-/// after takes no part, although [`DTensor::redistribute`] may have it share a large reduction.
+/// module gathers all its weights together. To that end a pending reduction takes the plainest
+/// steps, where [`DTensor::redistribute`] may add one that saves bytes.
 ///
 /// ```
 /// # use shardwise_dtensor::{DTensor, Layout, Redistribute};

@@ -71,6 +71,14 @@ enum Action {
     Communicate(Collective),
 }
 
+/// What a plan for a pending reduction is after.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Aim {
+    FewestBytes,
+    /// No step that depends on the tensor's size, so that tensors can share their collectives.
+    CommonSteps,
+}
+
 impl Step {
     fn local(action: Action, to: Layout) -> Self {
         Self { action, axes: Axes::NONE, to }
@@ -103,19 +111,16 @@ impl Redistribution {
         check_ends(from, to).map(|()| Self::between(from, to))
     }
 
-    /// A plan that leaves alone the axes that stay replicated, even if sharing a reduction among
-    /// them would save bytes. Tensors that are reduced over the same axes then take the same steps.
+    /// A plan for a tensor that travels with others.
     pub(crate) fn in_company(from: &Layout, to: &Layout) -> Result<Self> {
-        check_ends(from, to).map(|()| Self::with_spare_axes(from, to, Axes::NONE))
+        check_ends(from, to).map(|()| Self::with_aim(from, to, Aim::CommonSteps))
     }
 
     pub(crate) fn between(from: &Layout, to: &Layout) -> Self {
-        let spare =
-            if from.is_pending() { from.replica_axes() & to.replica_axes() } else { Axes::NONE };
-        Self::with_spare_axes(from, to, spare)
+        Self::with_aim(from, to, Aim::FewestBytes)
     }
 
-    fn with_spare_axes(from: &Layout, to: &Layout, spare: Axes) -> Self {
+    fn with_aim(from: &Layout, to: &Layout, aim: Aim) -> Self {
         let mut steps = Steps::new();
         if from.numel() == 0 {
             steps.push(Step::local(Action::Slice, to.clone()));
@@ -131,7 +136,7 @@ impl Redistribution {
             Layout::from_dims(to.mesh(), before_padding(from, to, padded), kept, to.reduction())
         };
         if !reduced.is_empty() {
-            reduce::plan(from, reduced, spare, &goal, &mut steps);
+            reduce::plan(from, reduced, &goal, aim, &mut steps);
         }
         let reached = steps.last().map_or(from, |step| &step.to);
         if *reached != goal {

@@ -4,9 +4,10 @@ use std::cmp::Reverse;
 
 use itertools::Itertools;
 use shardwise_mesh::Collective;
+use smallvec::smallvec;
 
 use super::exchange::lacked;
-use super::{Action, Step, Steps};
+use super::{Action, Aim, Step, Steps};
 use crate::layout::{Axes, Dim, DimList, Layout, ORIGIN, cut_axes, elements_at};
 
 /// About how many middle layouts are weighed at most.
@@ -23,9 +24,8 @@ pub(crate) fn all_reduce_cost(ranks: usize, elements: usize) -> usize {
     elements.div_ceil(ranks).saturating_mul(2 * (ranks - 1))
 }
 
-/// Reduces over `reduced`, in a layout from which `goal` is one exchange away at most. The `spare`
-/// axes, which are replicated before and after, may share out the work.
-pub(super) fn plan(from: &Layout, reduced: Axes, spare: Axes, goal: &Layout, steps: &mut Steps) {
+/// Reduces over `reduced`, in a layout from which `goal` is one exchange away at most.
+pub(super) fn plan(from: &Layout, reduced: Axes, goal: &Layout, aim: Aim, steps: &mut Steps) {
     let scattered = reduced & goal.cut_axes();
     let within = goal.dims().iter().zip(from.dims()).all(|(new, old)| new.is_within(old));
     let movable = reduced | (goal.cut_axes() & from.replica_axes());
@@ -33,7 +33,9 @@ pub(super) fn plan(from: &Layout, reduced: Axes, spare: Axes, goal: &Layout, ste
         true => goal.clone(),
         false => cheapest_middle(from, reduced, movable, goal),
     };
-    if !spare.is_empty() {
+    // Axes that are replicated before and after can share out the work, and exchange the results.
+    let spare = from.replica_axes() & goal.replica_axes();
+    if aim == Aim::FewestBytes && !spare.is_empty() {
         let cost = |middle: &Layout| {
             Cost::below(Cost::WORST, middle.dims(), reduced, goal).map_or(0, |cost| cost.elements)
         };
@@ -46,7 +48,9 @@ pub(super) fn plan(from: &Layout, reduced: Axes, spare: Axes, goal: &Layout, ste
     let cut = || middle.with_pending(from.pending_axes() - scattered, from.reduction());
     if !scattered.is_empty() {
         let action = Action::Communicate(Collective::ReduceScatter);
-        steps.push(Step { action, axes: scattered, to: cut() });
+        let at_once = Step { action, axes: scattered, to: cut() };
+        let stages = (aim == Aim::FewestBytes).then(|| in_stages(from, &at_once)).flatten();
+        steps.extend(stages.unwrap_or_else(|| smallvec![at_once]));
     } else if middle.dims() != from.dims() {
         steps.push(Step::local(Action::Slice, cut()));
     }
@@ -54,6 +58,28 @@ pub(super) fn plan(from: &Layout, reduced: Axes, spare: Axes, goal: &Layout, ste
         let action = Action::Communicate(Collective::AllReduce);
         steps.push(Step { action, axes: rest, to: middle });
     }
+}
+
+/// A reduce-scatter for each axis of `at_once`, if that saves a ninth of the bytes. It can when
+/// pieces are very uneven: the fullest rank then gets fewer terms, some of them sums already.
+fn in_stages(from: &Layout, at_once: &Step) -> Option<Steps> {
+    let (Step { action, axes, to }, mut stages) = (at_once, Steps::new());
+    if axes.iter().count() == 1 {
+        return None;
+    }
+    let (mut left, mut elements) = (*axes, 0);
+    for cut in to.dims().iter().flat_map(Dim::cuts).filter(|cut| axes.contains(cut.axis)) {
+        left = left - Axes::one(cut.axis);
+        let dims: DimList = to.dims().iter().map(|dim| dim.without(left)).collect();
+        let before = stages.last().map_or(from, |stage| &stage.to);
+        if !dims.iter().zip(before.dims()).all(|(new, old)| new.is_within(old)) {
+            return None;
+        }
+        elements += scatter_cost(cut.parts, elements_at(&dims, &ORIGIN));
+        let to = Layout::from_dims(to.mesh(), dims, to.pending_axes() | left, from.reduction());
+        stages.push(Step { action: *action, axes: Axes::one(cut.axis), to });
+    }
+    (elements + elements / 8 < at_once.received(from, &ORIGIN)).then_some(stages)
 }
 
 /// Tries the ways in which the `movable` axes can divide the pieces of `from` further.

@@ -119,6 +119,17 @@ fn replicas_share_out_a_large_reduction_but_not_a_small_one() {
 }
 
 #[test]
+fn very_uneven_pieces_are_reduced_axis_by_axis() -> Result<()> {
+    let bytes = |rows| {
+        let layout = |text| Layout::new([rows, 10], &fake(0, "dp=2,tp=2"), text);
+        let plan = Redistribution::new(&layout("P(sum),P(sum)")?, &layout("S(0),S(0)")?)?;
+        Result::Ok((plan.collectives().len(), plan.bytes(DType::U8)))
+    };
+    assert_eq!([bytes(5)?, bytes(7)?], [(2, 30 + 20), (1, 3 * 20)]);
+    Ok(())
+}
+
+#[test]
 fn an_exchange_holds_no_more_than_input_output_and_bytes_in_flight() {
     on("dp=2,tp=3", |mesh| {
         let memory = mesh.world().memory();
