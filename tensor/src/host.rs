@@ -75,10 +75,11 @@ impl Block {
         if let Some(block) = cache.reuse(size) {
             return Ok(block);
         }
-        // Idle blocks make way, so that the cache adds little to the most that was ever in use.
+        // Idle blocks make way, so that the cache adds at most a quarter to the most that was ever in
+        // use. A training step needs that much, since activations and gradients differ in size.
         let used = cache.used.saturating_add(size);
         let peak = cache.peak.max(used);
-        let evicted = cache.shrink_to(peak - used + peak / 16 + 4 * HUGE_PAGE);
+        let evicted = cache.shrink_to(peak - used + peak / 4 + 4 * HUGE_PAGE);
         drop(cache);
         drop(evicted);
 

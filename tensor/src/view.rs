@@ -61,6 +61,16 @@ impl Tensor {
         Ok(self.dense()?.view(dims(shape), contiguous_strides(shape)))
     }
 
+    /// [`reshape`](Self::reshape) that merges the leading dims into the rows of one matrix. Most
+    /// operands of a product are one already, which needs no working out.
+    #[inline]
+    pub(crate) fn as_batch(&self, shape: [usize; 3]) -> Result<Self> {
+        match self.strides[..] {
+            [down, across] => Ok(self.view(dims(&shape), dims(&[down * shape[1], down, across]))),
+            _ => self.reshape(&shape),
+        }
+    }
+
     /// Strides that show these elements as `shape`, unless one of its dims would span a gap.
     fn strides_as(&self, shape: &[usize]) -> Option<Dims> {
         let mut old = self.shape.iter().zip(&self.strides).rev().filter(|(size, _)| **size != 1);

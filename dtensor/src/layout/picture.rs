@@ -49,9 +49,7 @@ impl Layout {
     }
 
     fn bands(&self, dim: Option<usize>, limit: usize) -> Bands {
-        let Some(dim) = dim.map(|dim| self.dims()[dim].clone()) else {
-            return Bands { dim: Dim::whole(1), ranges: vec![0..1], labels: vec![String::new()] };
-        };
+        let (shown, dim) = (dim.is_some(), dim.map_or(Dim::whole(1), |at| self.dims()[at].clone()));
         let mut starts = BTreeSet::from([0]);
         for at in dim.axes().members(self.mesh().sizes(), &[]) {
             starts.extend(dim.runs_at(&at).iter().take(limit).map(|run| run.start));
@@ -59,7 +57,8 @@ impl Layout {
         // The last band takes in all that doesn't fit.
         let bounds = starts.into_iter().take(limit).chain([dim.size()]);
         let ranges = bounds.tuple_windows().map(|(start, end)| start..end).collect_vec();
-        let labels = ranges.iter().map(|range| format!("{range:?}")).collect();
+        let label = |range| if shown { format!("{range:?}") } else { String::new() };
+        let labels = ranges.iter().map(label).collect();
         Bands { dim, ranges, labels }
     }
 

@@ -2,10 +2,10 @@
 
 use shardwise_tensor::{Call, DType, Result, Tensor, ensure};
 
-use crate::layout::Shape;
 use crate::{DTensor, Operands, Rule};
 
 const LINEAR: Rule = Rule::new("...i,oi->...o").linear_in_each(&[0, 1]);
+const MATRIX: Rule = Rule::new("...i,io->...o").linear_in_each(&[0, 1]);
 const WEIGHT_GRADIENT: Rule = Rule::new("...o,...i->oi").linear_in_each(&[0, 1]);
 const BATCHED: Rule = Rule::new("...mk,...kn->...mn").linear_in_each(&[0, 1]);
 
@@ -38,7 +38,7 @@ impl DTensor {
         );
         match (self.ndim(), other.ndim()) {
             (_, 1) => self.linear(&other.unsqueeze(0)?)?.squeeze(-1),
-            (_, 2) => self.linear(&other.transpose(0, 1)?),
+            (_, 2) => self.times_matrix(other),
             (1, _) => self.unsqueeze(0)?.batched(other)?.squeeze(-2),
             _ => self.batched(other),
         }
@@ -46,17 +46,25 @@ impl DTensor {
 
     fn linear_as(&self, weight: &DTensor, dtype: DType) -> Result<DTensor> {
         let operands = align(LINEAR, "linear", self, weight)?;
-        let (x, w) = (operands.piece(0), operands.piece(1));
-        let mut shape = Shape::from(x.shape());
-        shape[x.ndim() - 1] = w.shape()[0];
-        let (piece, flops) =
-            (rows(x)?.matmul(&w.transpose(0, 1)?, dtype)?, 2 * x.numel() * w.shape()[0]);
+        let piece = each_row_times(operands.piece(0), &operands.piece(1).transpose(0, 1)?, dtype)?;
+        let flops = 2 * operands.piece(0).numel() * operands.piece(1).shape()[0];
         let operands = operands.flops(flops);
         let (x, w) = (&operands.inputs()[0], &operands.inputs()[1]);
-        let y = operands.output(piece.reshape(&shape)?)?;
-        Ok(y.with_gradient(&[x, w], [x, w], |input, [x, w], g| match input {
-            0 => g.to_dtype(w.dtype())?.linear(&w.transpose(0, 1)?),
+        Ok(operands.output(piece)?.with_gradient(&[x, w], [x, w], |input, [x, w], g| match input {
+            0 => g.to_dtype(w.dtype())?.times_matrix(w),
             _ => weight_gradient(&g.to_dtype(x.dtype())?, x),
+        }))
+    }
+
+    fn times_matrix(&self, matrix: &DTensor) -> Result<DTensor> {
+        let operands = align(MATRIX, "matmul", self, matrix)?;
+        let piece = each_row_times(operands.piece(0), operands.piece(1), self.dtype())?;
+        let flops = 2 * operands.piece(0).numel() * operands.piece(1).shape()[1];
+        let operands = operands.flops(flops);
+        let (x, w) = (&operands.inputs()[0], &operands.inputs()[1]);
+        Ok(operands.output(piece)?.with_gradient(&[x, w], [x, w], |input, [x, w], g| match input {
+            0 => g.linear(w),
+            _ => weight_gradient(x, g),
         }))
     }
 
@@ -88,6 +96,13 @@ fn align(rule: Rule, name: &'static str, a: &DTensor, b: &DTensor) -> Result<Ope
         b.summary()
     );
     rule.align(name, &[a, b])
+}
+
+fn each_row_times(x: &Tensor, matrix: &Tensor, dtype: DType) -> Result<Tensor> {
+    match x.ndim() {
+        1 => rows(x)?.matmul(matrix, dtype)?.reshape(&matrix.shape()[1..]),
+        _ => x.matmul(matrix, dtype),
+    }
 }
 
 /// `piece` as a matrix, with all dims but the last merged.

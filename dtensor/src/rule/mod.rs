@@ -1,21 +1,25 @@
 //! Sharding rules as data, and the engine that applies them.
 //!
 //! `bind` matches a rule's signature with the inputs' shapes, and `choose` settles how each factor
-//! is cut. What comes out is [`Operands`]: pieces on which the local kernel gives the right answer.
+//! is cut; `memo` keeps their answers. What comes out is [`Operands`]: pieces on which the local
+//! kernel gives the right answer.
 
 mod bind;
 mod choose;
+mod memo;
 
+use std::borrow::Cow;
 use std::ops::Range;
+use std::sync::Arc;
 
 use itertools::Itertools;
 use shardwise_tensor::{Call, Reduction, Result, Tensor, ensure};
 use smallvec::SmallVec;
 
 use crate::DTensor;
-use crate::layout::{Dim, DimList, Layout, cut_axes};
-use bind::{Binding, Label};
-use choose::Choice;
+use crate::layout::{Dim, Layout};
+use bind::{Label, Labels};
+use memo::Decision;
 
 /// All that sharding needs to know of an operator: which dims belong together.
 ///
@@ -81,13 +85,15 @@ impl<'a> Rule<'a> {
     pub fn align(&self, name: &'static str, inputs: &[&DTensor]) -> Result<Operands> {
         let _call = Call::enter(name);
         DTensor::check_same_mesh(name, inputs)?;
-        let binding = Binding::new(self, name, inputs)?;
-        let choice = Choice::new(self, &binding, inputs);
-        let align = |(index, input): (usize, &&DTensor)| {
-            input.implied(&choice.input_layout(&binding, index, input.layout()))
-        };
-        let inputs = inputs.iter().enumerate().map(align).collect::<Result<_>>()?;
-        Ok(Operands { name, inputs, binding, choice, reduction: self.reduction, flops: 0 })
+        let decision = memo::decide(self, name, inputs)?;
+        let (Decision { binding, choice, agrees, .. }, mut aligned) = (&*decision, SmallVec::new());
+        for (index, &input) in inputs.iter().enumerate() {
+            aligned.push(match agrees {
+                true => input.clone(),
+                false => input.implied(&choice.input_layout(binding, index, input.layout()))?,
+            });
+        }
+        Ok(Operands { name, inputs: aligned, decision, reduction: self.reduction, flops: 0 })
     }
 }
 
@@ -96,8 +102,7 @@ impl<'a> Rule<'a> {
 pub struct Operands {
     name: &'static str,
     inputs: SmallVec<[DTensor; 3]>,
-    binding: Binding,
-    choice: Choice,
+    decision: Arc<Decision>,
     reduction: Reduction,
     flops: u64,
 }
@@ -118,7 +123,7 @@ impl Operands {
 
     /// The indices of a factor that this rank's pieces hold, for kernels that depend on position.
     pub fn held(&self, factor: char) -> Option<Vec<Range<usize>>> {
-        let dim = &self.choice.dims[self.binding.find(factor)?];
+        let dim = &self.decision.choice.dims[self.decision.binding.find(factor)?];
         Some(dim.runs_at(self.inputs[0].layout().here()).into_vec())
     }
 
@@ -130,42 +135,56 @@ impl Operands {
 
     /// The operator's result, given this rank's piece of it.
     pub fn output(&self, piece: Tensor) -> Result<DTensor> {
-        self.outputs([piece]).map(|[output]| output)
+        let output = self.wrap(&self.output_labels::<1>()?[0], piece);
+        self.check(&output).map(|()| output)
     }
 
     /// [`output`](Self::output) for a rule with several outputs.
     pub fn outputs<const N: usize>(&self, pieces: [Tensor; N]) -> Result<[DTensor; N]> {
-        let (name, wanted) = (self.name, self.binding.outputs().len());
-        ensure!(N == wanted, "the rule of {name} has {wanted} outputs, but its kernel gave {N}");
-        let mut labels = self.binding.outputs().iter();
-        let outputs = pieces.map(|piece| {
-            let layout = self.layout_of(labels.next().map_or(&[], |labels| labels), &piece);
-            DTensor::new(piece, layout)
-        });
-        for output in &outputs {
-            let (got, wanted) = (output.local_tensor().shape(), output.layout().piece_shape());
-            ensure!(
-                got == &wanted[..],
-                "the kernel of {name} gave shape {got:?} for {}, where its rule says {wanted:?}",
-                self.inputs.iter().map(|input| input.summary()).format(" and ")
-            );
-            output.note(name, &self.inputs, self.flops);
-        }
-        Ok(outputs)
+        let mut labels = self.output_labels::<N>()?.iter();
+        let outputs = pieces.map(|piece| self.wrap(labels.next().map_or(&[], |next| next), piece));
+        outputs.iter().try_for_each(|output| self.check(output)).map(|()| outputs)
     }
 
-    fn layout_of(&self, labels: &[Label], piece: &Tensor) -> Layout {
-        let dim = |(index, label): (usize, &Label)| match label.factor() {
-            Some(factor) => self.choice.dims[factor].clone(),
-            None => Dim::whole(piece.shape().get(index).copied().unwrap_or(1)),
+    fn output_labels<const N: usize>(&self) -> Result<&[Labels]> {
+        let (name, labels) = (self.name, self.decision.binding.outputs());
+        let wanted = labels.len();
+        ensure!(N == wanted, "the rule of {name} has {wanted} outputs, but its kernel gave {N}");
+        Ok(labels)
+    }
+
+    /// Holds the kernel to the rule, and tells the recorder.
+    fn check(&self, output: &DTensor) -> Result<()> {
+        let (got, layout) = (output.local_tensor().shape(), output.layout());
+        let wanted = layout.dims().iter().map(|dim| dim.len_at(layout.here()));
+        ensure!(
+            wanted.eq(got.iter().copied()),
+            "the kernel of {} gave shape {got:?} for {}, where its rule says {:?}",
+            self.name,
+            self.inputs.iter().map(|input| input.summary()).format(" and "),
+            layout.local_shape()
+        );
+        output.note(self.name, &self.inputs, self.flops);
+        Ok(())
+    }
+
+    fn wrap(&self, labels: &[Label], piece: Tensor) -> DTensor {
+        let choice = &self.decision.choice;
+        let dims = labels.iter().enumerate().map(|(index, label)| match label.factor() {
+            Some(factor) => Cow::Borrowed(&choice.dims[factor]),
+            None => Cow::Owned(Dim::whole(piece.shape().get(index).copied().unwrap_or(1))),
+        });
+        let pending = choice.occupied() - dims.clone().map(|dim| dim.axes()).collect();
+        // Sharing an input's layout saves making one, and makes later comparisons quick.
+        let same = |layout: &&Layout| layout.dims().iter().map(Cow::Borrowed).eq(dims.clone());
+        let layout = match self.inputs.iter().map(DTensor::layout).find(same) {
+            Some(layout) => layout.with_pending(pending, self.reduction),
+            None => {
+                let dims = dims.map(Cow::into_owned).collect();
+                Layout::from_dims(self.inputs[0].mesh(), dims, pending, self.reduction)
+            }
         };
-        let dims: DimList = labels.iter().enumerate().map(dim).collect();
-        let pending = self.choice.occupied() - cut_axes(&dims);
-        let mut layouts = self.inputs.iter().map(DTensor::layout);
-        let same = layouts.find(|layout| layout.dims() == &dims[..]);
-        same.map(|layout| layout.with_pending(pending, self.reduction)).unwrap_or_else(|| {
-            Layout::from_dims(self.inputs[0].mesh(), dims, pending, self.reduction)
-        })
+        DTensor::new(piece, layout)
     }
 }
 

@@ -50,7 +50,7 @@ impl Tensor {
                 kernels.fill(out, 0.into())
             } else if other.numel() == k * n {
                 // One matrix on the right is read once, by one tall product.
-                kernels.matmul(out, &self.reshape(&[1, count * m, k])?, &other.reshape(&[1, k, n])?)
+                kernels.matmul(out, &self.as_batch([1, count * m, k])?, &other.as_batch([1, k, n])?)
             } else {
                 let a = self.expand(&batched(m, k))?.reshape(&[count, m, k])?;
                 kernels.matmul(out, &a, &other.expand(&batched(k, n))?.reshape(&[count, k, n])?)
