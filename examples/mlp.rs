@@ -3,8 +3,8 @@
 //! The mesh has the axes `dp` and `tp`, and is `dp=2,tp=2` unless given. Every mesh prints the same
 //! losses.
 
+use shardwise::MeshShape;
 use shardwise::prelude::*;
-use shardwise::{Generator, MeshShape};
 
 const WIDTH: usize = 32;
 

@@ -5,7 +5,7 @@
 //! and can't deadlock. On `meta` tensors are shapes alone, so the model may have any size.
 
 use shardwise::prelude::*;
-use shardwise::{Device, Log, Verify, strict};
+use shardwise::{Device, Log, Verify};
 
 #[derive(Module)]
 struct Mlp {

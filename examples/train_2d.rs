@@ -4,8 +4,8 @@
 
 use std::path::Path;
 
+use shardwise::Error;
 use shardwise::prelude::*;
-use shardwise::{Error, Generator, Schedule};
 
 const STEPS: u64 = 40;
 
@@ -52,7 +52,7 @@ fn train(mesh: &DeviceMesh, folder: &Path, end: u64) -> Result<f32> {
         let loss = error.mul(&error)?.mean(..)?;
         loss.backward()?;
         optimizer.set_learning_rate(schedule.at(step));
-        optimizer.clip_and_step(1.0.into())?;
+        optimizer.clip_and_step(1.0)?;
         optimizer.zero_grad();
 
         // Reading takes all ranks, though only one prints.

@@ -2,7 +2,7 @@
 //! `cargo run --example transformer_block -- [cpu|cuda] [RANKS]`.
 
 use shardwise::prelude::*;
-use shardwise::{Generator, Mask, strict, usage};
+use shardwise::usage;
 
 // Two ranks divide neither the heads, nor the hidden features, nor the positions.
 const HEADS: usize = 5;

@@ -1,24 +1,95 @@
 //! Device meshes, distributed tensors and tensor parallelism.
+//!
+//! Write a model once, as for one device. On any mesh it gives that device's result, up to the
+//! order of summation, or it stops with an error that names the cause. Sizes need not divide.
+//!
+//! ```
+//! use shardwise::prelude::*;
+//!
+//! launch(3, |world| {
+//!     let mesh = DeviceMesh::new(&world, [("tp", 3)])?;
+//!     let mut layer = Linear::new(Weights::random(&mesh, 0), 4, 10)?;
+//!     parallelize_module(&mut layer, &mesh, &Plan::new().with("", ColwiseParallel::new()))?;
+//!
+//!     let y = layer.forward(&DTensor::ones([2, 4], &mesh, Placement::Replicate)?)?;
+//!     assert_eq!(y.shape(), [2, 10]);
+//!     assert_eq!(y.layout().local_shape(), [2, [4, 4, 2][world.rank()]]);
+//!     y.sum(..)?.backward()
+//! })?;
+//! # Ok::<(), shardwise::Error>(())
+//! ```
+//!
+//! A mesh has *axes*, a tensor has *dims*, and an operator has *factors*.
+//!
+//! | to | use |
+//! |---|---|
+//! | start ranks and arrange them | [`launch`], [`Launch`], [`World`], [`DeviceMesh`] |
+//! | compute on distributed tensors | [`DTensor`], [`Placement`], [`Layout`], [`Generator`] |
+//! | write a model | [`Module`](trait@Module), [`Param`], [`Weights`], [`Linear`], [`Scope`] |
+//! | cut its layers | [`Plan`], [`ColwiseParallel`], [`RowwiseParallel`], [`parallelize_module`] |
+//! | cut its batch | [`replicate`], [`fully_shard`] |
+//! | train, save and resume it | [`Optimizer`], [`AdamW`], [`Schedule`], [`Save`], [`Checkpoint`] |
+//! | see and test what it sends | [`World::record`], [`strict`], [`verify`], [`Redistribution`] |
+//! | work on one rank's piece | [`local_map`], [`collective`], [`Tensor`], [`Group`] |
+//! | add an operator or a style | [`Rule`], [`DTensor::with_gradient`], [`testing`], [`Style`] |
+//! | run a Hugging Face checkpoint | [`models`] |
+//!
+//! | feature | adds |
+//! |---|---|
+//! | `cuda` | NVIDIA GPUs and NCCL. Their libraries are loaded at run time, so it builds anywhere |
+//! | `mpi` | CPU ranks in several processes. It links the system's MPI |
+//!
+//! Programs that use what is documented here keep working in later versions. Hidden items, and the
+//! `shardwise-*` crates that this one is made of, may change.
 
-pub use shardwise_dtensor::*;
+pub use shardwise_dtensor::{
+    Buffer, CrossEntropy, DTensor, Dims, Extent, Generator, Keep, Layout, LossReduction, Mask,
+    Operand, Operands, Piece, Placement, Placements, Redistribute, Redistributing, Redistribution,
+    Rule, Shard, checkpoint, collective, distribute_tensor, is_grad_enabled, local_map, no_grad,
+    strict,
+};
 pub use shardwise_mesh::{
     Abort, Backend, Collective, CollectiveEvent, DeviceKind, DeviceMesh, Event, FakeWorld, Group,
     Handle, Launch, Launcher, LauncherKind, Log, MAX_AXES, MAX_RANKS, MeshShape, OperatorEvent,
-    ReduceOp, Verify, World, context, launch, verify,
+    ReduceOp, Verify, World, launch, verify,
 };
+#[doc(inline)]
 pub use shardwise_models as models;
-pub use shardwise_parallel::*;
-pub use shardwise_tensor::*;
+pub use shardwise_parallel::{
+    AdamW, Checkpoint, Clip, ColwiseParallel, DataParallel, Embedding, ExpertParallel,
+    ExpertTensorParallel, Experts, Export, FullyShard, Init, LayerKind, LayerNorm, Linear, Module,
+    Optimizer, OptimizerState, Param, ParamGroup, Plan, PrepareModuleInput, PrepareModuleOutput,
+    ReplicateOptions, Restore, RmsNorm, RowwiseParallel, Save, Schedule, Scope, SequenceParallel,
+    Sgd, Site, Style, Visitor, Weights, clip_grad_norm, fully_shard, move_module, move_optimizer,
+    parallelize_module, reduce_gradients, replicate, replicate_with,
+};
+pub use shardwise_tensor::{
+    Binary, Call, CallGuard, DType, Device, Distribution, Element, Error, ErrorKind, Memory,
+    MemoryGuard, Reduction, Result, Scalar, Tensor, Threads, ThreadsGuard, Unary, bf16, ensure,
+    f16, usage,
+};
+#[cfg(feature = "cuda")]
+pub use shardwise_tensor::{CudaDevice, CudaLibrary, CudaReport};
+
+/// Why a collective was issued, and what for, as recordings and mismatch reports give it.
+pub mod context {
+    pub use shardwise_mesh::context::{Cause, Guard, Phase, subject};
+}
+
+/// Checks of operators and redistributions against one device.
+pub mod testing {
+    pub use shardwise_dtensor::testing::{LayoutCheck, check_redistribution};
+}
 
 /// What most programs need.
 pub mod prelude {
-    pub use shardwise_dtensor::{DTensor, Keep, Layout, Placement, Shard, distribute_tensor};
-    pub use shardwise_mesh::{Collective, DeviceKind, DeviceMesh, Launch, World, launch};
-    pub use shardwise_parallel::{
-        AdamW, Checkpoint, ColwiseParallel, Embedding, FullyShard, Init, LayerNorm, Linear, Module,
-        Optimizer, Param, Plan, PrepareModuleInput, PrepareModuleOutput, RmsNorm, RowwiseParallel,
-        Save, Scope, SequenceParallel, Sgd, Weights, clip_grad_norm, fully_shard,
-        parallelize_module, replicate,
+    #[doc(no_inline)]
+    pub use crate::{
+        AdamW, Checkpoint, Collective, ColwiseParallel, DTensor, DType, DeviceKind, DeviceMesh,
+        Embedding, FullyShard, Generator, Init, Keep, Launch, LayerNorm, Layout, Linear, Mask,
+        Module, Optimizer, Param, Placement, Plan, PrepareModuleInput, PrepareModuleOutput, Result,
+        RmsNorm, RowwiseParallel, Save, Schedule, Scope, SequenceParallel, Sgd, Shard, Tensor,
+        Weights, World, clip_grad_norm, distribute_tensor, fully_shard, launch, no_grad,
+        parallelize_module, replicate, strict, verify,
     };
-    pub use shardwise_tensor::{DType, Result, Tensor};
 }

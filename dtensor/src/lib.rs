@@ -28,9 +28,10 @@ mod strict;
 mod tensor;
 pub mod testing;
 
-pub use autograd::{
-    Backward, Gradient, Saved, Sink, after_backward, checkpoint, is_grad_enabled, no_grad,
-};
+// What parameters, data parallelism and experts are written against. None of it is a promise.
+#[doc(hidden)]
+pub use autograd::{Backward, Gradient, Saved, Sink, after_backward};
+pub use autograd::{checkpoint, is_grad_enabled, no_grad};
 pub use buffer::Buffer;
 pub use create::distribute_tensor;
 pub use layout::{Layout, Placement, Placements, Shard};

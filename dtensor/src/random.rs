@@ -12,6 +12,19 @@ use crate::{DTensor, Layout, Placement, Placements, distribute_tensor};
 
 /// A source of random tensors. Each draw takes the next stream, and gives the same numbers, bit
 /// for bit, on any mesh and in any layout. Clones share their position.
+///
+/// ```
+/// # use shardwise_dtensor::{DTensor, Generator};
+/// # use shardwise_mesh::{DeviceMesh, launch};
+/// launch(3, |world| {
+///     let mesh = DeviceMesh::new(&world, [("tp", 3)])?;
+///     let cut = DTensor::randn([5], &mesh, "S(0)", &Generator::new(&mesh, 7)?)?;
+///     let whole = DTensor::randn([5], &mesh, "R", &Generator::new(&mesh, 7)?)?;
+///     assert_eq!(cut.to_vec::<f32>()?, whole.to_vec::<f32>()?);
+///     Ok(())
+/// })?;
+/// # Ok::<(), shardwise_tensor::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct Generator {
     seed: u64,

@@ -161,7 +161,7 @@ impl Redistribute {
         let job = |(tensor, layout): &(DTensor, Layout)| {
             let plan = Redistribution::in_company(tensor.layout(), layout)?;
             match self.wire.filter(|_| tensor.dtype().is_float() && plan.communicates()) {
-                Some(wire) => Job::new(tensor.local_tensor().cast(wire)?, wire, plan),
+                Some(wire) => Job::new(tensor.local_tensor().to_dtype(wire)?, wire, plan),
                 None => Job::new(tensor.local_tensor().clone(), tensor.dtype(), plan),
             }
         };
@@ -186,7 +186,7 @@ impl Redistributing {
         let _call = Call::enter("redistribute");
         let arrive = |(piece, arrival): (Tensor, Arrival)| {
             let travelled = self.wire == Some(piece.dtype());
-            let piece = if travelled { piece.cast(arrival.dtype)? } else { piece };
+            let piece = if travelled { piece.to_dtype(arrival.dtype)? } else { piece };
             Ok(arrival.with(piece))
         };
         self.transfer.finish()?.into_iter().zip(self.arrivals).map(arrive).collect()

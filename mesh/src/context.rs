@@ -29,6 +29,7 @@ pub enum Cause {
 
 /// Which pass of a training step is running.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[non_exhaustive]
 pub enum Phase {
     /// Anything outside `backward`.
     #[default]
@@ -105,18 +106,21 @@ impl Drop for Guard {
 
 /// Says why the collectives that follow are issued.
 #[inline]
+#[doc(hidden)]
 pub fn cause(cause: Cause) -> Guard {
     Guard::restoring(Earlier::Cause(CAUSE.replace(cause)))
 }
 
 /// Says which pass what follows belongs to.
 #[inline]
+#[doc(hidden)]
 pub fn phase(phase: Phase) -> Guard {
     Guard::restoring(Earlier::Phase(PHASE.replace(phase)))
 }
 
 /// Says which module what follows belongs to, by its full dotted path.
 #[inline]
+#[doc(hidden)]
 pub fn module(path: Option<Arc<str>>) -> Guard {
     Guard::restoring(Earlier::Module(MODULE.replace(path)))
 }
@@ -124,13 +128,14 @@ pub fn module(path: Option<Arc<str>>) -> Guard {
 /// Says which parameter the collectives that follow are for. Ranks must agree on it, which tells
 /// apart two calls that are otherwise alike.
 #[inline]
-pub fn subject(name: Arc<str>) -> Guard {
-    Guard::restoring(Earlier::Subject(SUBJECT.replace(Some(name))))
+pub fn subject(name: impl Into<Arc<str>>) -> Guard {
+    Guard::restoring(Earlier::Subject(SUBJECT.replace(Some(name.into()))))
 }
 
 /// Says that the collectives that follow carry pieces of a tensor of `shape`, with a fingerprint
 /// of how it is cut before and after. Ranks must agree on both: their buffers alone can look alike.
 #[inline]
+#[doc(hidden)]
 pub fn whole(shape: &[usize], cuts: u64) -> Guard {
     Guard::restoring(Earlier::Whole(WHOLE.replace(Some(Whole { shape: shape.into(), cuts }))))
 }
@@ -141,24 +146,28 @@ pub(crate) fn current_whole() -> Option<Whole> {
 
 /// What [`cause`] last said.
 #[inline]
+#[doc(hidden)]
 pub fn current_cause() -> Cause {
     CAUSE.get()
 }
 
 /// What [`phase`] last said.
 #[inline]
+#[doc(hidden)]
 pub fn current_phase() -> Phase {
     PHASE.get()
 }
 
 /// What [`module`] last said.
 #[inline]
+#[doc(hidden)]
 pub fn current_module() -> Option<Arc<str>> {
     MODULE.with_borrow(Clone::clone)
 }
 
 /// What [`subject`] last said.
 #[inline]
+#[doc(hidden)]
 pub fn current_subject() -> Option<Arc<str>> {
     SUBJECT.with_borrow(Clone::clone)
 }

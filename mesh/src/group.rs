@@ -17,9 +17,8 @@ use crate::board::Channel;
 /// ranks of the world. Inputs may be strided, and are never changed.
 ///
 /// ```
-/// use shardwise_mesh::{ReduceOp, launch};
-/// use shardwise_tensor::Tensor;
-///
+/// # use shardwise_mesh::{ReduceOp, launch};
+/// # use shardwise_tensor::Tensor;
 /// let sums = launch(3, |world| {
 ///     let mine = Tensor::from_vec(vec![world.rank() as f32], &[1])?;
 ///     world.all().all_reduce(&mine, ReduceOp::Sum)?.wait()?.to_vec::<f32>()

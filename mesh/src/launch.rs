@@ -37,6 +37,14 @@ pub fn launch<T: Send>(ranks: usize, body: impl Fn(World) -> Result<T> + Sync) -
 }
 
 /// A [`launch`] with options.
+///
+/// ```
+/// # use std::time::Duration;
+/// # use shardwise_mesh::Launch;
+/// let job = Launch::new(3).threads(1).timeout(Duration::from_secs(30));
+/// assert_eq!(job.run(|world| Ok(world.rank()))?, [0, 1, 2]);
+/// # Ok::<(), shardwise_tensor::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 #[must_use = "nothing starts until `run`"]
 pub struct Launch {

@@ -29,8 +29,7 @@ impl fmt::Display for LauncherKind {
 /// This process's place in a job, as its launcher describes it.
 ///
 /// ```
-/// use shardwise_mesh::Launcher;
-///
+/// # use shardwise_mesh::Launcher;
 /// if Launcher::detect()?.is_none_or(|launcher| launcher.rank() == 0) {
 ///     println!("once for the whole job");
 /// }

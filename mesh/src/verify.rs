@@ -18,8 +18,7 @@ use crate::{FakeWorld, World};
 /// debugger sees one thread. [`Verify`] has the options.
 ///
 /// ```
-/// use shardwise_mesh::verify;
-///
+/// # use shardwise_mesh::verify;
 /// let error = verify(4, |world| match world.rank() {
 ///     3 => Ok(()),
 ///     _ => world.all().barrier()?.wait(),

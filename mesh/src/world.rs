@@ -201,6 +201,14 @@ impl World {
     }
 
     /// Runs `body`, and returns with its value what this rank did meanwhile. Recordings nest.
+    ///
+    /// ```
+    /// # use shardwise_mesh::{Collective, World};
+    /// let world = World::fake(0, 4)?;
+    /// let ((), log) = world.record(|| world.all().barrier()?.wait())?;
+    /// assert_eq!(log.count(Collective::Barrier), 1);
+    /// # Ok::<(), shardwise_tensor::Error>(())
+    /// ```
     pub fn record<T>(&self, body: impl FnOnce() -> Result<T>) -> Result<(T, Log)> {
         let recording = self.0.recorder.begin();
         let value = body()?;
@@ -209,11 +217,13 @@ impl World {
 
     /// Whether a [`record`](Self::record) is under way.
     #[inline]
+    #[doc(hidden)]
     pub fn is_recording(&self) -> bool {
         self.0.recorder.is_on()
     }
 
     /// Adds an operator that has just run to the recordings under way.
+    #[doc(hidden)]
     pub fn note_operator(
         &self,
         name: &'static str,

@@ -4,10 +4,9 @@
 //! it over a mesh.
 //!
 //! ```no_run
-//! use shardwise_mesh::{DeviceMesh, launch};
-//! use shardwise_models::{Generate, Parallelism, Pretrained};
-//! use shardwise_tensor::DType;
-//!
+//! # use shardwise_mesh::{DeviceMesh, launch};
+//! # use shardwise_models::{Generate, Parallelism, Pretrained};
+//! # use shardwise_tensor::DType;
 //! let pretrained = Pretrained::open("SmolLM2-135M-Instruct")?;
 //! launch(2, |world| {
 //!     let mut model = pretrained.load(&DeviceMesh::new(&world, [("tp", 2)])?, DType::F32)?;

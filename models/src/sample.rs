@@ -24,14 +24,14 @@ impl Sampler {
 
     /// The `step`-th token from one row of logits, and its log probability under the model.
     pub fn choose(&self, logits: &Tensor, step: usize) -> Result<(u32, f32)> {
-        let logits = logits.reshape(&[1, logits.numel()])?.cast(DType::F32)?;
+        let logits = logits.reshape(&[1, logits.numel()])?.to_dtype(DType::F32)?;
         let total = logits.logsumexp()?.to_vec::<f32>()?[0];
         ensure!(
             total.is_finite(),
             "the model's logits are not finite: its weights are damaged, or overflow this dtype"
         );
         if self.temperature == 0.0 {
-            let (best, token) = logits.top_k(1, 1, true)?;
+            let (best, token) = logits.topk(1, 1, true)?;
             return Ok((token.to_vec::<i64>()?[0] as u32, best.to_vec::<f32>()?[0] - total));
         }
         let logits = logits.to_vec::<f32>()?;

@@ -9,6 +9,16 @@ use shardwise_tensor::{Call, Result, ensure};
 use crate::{Init, LayerKind, Module, Param, Scope, Visitor, Weights};
 
 /// `x @ weight.T + bias`, with a weight of shape `[outputs, inputs]`.
+///
+/// ```
+/// # use shardwise_dtensor::DTensor;
+/// # use shardwise_mesh::{DeviceMesh, World};
+/// # use shardwise_parallel::{Linear, Weights};
+/// # let mesh = DeviceMesh::new(&World::solo(), [("tp", 1)])?;
+/// let head = Linear::new(Weights::random(&mesh, 0).at("head"), 8, 3)?;
+/// assert_eq!(head.forward(&DTensor::ones([5, 8], &mesh, "R")?)?.shape(), [5, 3]);
+/// # Ok::<(), shardwise_tensor::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct Linear {
     weight: Param,

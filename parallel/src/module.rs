@@ -16,8 +16,7 @@ use crate::{Param, Scope};
 ///
 /// ```
 /// # use shardwise_mesh::{DeviceMesh, World};
-/// use shardwise_parallel::{Linear, Module, Weights};
-///
+/// # use shardwise_parallel::{Linear, Module, Weights};
 /// #[derive(Module)]
 /// struct Stack {
 ///     layers: Vec<Linear>,

@@ -19,6 +19,17 @@ use crate::weights::Source;
 /// A `Param` is an identity: a clone is the same parameter, which is how weights are tied, and it
 /// stays the same when it is sharded, so an optimizer may be made before or after. One that comes
 /// from [`Weights`](crate::Weights) holds nothing until its first use, by when it has its layout.
+///
+/// ```
+/// # use shardwise_dtensor::DTensor;
+/// # use shardwise_mesh::{DeviceMesh, World};
+/// # use shardwise_parallel::Param;
+/// # let mesh = DeviceMesh::new(&World::solo(), [("tp", 1)])?;
+/// let gain = Param::new("gain", &DTensor::ones([2], &mesh, "R")?);
+/// gain.get()?.mul(3.0)?.sum(..)?.backward()?;
+/// assert_eq!(gain.grad()?.unwrap().to_vec::<f32>()?, [3.0, 3.0]);
+/// # Ok::<(), shardwise_tensor::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct Param {
     slot: Arc<Slot>,
@@ -143,6 +154,7 @@ impl Param {
     }
 
     /// Where its gradient adds up: cut as the stored value is, and possibly still pending.
+    #[doc(hidden)]
     pub fn gradient(&self) -> &Gradient {
         &self.slot.gradient
     }
@@ -157,6 +169,19 @@ impl Param {
         let gradient = gradient.to_layout(&self.layout().reduced())?;
         self.gradient().replace(Some(gradient.clone()));
         Ok(Some(gradient))
+    }
+
+    /// Replaces the gradient with one of the parameter's shape and dtype, in any layout.
+    #[track_caller]
+    pub fn set_grad(&self, gradient: &DTensor) -> Result<()> {
+        let _call = Call::enter("Param::set_grad");
+        let _subject = context::subject(self.slot.name.clone());
+        ensure!(
+            gradient.shape() == self.shape() && gradient.dtype() == self.dtype(),
+            "{self:?} can't have the gradient {gradient:?}: they need one shape and one dtype"
+        );
+        self.gradient().replace(Some(gradient.detach().to_layout(&self.layout().reduced())?));
+        Ok(())
     }
 
     /// Forgets the gradient.

@@ -44,7 +44,7 @@ use crate::{Module, Optimizer, Param};
 pub fn move_module(module: &mut (impl Module + ?Sized), mesh: &DeviceMesh) -> Result<()> {
     let (_call, params) = (Call::enter("move_module"), module.named_parameters());
     let moved = |(path, param): &(String, Param)| {
-        let _subject = context::subject(path.as_str().into());
+        let _subject = context::subject(path.as_str());
         let value = param.value()?;
         carried(&value, &alike_on(mesh, value.layout())?).map_err(|error| error.about(path))
     };
@@ -62,7 +62,7 @@ pub fn move_module(module: &mut (impl Module + ?Sized), mesh: &DeviceMesh) -> Re
 pub fn move_optimizer(optimizer: &mut (impl Optimizer + ?Sized)) -> Result<()> {
     let _call = Call::enter("move_optimizer");
     for param in optimizer.parameters() {
-        let _subject = context::subject(param.name().into());
+        let _subject = context::subject(param.name());
         let (layout, mut state) = (param.layout(), optimizer.state(&param)?);
         if layout.mesh().world().backend() != Backend::Fake {
             let steps = vec![state.steps as i64];

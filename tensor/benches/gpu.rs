@@ -57,16 +57,17 @@ fn main() -> Result<()> {
     }
 
     let (x, weight) = (random(&[positions, width], BF16)?, random(&[width], BF16)?);
-    let ids = random(&[positions], F32)?.binary_scalar(Binary::Mul, positions.into())?.cast(I64)?;
+    let ids =
+        random(&[positions], F32)?.binary_scalar(Binary::Mul, positions.into())?.to_dtype(I64)?;
     time("add", || x.binary(Binary::Add, &x))?;
     time("swiglu", || x.binary(Binary::SwiGlu, &x))?;
-    time("cast to f32", || x.cast(F32))?;
+    time("cast to f32", || x.to_dtype(F32))?;
     time("transpose", || x.transpose(0, 1)?.contiguous())?;
     time("softmax", || x.softmax(false))?;
     time("rms norm", || x.norm(&weight, None, 1e-5, false))?;
     time("row sums", || x.reduce(Reduction::Sum, &[1], BF16))?;
     time("column sums", || x.reduce(Reduction::Sum, &[0], BF16))?;
-    time("row maxima", || x.top_k(1, 1, true))?;
+    time("row maxima", || x.topk(1, 1, true))?;
     time("index select", || x.index_select(0, &ids))?;
     time("index add", || x.index_add(0, &ids, &x))?;
 
@@ -80,7 +81,7 @@ fn main() -> Result<()> {
     let (last, all) = (q.narrow(2, 0, 1)?, Attention { causal: None, ..how });
     time("attention of one query", || last.attention(&kv, &kv, &all))?;
 
-    let grad = x.cast(F32)?;
+    let grad = x.to_dtype(F32)?;
     let (mut param, mut first, mut second) = (grad.clone(), grad.clone(), grad.clone());
     let (beta1, beta2, eps, weight_decay) = (0.9, 0.999, 1e-8, 0.01);
     let step = AdamWStep { lr: 1e-3, beta1, beta2, eps, weight_decay, step: 9, grad_scale: 1.0 };

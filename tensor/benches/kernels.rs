@@ -123,9 +123,9 @@ fn main() -> Result<()> {
     time("norm backward", x.bytes(), "B", || x.norm_backward(&weight, &x, 1e-5, false))?;
     time("sum of squares", x.bytes(), "B", || x.sum_of_squares())?;
     time("column sums", x.bytes(), "B", || x.reduce(Reduction::Sum, &[0], F32))?;
-    time("argmax", x.bytes(), "B", || x.reshape(&[16, 16384])?.top_k(1, 1, true))?;
+    time("argmax", x.bytes(), "B", || x.reshape(&[16, 16384])?.topk(1, 1, true))?;
     time("transpose", x.bytes(), "B", || x.transpose(0, 1)?.contiguous())?;
-    time("cast to bf16", x.bytes(), "B", || x.cast(BF16))?;
+    time("cast to bf16", x.bytes(), "B", || x.to_dtype(BF16))?;
     let (mut param, mut first, mut second) = (x.clone(), x.clone(), x.unary(Unary::Abs)?);
     let step = AdamWStep {
         lr: 1e-3,

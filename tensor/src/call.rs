@@ -32,12 +32,14 @@ impl Call {
     }
 
     /// Puts `call` in place of the open call, as backward does for each operator that it revisits.
+    #[doc(hidden)]
     pub fn resume(call: Option<Call>) -> CallGuard {
         CallGuard { outer: CURRENT.replace(call), thread_bound: PhantomData }
     }
 
     /// The call that is open on this thread.
     #[inline]
+    #[doc(hidden)]
     pub fn current() -> Option<Call> {
         CURRENT.get()
     }

@@ -33,6 +33,12 @@ pub enum ErrorKind {
 }
 
 /// A failure, with its kind and, where they are known, the rank and the user's call.
+///
+/// ```
+/// # use shardwise_tensor::{ErrorKind, Tensor};
+/// let error = Tensor::from_vec(vec![1_f32, 2.0, 3.0], &[2, 2]).unwrap_err();
+/// assert_eq!(error.kind(), ErrorKind::Usage);
+/// ```
 #[derive(Clone)]
 pub struct Error(Box<Details>);
 
@@ -58,6 +64,7 @@ impl Error {
 
     /// Names the rank on which this happened, unless one is named already.
     #[must_use]
+    #[doc(hidden)]
     pub fn on_rank(mut self, rank: usize) -> Self {
         self.0.rank.get_or_insert(rank);
         self
@@ -111,6 +118,8 @@ impl fmt::Debug for Error {
     }
 }
 
+// Nothing converts into it with `From`. One such impl would stop the compiler from inferring the
+// error type of users' closures such as `|x| Ok(f(x)?)`.
 impl std::error::Error for Error {}
 
 /// Makes an [`Error`] of kind [`ErrorKind::Usage`], with the arguments of `format!`.

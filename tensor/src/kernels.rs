@@ -46,7 +46,7 @@ pub(crate) trait Kernels: Sync {
     /// Running sums along the last dim of the contiguous `x`.
     fn cumsum(&self, out: &Tensor, x: &Tensor, reverse: bool) -> Result<()>;
 
-    /// [`Tensor::top_k`] along the last dim of the contiguous `x`, giving only the `I64` indices.
+    /// [`Tensor::topk`] along the last dim of the contiguous `x`, giving only the `I64` indices.
     fn top_k(&self, indices: &Tensor, x: &Tensor, largest: bool) -> Result<()>;
 
     /// [`Tensor::locate`] of contiguous `I64` ids. Fails with [`bad_index`].

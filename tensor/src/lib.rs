@@ -41,7 +41,9 @@ pub use dtype::{DType, Element, Scalar};
 pub use error::{Error, ErrorKind, Result};
 pub use half::{bf16, f16};
 pub use memory::{Memory, MemoryGuard};
-pub use ops::{AdamWStep, Attention, Distribution, RandomKey, Reduction};
+#[doc(hidden)]
+pub use ops::{AdamWStep, Attention, RandomKey};
+pub use ops::{Distribution, Reduction};
 pub use pointwise::{Binary, Unary};
 pub use tensor::Tensor;
 pub use threads::{Threads, ThreadsGuard};

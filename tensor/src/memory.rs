@@ -12,8 +12,7 @@ thread_local! {
 /// A count of tensor bytes. Shape-only tensors count as if they had values.
 ///
 /// ```
-/// use shardwise_tensor::{DType, Device, Memory, Tensor};
-///
+/// # use shardwise_tensor::{DType, Device, Memory, Tensor};
 /// let memory = Memory::new();
 /// let _counting = memory.install();
 /// drop(Tensor::zeros(&[1 << 30], DType::F32, Device::Meta)?);
@@ -57,6 +56,7 @@ impl Memory {
     }
 
     /// The count that is installed on this thread.
+    #[doc(hidden)]
     pub fn current() -> Option<Self> {
         CURRENT.try_with(|current| current.borrow().clone()).ok().flatten()
     }

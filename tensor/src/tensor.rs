@@ -30,8 +30,7 @@ pub(crate) fn dims(values: &[usize]) -> Dims {
 /// sees. Any operand on [`Device::Meta`] makes the result shape-only too.
 ///
 /// ```
-/// use shardwise_tensor::{DType, Tensor};
-///
+/// # use shardwise_tensor::{DType, Tensor};
 /// let x = Tensor::from_vec(vec![1f32, 2., 3., 4.], &[2, 2])?;
 /// let y = x.matmul(&x.transpose(0, 1)?, DType::F32)?;
 /// assert_eq!(y.to_vec::<f32>()?, [5., 11., 11., 25.]);
@@ -54,6 +53,7 @@ impl Tensor {
 
     /// A tensor of arbitrary values, which costs nothing to fill.
     #[inline]
+    #[doc(hidden)]
     pub fn empty(shape: &[usize], dtype: DType, device: Device) -> Result<Self> {
         let storage = Storage::new(checked_numel(shape, dtype)? * dtype.size(), device)?;
         let (shape, strides) = (dims(shape), contiguous_strides(shape));
@@ -190,7 +190,7 @@ pub(crate) fn contiguous_strides(shape: &[usize]) -> Dims {
 impl fmt::Display for Tensor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         fn values<T: Element + fmt::Display>(tensor: &Tensor) -> Result<String> {
-            Ok(tensor.cast(T::DTYPE)?.to_ndarray::<T>()?.to_string())
+            Ok(tensor.to_dtype(T::DTYPE)?.to_ndarray::<T>()?.to_string())
         }
         if !f.alternate() {
             return write!(f, "{}{:?}", self.dtype, self.shape());

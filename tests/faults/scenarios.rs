@@ -107,7 +107,7 @@ pub const SCENARIOS: &[Scenario] = &[
         &["rank 0: all_gather f32[2] for a", "rank 1: all_gather f32[2] for b"],
         |world| {
             for name in [["a", "b"], ["b", "a"]][world.rank()] {
-                let _subject = context::subject(name.into());
+                let _subject = context::subject(name);
                 world.all().all_gather(&ones(world, &[2])?)?.wait()?;
             }
             Ok(())

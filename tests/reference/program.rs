@@ -75,8 +75,8 @@ impl Array {
         let integer =
             |value: &Value| value.as_i64().unwrap_or_else(|| scalar(value).to_f64() as i64);
         match dtype.is_float() {
-            true => Tensor::from_vec(values.map(float).collect(), &self.shape)?.cast(dtype),
-            false => Tensor::from_vec(values.map(integer).collect(), &self.shape)?.cast(dtype),
+            true => Tensor::from_vec(values.map(float).collect(), &self.shape)?.to_dtype(dtype),
+            false => Tensor::from_vec(values.map(integer).collect(), &self.shape)?.to_dtype(dtype),
         }
     }
 }

@@ -152,6 +152,6 @@ pub(super) fn accumulate(sum: &DTensor, term: &DTensor) -> Result<DTensor> {
     let (sum, term) = (sum.to_layout(&layout)?, term.to_layout(&layout)?);
     let (a, b) = (sum.local_tensor(), term.local_tensor());
     let wider = if a.dtype().size() < b.dtype().size() { b.dtype() } else { a.dtype() };
-    let piece = a.cast(wider)?.binary(Binary::Add, &b.cast(wider)?)?;
+    let piece = a.to_dtype(wider)?.binary(Binary::Add, &b.to_dtype(wider)?)?;
     Ok(DTensor::with_dtype(piece, layout, sum.dtype()))
 }

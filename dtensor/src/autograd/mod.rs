@@ -90,6 +90,7 @@ impl DTensor {
     /// any pending sum left pending. Parameters use it, so that their gradients can be reduced
     /// together and once a step.
     #[track_caller]
+    #[doc(hidden)]
     pub fn accumulating_into(&self, gradient: &Gradient) -> Result<DTensor> {
         let _call = Call::enter("accumulating_into");
         self.leaf(gradient.clone(), true)

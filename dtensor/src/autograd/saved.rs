@@ -23,6 +23,7 @@ enum Kept {
 
 impl DTensor {
     /// Keeps this value for backward.
+    #[doc(hidden)]
     pub fn save(&self) -> Saved {
         if let Some(source) = &self.parts().source {
             return Saved(Kept::Source(source.clone()));
@@ -44,6 +45,7 @@ impl DTensor {
     /// This value, marked so that backward calls `source` for it instead of keeping it alive. A
     /// gathered parameter uses this to be freed after forward.
     #[must_use]
+    #[doc(hidden)]
     pub fn with_source(
         &self,
         source: impl Fn() -> Result<DTensor> + Send + Sync + 'static,

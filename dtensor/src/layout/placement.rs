@@ -99,6 +99,7 @@ impl Shard {
     }
 
     /// Whether the cut has neither a `unit` nor `groups`.
+    #[doc(hidden)]
     pub fn is_plain(&self) -> bool {
         self.groups == 1 && self.unit == 1
     }
@@ -231,6 +232,12 @@ impl<const N: usize> Placements for [Placement; N] {
 impl Placements for &str {
     fn on(self, mesh: &DeviceMesh) -> Result<Vec<Placement>> {
         Placement::parse_list(self)?.on(mesh)
+    }
+}
+
+impl Placements for &String {
+    fn on(self, mesh: &DeviceMesh) -> Result<Vec<Placement>> {
+        self.as_str().on(mesh)
     }
 }
 

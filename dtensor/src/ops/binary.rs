@@ -1,6 +1,6 @@
 //! Pointwise functions of several tensors, which broadcast, or of a tensor and a number.
 
-use shardwise_tensor::{Binary, Call, DType, Result, Scalar, Tensor, ensure};
+use shardwise_tensor::{Binary, Call, DType, Result, Scalar, ensure};
 
 use super::cast::{promote, promote_scalar};
 use crate::{DTensor, Rule};
@@ -193,7 +193,7 @@ impl DTensor {
     fn choose(&self, yes: &DTensor, no: &DTensor) -> Result<DTensor> {
         ensure!(self.dtype() == DType::Bool, "a mask must be bool, not {}", self.summary());
         let operands = SELECT.align("where", &[self, yes, no])?;
-        let piece = Tensor::select(operands.piece(0), operands.piece(1), operands.piece(2))?;
+        let piece = operands.piece(0).where_else(operands.piece(1), operands.piece(2))?;
         let (mask, inputs) = (&operands.inputs()[0], [yes.layout().clone(), no.layout().clone()]);
         Ok(operands.output(piece)?.with_gradient(&[yes, no], [mask], move |input, [mask], g| {
             let g = if input == 0 { mask.where_else(g, 0)? } else { g.masked_fill(mask, 0)? };

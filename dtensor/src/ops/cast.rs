@@ -18,8 +18,8 @@ impl DTensor {
             && !self.is_widened();
         let x = if stays_pending { self.clone() } else { self.implied_reduced()? };
         let piece = match x.layout().is_pending() {
-            true => x.local_tensor().cast(wider(x.dtype(), dtype))?,
-            false => x.local_tensor().cast(dtype)?,
+            true => x.local_tensor().to_dtype(wider(x.dtype(), dtype))?,
+            false => x.local_tensor().to_dtype(dtype)?,
         };
         let y = DTensor::with_dtype(piece, x.layout().clone(), dtype);
         y.note("to_dtype", &[&x], 0);

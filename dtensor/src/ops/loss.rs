@@ -156,7 +156,7 @@ impl DTensor {
         let count = here.numel();
 
         // A row's loss is its logsumexp less its credit, to which each rank adds its own classes.
-        let credit = piece.gather(1, &here.reshape(&[count, 1])?)?.cast(wide)?;
+        let credit = piece.gather(1, &here.reshape(&[count, 1])?)?.to_dtype(wide)?;
         let mut credit = credit.binary_scalar(Binary::Mul, on_target.into())?;
         if everywhere > 0.0 {
             let spread = piece

@@ -37,7 +37,7 @@ impl DTensor {
         );
         let x = self.implied_reduced()?;
         let (values, indices) = match x.layout().dims()[dim].is_whole() {
-            true => x.local_tensor().top_k(k, dim, largest)?,
+            true => x.local_tensor().topk(k, dim, largest)?,
             false => x.best_of_nominees(k, dim, largest)?,
         };
         let (from, layout) = (x.layout().clone(), x.layout().with_dim(dim, Dim::whole(k)));
@@ -53,7 +53,7 @@ impl DTensor {
     fn best_of_nominees(&self, k: usize, dim: usize, largest: bool) -> Result<(Tensor, Tensor)> {
         let (piece, size) = (self.local_tensor(), self.shape()[dim]);
         let seats = k.min(self.layout().dims()[dim].len_at(&ORIGIN));
-        let (values, local) = piece.top_k(seats.min(piece.shape()[dim]), dim, largest)?;
+        let (values, local) = piece.topk(seats.min(piece.shape()[dim]), dim, largest)?;
         let positions = DTensor::positions(self.layout(), dim)?;
         let indices = positions.local_tensor().expand(piece.shape())?.gather(dim, &local)?;
 
@@ -68,8 +68,12 @@ impl DTensor {
         let mut empty = Shape::from(values.shape());
         empty[dim] = seats - empty[dim];
         let filler = |value: Scalar| Tensor::full(&empty, value, wire, piece.device());
-        let parts =
-            [&values.cast(wire)?, &filler(worst)?, &indices.cast(wire)?, &filler(size.into())?];
+        let parts = [
+            &values.to_dtype(wire)?,
+            &filler(worst)?,
+            &indices.to_dtype(wire)?,
+            &filler(size.into())?,
+        ];
         let all = self.gather_summaries(dim, Tensor::cat(&parts, dim)?)?;
 
         let ranks = self.layout().dims()[dim].axes().ranks(self.mesh().sizes());
@@ -77,8 +81,8 @@ impl DTensor {
             let parts = (0..ranks).map(|rank| all.narrow(dim, (2 * rank + which) * seats, seats));
             Tensor::cat(&parts.collect::<Result<Vec<_>>>()?.iter().collect::<Vec<_>>(), dim)
         };
-        let (indices, order) = half(1)?.top_k(ranks * seats, dim, false)?;
-        let (values, winners) = half(0)?.gather(dim, &order)?.top_k(k, dim, largest)?;
-        Ok((values.cast(self.dtype())?, indices.gather(dim, &winners)?.cast(DType::I64)?))
+        let (indices, order) = half(1)?.topk(ranks * seats, dim, false)?;
+        let (values, winners) = half(0)?.gather(dim, &order)?.topk(k, dim, largest)?;
+        Ok((values.to_dtype(self.dtype())?, indices.gather(dim, &winners)?.to_dtype(DType::I64)?))
     }
 }

@@ -38,7 +38,7 @@ impl Job {
     fn advance(&mut self) -> Result<()> {
         loop {
             if !self.at.is_pending() && self.piece.dtype() != self.dtype {
-                self.piece = self.piece.cast(self.dtype)?;
+                self.piece = self.piece.to_dtype(self.dtype)?;
             }
             self.piece = match self.steps.first() {
                 Some(Step { action: Action::Slice, to, .. }) => {

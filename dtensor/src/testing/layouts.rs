@@ -90,7 +90,7 @@ pub(super) fn spread(tensor: &Tensor, layout: &Layout, rng: &mut Rng) -> Result<
         && matches!(dtype, DType::F32 | DType::F64 | DType::I64);
     let step = if dtype.is_float() { 1.0 / 128.0 } else { 1.0 };
     let (mut owned, mut shifts) = (Vec::new(), Vec::new());
-    for value in tensor.cast(DType::F64)?.to_vec::<f64>()? {
+    for value in tensor.to_dtype(DType::F64)?.to_vec::<f64>()? {
         let exact =
             divisible && (value / step).fract() == 0.0 && (value.abs() < 1e4 || !dtype.is_float());
         let mut terms = (0..count).map(|_| f64::from(rng.i32(-256..=256)) * step).collect_vec();
@@ -100,10 +100,10 @@ pub(super) fn spread(tensor: &Tensor, layout: &Layout, rng: &mut Rng) -> Result<
         shifts.push(if exact { terms[mine] } else { 0.0 });
     }
     let identity = Tensor::full(&[], layout.reduction().identity(dtype), dtype, tensor.device())?;
-    let term = Tensor::select(&Tensor::from_vec(owned, tensor.shape())?, tensor, &identity)?;
+    let term = Tensor::from_vec(owned, tensor.shape())?.where_else(tensor, &identity)?;
     let term = Tensor::combine(
         Reduction::Sum,
-        &[&term, &Tensor::from_vec(shifts, tensor.shape())?.cast(dtype)?],
+        &[&term, &Tensor::from_vec(shifts, tensor.shape())?.to_dtype(dtype)?],
     )?;
     let piece = DTensor::cut_from(&term, &layout.reduced())?;
     Ok(DTensor::new(piece.local_tensor().clone(), layout.clone()))

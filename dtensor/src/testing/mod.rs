@@ -124,7 +124,7 @@ impl LayoutCheck {
         if output.is_tracked() {
             let mut rng = Rng::with_seed(self.seed);
             let values = (0..output.numel()).map(|_| f64::from(rng.i32(-16..=16)) / 8.0).collect();
-            let gradient = Tensor::from_vec(values, output.shape())?.cast(output.dtype())?;
+            let gradient = Tensor::from_vec(values, output.shape())?.to_dtype(output.dtype())?;
             output.backward_with(&whole(&gradient)?)?;
             let of = |input: &DTensor| input.grad().map(|grad| grad.full_tensor()).transpose();
             backward = Some((gradient, inputs.iter().map(of).try_collect()?));
@@ -171,7 +171,7 @@ impl LayoutCheck {
                 let near = b.is_finite() && (a - b).abs() <= self.tolerance * b.abs().max(1.0);
                 near || a == b || a.is_nan() && b.is_nan()
             };
-            let values = |tensor: &Tensor| tensor.cast(DType::F64)?.to_vec();
+            let values = |tensor: &Tensor| tensor.to_dtype(DType::F64)?.to_vec();
             values(&whole)?.into_iter().zip(values(wanted)?).all(close)
         } else {
             whole.to_bytes()? == wanted.to_bytes()?
@@ -190,12 +190,14 @@ fn leaf(input: DTensor) -> Result<DTensor> {
 }
 
 /// A layout of any kind for a tensor like `tensor`. Ranks that give the same seed get the same one.
+#[doc(hidden)]
 pub fn random_layout(tensor: &Tensor, mesh: &DeviceMesh, seed: u64) -> Result<Layout> {
     layouts::random(tensor, mesh, &mut Rng::with_seed(seed))
 }
 
 /// `tensor`, which every rank has, in `layout`. If that is pending, the ranks get random terms
 /// that reduce to it exactly. All ranks must give the same seed.
+#[doc(hidden)]
 pub fn spread(tensor: &Tensor, layout: &Layout, seed: u64) -> Result<DTensor> {
     layouts::spread(tensor, layout, &mut Rng::with_seed(seed))
 }

@@ -30,7 +30,7 @@ pub fn check_redistribution(from: &Layout, to: &Layout, dtype: DType, seed: u64)
     };
     let mut rng = Rng::with_seed(seed);
     let values = (0..from.numel()).map(|_| rng.i64(0..limit)).collect();
-    let whole = Tensor::from_vec(values, from.shape())?.cast(dtype)?;
+    let whole = Tensor::from_vec(values, from.shape())?.to_dtype(dtype)?;
     let source = spread(&whole, from, &mut rng)?;
 
     let (moved, log) = world.record(|| source.to_layout(to))?;

@@ -40,7 +40,7 @@ fn vector(values: &[f32], mesh: &DeviceMesh, placements: &str) -> Result<DTensor
 /// A pending sum on a mesh of one axis, of which each rank has its term.
 fn pending(terms: &[&[f32]], dtype: DType, mesh: &DeviceMesh) -> Result<DTensor> {
     let term = terms[mesh.world().rank()];
-    let piece = Tensor::from_slice(term, &[term.len()])?.cast(dtype)?;
+    let piece = Tensor::from_slice(term, &[term.len()])?.to_dtype(dtype)?;
     DTensor::from_local_in(&piece, &Layout::new([term.len()], mesh, "P(sum)")?)
 }
 

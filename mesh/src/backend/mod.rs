@@ -220,8 +220,9 @@ pub fn reduce(op: ReduceOp, pieces: &[&Tensor]) -> Result<Tensor> {
     };
     // The sum may overflow a half-precision type in which the average fits.
     let dtype = first.dtype();
-    let wide: Vec<_> = pieces.iter().map(|x| x.cast(dtype.accumulator())).collect::<Result<_>>()?;
+    let wide: Vec<_> =
+        pieces.iter().map(|x| x.to_dtype(dtype.accumulator())).collect::<Result<_>>()?;
     Tensor::combine(op.reduction(), &Vec::from_iter(&wide))?
         .binary_scalar(Binary::Div, pieces.len().into())?
-        .cast(dtype)
+        .to_dtype(dtype)
 }

@@ -21,8 +21,7 @@ use crate::{Group, World, lock};
 /// not at all. A rank may hold a mesh that it is not in.
 ///
 /// ```
-/// use shardwise_mesh::{DeviceMesh, World};
-///
+/// # use shardwise_mesh::{DeviceMesh, World};
 /// //        tp
 /// //      0  1  2
 /// // dp   3 [4] 5
@@ -206,6 +205,7 @@ impl DeviceMesh {
 
     /// The ranks that differ from this one only along `axes`, row-major in the order given.
     #[track_caller]
+    #[doc(hidden)]
     pub fn group_over(&self, axes: &[usize]) -> Result<Group> {
         let mut groups = lock(&self.0.groups);
         if let Some((_, group)) = groups.iter().find(|(known, _)| known == axes) {
@@ -223,12 +223,14 @@ impl DeviceMesh {
 
     /// The mesh from [`new`](Self::new) or [`with_ranks`](Self::with_ranks) that this one was
     /// derived from.
+    #[doc(hidden)]
     pub fn root(&self) -> Self {
         self.0.origin.as_ref().map_or_else(|| self.clone(), |(parent, _)| parent.root())
     }
 
     /// The slice that the calls which made this mesh give on another rank. For a rank outside the
     /// root, it is the first slice.
+    #[doc(hidden)]
     pub fn seen_from(&self, world_rank: usize) -> Self {
         match &self.0.origin {
             Some((parent, axes)) if self.0.position_of(world_rank).is_none() => {

@@ -71,7 +71,9 @@ impl<'a> Case<'a> {
     }
 
     fn tensor(&self, values: Vec<f64>, shape: &[usize]) -> Result<Tensor> {
-        Tensor::from_vec(values, shape)?.cast(self.dtype)?.to_device(self.group.world().device())
+        Tensor::from_vec(values, shape)?
+            .to_dtype(self.dtype)?
+            .to_device(self.group.world().device())
     }
 
     fn input(&self, rows: usize) -> Result<Tensor> {
@@ -81,7 +83,7 @@ impl<'a> Case<'a> {
     fn read(&self, tensor: &Tensor) -> Result<Vec<f64>> {
         self.group.world().synchronize()?;
         assert_eq!((tensor.dtype(), tensor.device()), (self.dtype, self.group.world().device()));
-        tensor.to_device(Device::Cpu)?.cast(DType::F64)?.to_vec()
+        tensor.to_device(Device::Cpu)?.to_dtype(DType::F64)?.to_vec()
     }
 
     #[track_caller]

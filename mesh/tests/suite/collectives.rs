@@ -115,8 +115,11 @@ fn bad_arguments_are_refused_with_their_cause() -> Result<()> {
         group.all_gather(&Tensor::empty(&[usize::MAX / 2], DType::U8, Device::Meta)?),
         "too large",
     );
-    assert_refused(group.all_reduce(&x.cast(DType::I64)?, ReduceOp::Avg), "cast them to a float");
-    assert_refused(group.all_reduce_coalesced(&[&x, &x.cast(DType::F16)?], sum), "f32 and f16");
+    assert_refused(
+        group.all_reduce(&x.to_dtype(DType::I64)?, ReduceOp::Avg),
+        "cast them to a float",
+    );
+    assert_refused(group.all_reduce_coalesced(&[&x, &x.to_dtype(DType::F16)?], sum), "f32 and f16");
     assert_refused(group.all_gather_coalesced(&[] as &[Tensor]), "at least one tensor");
     assert_refused(world.group(&[0, 2])?.barrier(), "not a member of group \"ranks\" [0, 2]");
     assert_refused(world.group(&[0, 0]), "rank 0 is listed twice");

@@ -24,7 +24,7 @@ fn step(world: &World, first_module: &str) -> Result<Log> {
             mesh.group("tp")?.all_reduce(&x, ReduceOp::Sum)?.wait()?;
         }
         let _why = (context::phase(Phase::Backward), context::cause(Cause::Gradient));
-        let _subject = context::subject("up.weight".into());
+        let _subject = context::subject("up.weight");
         mesh.group("dp")?.reduce_scatter(&x, ReduceOp::Avg)?.wait().map(drop)
     })?;
     Ok(log)

@@ -54,7 +54,7 @@ impl<'a> Trainer<'a> {
         loop {
             let (loss, scale) = (self.model.loss(inputs, targets)?, self.loss_scale);
             loss.backward_with(&DTensor::full_in(&loss.layout().reduced(), scale, loss.dtype())?)?;
-            let grad_norm = self.optimizer.clip_and_step(self.clip.loss_scale(scale))?;
+            let grad_norm = self.optimizer.clip_and_step_with(self.clip.loss_scale(scale))?;
             self.optimizer.zero_grad();
             let may_have_overflowed = scale > 1.0 && !grad_norm.local_tensor().is_meta();
             if !may_have_overflowed || number(&grad_norm)?.is_finite() {
@@ -66,5 +66,5 @@ impl<'a> Trainer<'a> {
 }
 
 pub(super) fn number(scalar: &DTensor) -> Result<f64> {
-    Ok(scalar.full_tensor()?.cast(DType::F64)?.to_vec()?[0])
+    Ok(scalar.full_tensor()?.to_dtype(DType::F64)?.to_vec()?[0])
 }

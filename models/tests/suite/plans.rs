@@ -33,7 +33,7 @@ fn step(model: &LanguageModel) -> Result<Log> {
     let mut optimizer = AdamW::new(model.parameters(), 1e-3);
     let step = || {
         backward(model)?.full_tensor()?;
-        optimizer.clip_and_step(1.0.into())
+        optimizer.clip_and_step(1.0)
     };
     Ok(model.mesh().world().record(step)?.1)
 }

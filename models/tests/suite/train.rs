@@ -252,7 +252,7 @@ fn an_update_copies_no_weight_and_no_gradient() -> Result<()> {
                 reduce_gradients(&model.parameters())?;
                 memory.reset_peak();
                 let before = memory.peak();
-                trainer.optimizer().clip_and_step(1.0.into())?;
+                trainer.optimizer().clip_and_step(1.0)?;
                 assert!(
                     memory.peak() - before < 1000,
                     "{name} on {mesh}: {}",

@@ -37,8 +37,7 @@ use team::Team;
 ///
 /// ```
 /// # use shardwise_mesh::{DeviceMesh, launch};
-/// use shardwise_parallel::{AdamW, Checkpoint, Linear, Module, Save, Weights};
-///
+/// # use shardwise_parallel::{AdamW, Checkpoint, Linear, Module, Save, Weights};
 /// # let folder = tempfile::tempdir().unwrap();
 /// for ranks in [2, 3] {
 ///     launch(ranks, |world| {

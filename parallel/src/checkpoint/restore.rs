@@ -86,7 +86,7 @@ impl<'a> Restore<'a> {
         let mut reader = Reader::new(folder, index);
         let read = |Wanted { name, layout, dtype }: &Wanted| {
             let tensor = DTensor::from_pieces(layout, *dtype, |held| {
-                reader.read(&index.tensors[name], &index::runs_of(held))?.cast(*dtype)
+                reader.read(&index.tensors[name], &index::runs_of(held))?.to_dtype(*dtype)
             });
             Ok((name.clone(), tensor.map_err(|error| error.about(format_args!("{name:?}")))?))
         };

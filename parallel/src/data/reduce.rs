@@ -206,5 +206,5 @@ fn axes_with(layout: &Layout, wanted: Placement) -> impl Iterator<Item = &String
 
 /// `gradient` with each rank's term as `dtype`, in which the terms will then be summed.
 fn terms_as(gradient: &DTensor, dtype: DType) -> Result<DTensor> {
-    DTensor::from_local_in(&gradient.local_tensor().cast(dtype)?, gradient.layout())
+    DTensor::from_local_in(&gradient.local_tensor().to_dtype(dtype)?, gradient.layout())
 }

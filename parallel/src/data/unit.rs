@@ -63,9 +63,9 @@ pub(super) fn subject<'a>(members: impl IntoIterator<Item = &'a Member>) -> Guar
     context::subject(match paths[..] {
         [first, _, _, _, ..] => {
             let (more, mark) = (paths.len() - 1, fingerprint(all.bytes()) as u32);
-            format!("{first} and {more} more (#{mark:08x})").into()
+            format!("{first} and {more} more (#{mark:08x})")
         }
-        _ => all.into(),
+        _ => all,
     })
 }
 

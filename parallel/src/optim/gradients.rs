@@ -67,8 +67,10 @@ pub fn clip_grad_norm(params: &[Param], clip: impl Into<Clip>) -> Result<DTensor
     for (param, mut gradient) in gradients(params) {
         gradient.update_local(|piece| {
             let wide = piece.dtype().accumulator();
-            *piece =
-                piece.cast(wide)?.binary(Binary::Mul, &factor.cast(wide)?)?.cast(piece.dtype())?;
+            *piece = piece
+                .to_dtype(wide)?
+                .binary(Binary::Mul, &factor.to_dtype(wide)?)?
+                .to_dtype(piece.dtype())?;
             Ok(())
         })?;
         param.gradient().replace(Some(gradient));
@@ -115,7 +117,7 @@ impl Clip {
         let mut terms = vec![Tensor::zeros(&[], dtype, mesh.device())?];
         for (_, gradient) in gradients(params) {
             if gradient.layout().is_first_replica() && counted.contains(gradient.mesh()) {
-                terms.push(self.term(gradient.local_tensor())?.cast(dtype)?);
+                terms.push(self.term(gradient.local_tensor())?.to_dtype(dtype)?);
             }
         }
 

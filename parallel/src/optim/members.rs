@@ -194,7 +194,7 @@ impl Member {
         };
         let mut pieces: Vec<Tensor> = names.iter().map(take).collect::<Result<_>>()?;
 
-        let (gradient, step) = (&gradient.cast(wide)?, self.state.steps + 1);
+        let (gradient, step) = (&gradient.to_dtype(wide)?, self.state.steps + 1);
         let run = |value: &mut Tensor, state: &mut [Tensor]| {
             formula(Update { value, gradient, state, lr, weight_decay, step })
         };
@@ -202,7 +202,7 @@ impl Member {
             value.update_local(|value| match pieces.split_last_mut() {
                 Some((master, state)) if value.dtype() != wide => {
                     run(master, state)?;
-                    *value = master.cast(value.dtype())?;
+                    *value = master.to_dtype(value.dtype())?;
                     Ok(())
                 }
                 _ => run(value, &mut pieces),

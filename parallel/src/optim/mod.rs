@@ -29,15 +29,14 @@ pub use sgd::Sgd;
 /// ```
 /// # use shardwise_dtensor::DTensor;
 /// # use shardwise_mesh::{DeviceMesh, launch};
-/// use shardwise_parallel::{AdamW, Optimizer, Param};
-///
+/// # use shardwise_parallel::{AdamW, Optimizer, Param};
 /// launch(2, |world| {
 ///     let mesh = DeviceMesh::new(&world, [("tp", 2)])?;
 ///     let weight = Param::new("weight", &DTensor::ones([4], &mesh, "S(0)")?);
 ///     let mut optimizer = AdamW::new([weight.clone()], 1e-3);
 ///
 ///     weight.get()?.sum(..)?.backward()?;
-///     let norm = optimizer.clip_and_step(1.0.into())?;
+///     let norm = optimizer.clip_and_step(1.0)?;
 ///     optimizer.zero_grad();
 ///     assert_eq!(norm.item::<f32>()?, 2.0);
 ///     Ok(())
@@ -73,16 +72,22 @@ pub trait Optimizer {
         self.step_scaled(1.0)
     }
 
-    /// Steps with clipped gradients, and gives their norm before clipping.
+    /// Steps with gradients whose 2-norm is clipped to `limit`, and gives the norm before clipping.
     ///
     /// It is [`clip_grad_norm`] and [`step`](Self::step) with one pass fewer: the update takes the
     /// factor along, and the gradients stay as they are. For that the host waits for the norm,
     /// unless it is shape-only. If the norm is not finite, nothing is updated.
     #[track_caller]
-    fn clip_and_step(&mut self, clip: Clip) -> Result<DTensor> {
+    fn clip_and_step(&mut self, limit: f64) -> Result<DTensor> {
+        self.clip_and_step_with(Clip::l2(limit))
+    }
+
+    /// [`clip_and_step`](Self::clip_and_step) with another norm, or a scaled loss.
+    #[track_caller]
+    fn clip_and_step_with(&mut self, clip: Clip) -> Result<DTensor> {
         let _call = Call::enter("clip_and_step");
         let norm = clip.measure(&self.parameters())?;
-        let value = norm.full_tensor()?.cast(DType::F64)?;
+        let value = norm.full_tensor()?.to_dtype(DType::F64)?;
         let value = if value.is_meta() { 0.0 } else { value.to_vec::<f64>()?[0] };
         if value.is_finite() {
             self.step_scaled(clip.factor(value))?;
@@ -105,4 +110,11 @@ pub struct OptimizerState {
     /// Tensors of the parameter's shape, in its accumulator dtype. There are none before the first
     /// update.
     pub tensors: BTreeMap<&'static str, DTensor>,
+}
+
+impl OptimizerState {
+    /// The state after `steps` updates.
+    pub fn new(steps: u64, tensors: impl IntoIterator<Item = (&'static str, DTensor)>) -> Self {
+        Self { steps, tensors: tensors.into_iter().collect() }
+    }
 }

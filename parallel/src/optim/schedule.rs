@@ -5,8 +5,7 @@ use std::f64::consts::PI;
 /// A learning rate for each step. It has no state, so a resumed run needs only its step.
 ///
 /// ```
-/// use shardwise_parallel::Schedule;
-///
+/// # use shardwise_parallel::Schedule;
 /// let schedule = Schedule::warmup_cosine(1.0, 2, 6).floor(0.2);
 /// assert_eq!([0, 1, 2, 6, 99].map(|step| schedule.at(step)), [0.5, 1.0, 1.0, 0.2, 0.2]);
 /// ```

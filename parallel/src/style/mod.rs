@@ -49,6 +49,12 @@ pub trait Style: fmt::Debug + Send + Sync {
 /// A key is a dotted path from the module that the plan is applied to, which is itself `""`. In a
 /// key, `*` stands for any text within one segment, and the segment `**` for any number of them.
 /// A module may get several styles, which apply in order.
+///
+/// ```
+/// # use shardwise_parallel::{ColwiseParallel, Plan, RowwiseParallel};
+/// let mlp = Plan::new().with("up", ColwiseParallel::new()).with("down", RowwiseParallel::new());
+/// let plan = Plan::new().with("embed", RowwiseParallel::new()).with_plan("layers.*.mlp", &mlp);
+/// ```
 #[derive(Clone, Default)]
 #[must_use]
 pub struct Plan(Vec<(String, Arc<dyn Style>)>);

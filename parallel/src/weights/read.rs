@@ -51,7 +51,7 @@ pub(super) fn piece(
     let mut piece = Tensor::empty(&[width, rows], dtype, device)?;
     for start in (0..rows).step_by(step) {
         let block = next(&[step.min(rows - start), width])?.to_device(device)?;
-        piece.write(&[0, start], &block.cast(dtype)?.transpose(0, 1)?)?;
+        piece.write(&[0, start], &block.to_dtype(dtype)?.transpose(0, 1)?)?;
     }
     piece.reshape(&shape)
 }

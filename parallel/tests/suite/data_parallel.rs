@@ -50,7 +50,7 @@ fn train(toy: &Toy) -> Result<Vec<Vec<f32>>> {
     for batch in 0..3 {
         let loss = toy.loss(batch)?;
         loss.backward()?;
-        seen.extend([loss, optimizer.clip_and_step(1.0.into())?]);
+        seen.extend([loss, optimizer.clip_and_step(1.0)?]);
         optimizer.zero_grad();
     }
     seen.extend(toy.parameters().iter().map(|param| param.value()).collect::<Result<Vec<_>>>()?);
@@ -188,7 +188,7 @@ fn a_step_is_strict_reads_no_value_and_has_a_sound_schedule() -> Result<()> {
         let mut toy = Toy::new(mesh)?.split()?;
         spread(&mut toy)?;
         let mut optimizer = AdamW::new(toy.parameters(), 0.1);
-        let step = || toy.loss(0)?.backward().and_then(|()| optimizer.clip_and_step(1.0.into()));
+        let step = || toy.loss(0)?.backward().and_then(|()| optimizer.clip_and_step(1.0));
         Ok(mesh.world().record(|| strict(step))?.1.graph())
     };
     let faked = verify(12, |w| step(&DeviceMesh::new(&w, [("dp", 2), ("fsdp", 3), ("tp", 2)])?))?;

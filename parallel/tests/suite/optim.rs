@@ -97,7 +97,7 @@ fn adamw_allocates_nothing_after_its_first_step() -> Result<()> {
         let mut adamw = AdamW::new([param], 0.1);
         adamw.step()?;
         world.memory().reset_peak();
-        adamw.clip_and_step(1.0.into())?;
+        adamw.clip_and_step(1.0)?;
         assert!(world.memory().peak() < world.memory().live() + 100);
         Ok(())
     })
@@ -157,7 +157,7 @@ fn a_nan_on_any_rank_reaches_the_norm_and_stops_the_step() -> Result<()> {
         for values in [[1.0, f32::NAN], [f32::NAN, 1.0]] {
             for clip in [Clip::l2(1.0), Clip::infinity(1.0)] {
                 let params = [with_gradient(&vector(&values, &line(&world)?, "S(0)")?)?];
-                let norm = Sgd::new(params.clone(), 0.1).clip_and_step(clip)?;
+                let norm = Sgd::new(params.clone(), 0.1).clip_and_step_with(clip)?;
                 assert!(norm.item::<f32>()?.is_nan());
                 assert_eq!(params[0].value()?.to_vec::<f32>()?, [1.0, 1.0]);
                 assert!(clip_grad_norm(&params, clip)?.item::<f32>()?.is_nan());
@@ -175,7 +175,7 @@ fn pending_gradients_share_a_collective_on_the_fake_backend() -> Result<()> {
     let make = |layout| with_gradient(&vector(&[1.0; 7], &mesh, layout)?);
     let params = [make("S(0),P(sum)")?, make("R,P(sum)")?, make("S(0),S(0)")?, make("R,P(sum)")?];
     let mut adamw = AdamW::new(params, 0.1);
-    let (norm, log) = world.record(|| adamw.clip_and_step(1.0.into()))?;
+    let (norm, log) = world.record(|| adamw.clip_and_step(1.0))?;
     assert_eq!((log.count(Collective::AllReduce), log.total()), (2, 2));
     assert!(norm.local_tensor().is_meta());
     Ok(())
@@ -187,7 +187,7 @@ fn the_fused_step_clips_as_the_separate_one_and_undoes_a_loss_scale() -> Result<
         let params = [with_gradient(&vector(&[24.0, 32.0], &line(&World::solo())?, "R")?)?];
         let (mut sgd, clip) = (Sgd::new(params.clone(), 1.0), Clip::l2(1.0).loss_scale(8.0));
         let norm = match fused {
-            true => sgd.clip_and_step(clip)?,
+            true => sgd.clip_and_step_with(clip)?,
             false => clip_grad_norm(&params, clip).and_then(|norm| sgd.step().map(|()| norm))?,
         };
         assert_eq!(norm.item::<f32>()?, 5.0);
@@ -204,7 +204,7 @@ fn senseless_options_are_refused_before_anything_changes() -> Result<()> {
         (adamw(f64::NAN).step(), "learning rate"),
         (adamw(0.1).betas(0.9, 1.0).step(), "betas"),
         (adamw(0.1).weight_decay(-1.0).step(), "weight decay"),
-        (adamw(0.1).clip_and_step(Clip::l2(-1.0)).map(drop), "limit"),
+        (adamw(0.1).clip_and_step_with(Clip::l2(-1.0)).map(drop), "limit"),
         (AdamW::new([], 0.1).step(), "no parameters"),
     ];
     for (result, cause) in refusals {

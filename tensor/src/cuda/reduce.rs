@@ -16,7 +16,7 @@ const MAX_PICKS: usize = 32;
 
 pub(super) fn reduce(gpu: &Gpu, out: &Tensor, fold: Fold, x: &Tensor) -> Result<()> {
     if out.dtype.is_float() && !x.dtype.is_float() {
-        return reduce(gpu, out, fold, &x.cast(DType::F64)?);
+        return reduce(gpu, out, fold, &x.to_dtype(DType::F64)?);
     }
     let [outer, n, inner] = [0, 1, 2].map(|dim| x.shape[dim]);
     let by_rows = inner == 1 && n >= SHORT_ROW;

@@ -34,6 +34,7 @@ impl Tensor {
     /// Updates `param` and its moments by PyTorch's formula, in place under the rule of
     /// [`write`](Self::write). The moments are in the parameter's accumulator dtype, and the gradient
     /// in either.
+    #[doc(hidden)]
     pub fn adamw(
         param: &mut Tensor,
         first: &mut Tensor,

@@ -50,6 +50,7 @@ impl Tensor {
     ///
     /// Gives the output, laid out as `[b, s, h, d]` so that merging its heads is a view, and each
     /// query's logsumexp `[b, h, s]` in the accumulator dtype.
+    #[doc(hidden)]
     pub fn attention(&self, k: &Tensor, v: &Tensor, how: &Attention) -> Result<(Self, Self)> {
         let [b, h, s, _] = how.check(self, k, v)?;
         let device = device_of(&[self, k, v])?;
@@ -66,6 +67,7 @@ impl Tensor {
     }
 
     /// The gradients of [`attention`](Self::attention) for queries, keys and values.
+    #[doc(hidden)]
     pub fn attention_backward(
         &self,
         k: &Tensor,

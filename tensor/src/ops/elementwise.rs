@@ -50,21 +50,22 @@ impl Tensor {
         Ok(if op.is_comparison() { DType::Bool } else { self.dtype })
     }
 
-    /// `a` where `condition` holds, and `b` elsewhere. The shapes broadcast.
-    pub fn select(condition: &Tensor, a: &Tensor, b: &Tensor) -> Result<Self> {
-        ensure!(condition.dtype == DType::Bool, "a condition must be bool, not {condition}");
-        a.expect_dtype_of(b, "select")?;
-        let shape = broadcast_shape(&a.shape, &b.shape)
-            .and_then(|shape| broadcast_shape(&shape, &condition.shape))
+    /// `yes` where this bool tensor is true, and `no` elsewhere. The shapes broadcast.
+    pub fn where_else(&self, yes: &Tensor, no: &Tensor) -> Result<Self> {
+        ensure!(self.dtype == DType::Bool, "a condition must be bool, not {self}");
+        yes.expect_dtype_of(no, "where_else")?;
+        let shape = broadcast_shape(&yes.shape, &no.shape)
+            .and_then(|shape| broadcast_shape(&shape, &self.shape))
             .ok_or_else(|| {
-                usage!("select: {condition}, {a} and {b} do not broadcast to one shape")
+                usage!("where_else: {self}, {yes} and {no} do not broadcast to one shape")
             })?;
-        Self::empty(&shape, a.dtype, device_of(&[condition, a, b])?)?.computed(|k, out| {
-            k.select(out, &condition.expand(&shape)?, &a.expand(&shape)?, &b.expand(&shape)?)
+        Self::empty(&shape, yes.dtype, device_of(&[self, yes, no])?)?.computed(|k, out| {
+            k.select(out, &self.expand(&shape)?, &yes.expand(&shape)?, &no.expand(&shape)?)
         })
     }
 
     /// Reduces tensors of one shape elementwise, in the order given. Half precision is rounded once.
+    #[doc(hidden)]
     pub fn combine(op: Reduction, parts: &[&Tensor]) -> Result<Self> {
         let first = *parts.first().ok_or_else(|| usage!("combine needs at least one tensor"))?;
         for part in parts {

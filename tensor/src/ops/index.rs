@@ -9,6 +9,7 @@ use crate::{DType, Result, Tensor, ensure};
 impl Tensor {
     /// Each index's position within the ascending runs `held`, as `I64`: -1 if it is not held or
     /// equals `ignore`. Any other index outside `0..size` is an error.
+    #[doc(hidden)]
     pub fn locate(&self, held: &[Range<usize>], size: usize, ignore: Option<i64>) -> Result<Self> {
         ensure!(
             !self.dtype.is_float() && self.dtype != DType::Bool,
@@ -20,7 +21,7 @@ impl Tensor {
             "the runs {held:?} must ascend within 0..{size}"
         );
         Self::empty(self.shape(), DType::I64, self.device())?.computed(|kernels, out| {
-            kernels.locate(out, &*self.cast(DType::I64)?.dense()?, &held, size, ignore)
+            kernels.locate(out, &*self.to_dtype(DType::I64)?.dense()?, &held, size, ignore)
         })
     }
 
@@ -61,7 +62,7 @@ impl Tensor {
         if !sums.is_meta() && ids.numel() > 0 {
             crate::kernels::of(sums.device())?.scatter_add(&sums, dim, ids, src)?;
         }
-        sums.cast(self.dtype)
+        sums.to_dtype(self.dtype)
     }
 
     fn expect_ids(&self, dim: usize, ids: &Tensor) -> Result<()> {

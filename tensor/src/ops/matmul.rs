@@ -42,7 +42,7 @@ impl Tensor {
                     let row = other.narrow(other.ndim() - 2, step, 1)?;
                     sum.binary(Binary::Add, &column.binary(Binary::Mul, &row)?)
                 })?
-                .cast(out);
+                .to_dtype(out);
         }
         Self::empty(&batched(m, n), out, device)?.computed(|kernels, out| {
             let count = batch.iter().product();

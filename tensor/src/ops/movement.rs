@@ -6,7 +6,7 @@ use crate::{DType, Device, Result, Tensor, ensure, usage};
 impl Tensor {
     /// The values in another dtype. Floats round to nearest, and truncate to become integers;
     /// integers wrap; anything but zero is true.
-    pub fn cast(&self, dtype: DType) -> Result<Self> {
+    pub fn to_dtype(&self, dtype: DType) -> Result<Self> {
         if dtype == self.dtype { Ok(self.clone()) } else { self.copied(dtype) }
     }
 
@@ -67,6 +67,7 @@ impl Tensor {
     }
 
     /// The elements of tensors of any shapes, one tensor after another, as a 1-D tensor.
+    #[doc(hidden)]
     pub fn pack(parts: &[&Tensor]) -> Result<Self> {
         let first = *parts.first().ok_or_else(|| usage!("pack needs at least one tensor"))?;
         parts.iter().try_for_each(|part| first.expect_dtype_of(part, "pack"))?;

@@ -37,6 +37,7 @@ impl Tensor {
     ///
     /// The element at `(i, j, ..)` is number `offsets[0][i] + offsets[1][j] + ..` of the key's
     /// sequence, by Philox4x32-10, so any piece of a tensor can be drawn without the rest.
+    #[doc(hidden)]
     pub fn random(
         distribution: Distribution,
         key: RandomKey,

@@ -21,6 +21,7 @@ pub enum Reduction {
 
 impl Reduction {
     /// The value of `dtype` that changes nothing.
+    #[doc(hidden)]
     pub fn identity(self, dtype: DType) -> Scalar {
         let (lowest, highest) = match dtype {
             DType::I64 => (i64::MIN.into(), i64::MAX.into()),
@@ -38,6 +39,7 @@ impl Reduction {
     }
 
     /// The operator that joins two values.
+    #[doc(hidden)]
     pub fn binary(self) -> Binary {
         match self {
             Self::Sum => Binary::Add,
@@ -84,6 +86,7 @@ impl Tensor {
     }
 
     /// The sum of the elements' squares, with no dims, in the accumulator dtype.
+    #[doc(hidden)]
     pub fn sum_of_squares(&self) -> Result<Self> {
         self.expect_float("sum_of_squares")?;
         Self::empty(&[], self.dtype.accumulator(), self.device())?.computed(|kernels, out| {
@@ -110,7 +113,7 @@ impl Tensor {
     ///
     /// Ties keep the lower index first. NaN counts as largest, but when `k` is 1 it wins in both
     /// directions, as in `argmax` and `argmin`.
-    pub fn top_k(&self, k: usize, dim: usize, largest: bool) -> Result<(Self, Self)> {
+    pub fn topk(&self, k: usize, dim: usize, largest: bool) -> Result<(Self, Self)> {
         ensure!(k <= self.size(dim)?, "cannot take the top {k} along dim {dim} of {self}");
         let mut shape = self.shape.clone();
         shape[dim] = k;

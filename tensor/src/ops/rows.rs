@@ -36,6 +36,7 @@ impl Tensor {
     ///
     /// `lse` and `scale` are `[n, 1]` in the accumulator dtype. `target` is `I64` `[n]`, with -1
     /// for a class that is not here.
+    #[doc(hidden)]
     pub fn softmax_cross_entropy_grad(
         &self,
         lse: &Tensor,
@@ -58,6 +59,7 @@ impl Tensor {
     }
 
     /// LayerNorm over the last dim if `center`, else RMSNorm.
+    #[doc(hidden)]
     pub fn norm(
         &self,
         weight: &Tensor,
@@ -76,6 +78,7 @@ impl Tensor {
     }
 
     /// The gradients of [`norm`](Self::norm) for its input and its weight.
+    #[doc(hidden)]
     pub fn norm_backward(
         &self,
         weight: &Tensor,
@@ -98,6 +101,7 @@ impl Tensor {
     /// Rotary position embedding of `[.., s, d]`: element `i` turns with element `i + d / 2`.
     ///
     /// The tables are `[s, d / 2]` in the accumulator dtype. `inverse` turns the other way.
+    #[doc(hidden)]
     pub fn rope(&self, cos: &Tensor, sin: &Tensor, inverse: bool) -> Result<Self> {
         let len = self.row_len("rope")?;
         ensure!(

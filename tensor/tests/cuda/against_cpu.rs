@@ -70,7 +70,7 @@ fn picking_and_sorting_break_ties_alike() -> Result<()> {
             assert_same(0.0, |inputs, device| {
                 let mut x = inputs.dense(&[2, len], dtype)?;
                 x.write(&[1, 7], &Tensor::full(&[1, 2], f64::NAN, dtype, device)?)?;
-                Ok(x.top_k(k, 1, largest)?.into())
+                Ok(x.topk(k, 1, largest)?.into())
             })?;
         }
     }

@@ -11,7 +11,7 @@ fn last_element_is_reached(rows: usize, len: usize) -> Result<()> {
     let total = |x: &Tensor| x.reduce(Reduction::Sum, &[0, 1], I64)?.to_vec::<i64>();
     let last = |x: &Tensor| {
         let x = x.narrow(0, x.shape()[0] - 1, 1)?.narrow(1, x.shape()[1] - 1, 1)?;
-        x.cast(I64)?.to_vec::<i64>()
+        x.to_dtype(I64)?.to_vec::<i64>()
     };
     let count = (rows * len) as i64;
     let mut x = Tensor::full(&[rows, len], 1, U8, GPU)?;
@@ -20,15 +20,15 @@ fn last_element_is_reached(rows: usize, len: usize) -> Result<()> {
     assert_eq!(last(&x.reduce(Reduction::Sum, &[0], I64)?)?, [rows as i64 + 8]);
     assert_eq!(total(&x.binary_scalar(Binary::Gt, 1.into())?)?, [1]);
     assert_eq!(last(&x.unary(Unary::Neg)?)?, [247]);
-    assert_eq!(total(&x.cast(Bool)?)?, [count]);
+    assert_eq!(total(&x.to_dtype(Bool)?)?, [count]);
     assert_eq!(last(&x.transpose(0, 1)?.contiguous()?)?, [9]);
-    let (_, place) = x.reshape(&[rows * len])?.top_k(1, 0, true)?;
+    let (_, place) = x.reshape(&[rows * len])?.topk(1, 0, true)?;
     assert_eq!(place.to_vec::<i64>()?, [count - 1]);
     let last_row = Tensor::full(&[1], rows as i64 - 1, I64, GPU)?;
     assert_eq!(last(&x.index_select(0, &last_row)?)?, [9]);
     assert_eq!(last(&x.index_add(0, &last_row, &x.narrow(0, 0, 1)?)?)?, [10]);
-    let logs = x.cast(BF16)?.softmax(true)?;
-    let (_, column) = logs.narrow(0, rows - 1, 1)?.top_k(1, 1, true)?;
+    let logs = x.to_dtype(BF16)?.softmax(true)?;
+    let (_, column) = logs.narrow(0, rows - 1, 1)?.topk(1, 1, true)?;
     assert_eq!(column.to_vec::<i64>()?, [len as i64 - 1]);
     Ok(())
 }
@@ -41,7 +41,7 @@ fn layer_agrees(positions: usize, heads: usize) -> Result<()> {
     assert_same(8192.0, |inputs, _| {
         let x = inputs.dense(&[positions, width], F32)?;
         let (weight, matrix) = (inputs.dense(&[width], F32)?, inputs.dense(&[width, width], BF16)?);
-        let product = x.cast(BF16)?.matmul(&matrix.transpose(0, 1)?, F32)?;
+        let product = x.to_dtype(BF16)?.matmul(&matrix.transpose(0, 1)?, F32)?;
         let product = product.binary_scalar(Binary::Div, width.isqrt().into())?;
         let (dx, dweight) = x.norm_backward(&weight, &x.unary(Unary::Cos)?, 1e-5, false)?;
         let added = x.index_add(0, &inputs.ids(&[positions], positions)?, &x)?;

@@ -25,14 +25,14 @@ fn only_a_read_waits() -> Result<()> {
     let table = Tensor::random(normal, key, &[vec![0; 6], vec![0; 20]], F32, IDLE_GPU)?;
 
     let y = x.unary(Unary::Gelu)?.binary(Binary::Add, &x)?.rope(&table, &table, false)?;
-    let y = Tensor::select(&y.binary_scalar(Binary::Gt, 0.into())?, &x, &y)?;
+    let y = y.binary_scalar(Binary::Gt, 0.into())?.where_else(&x, &y)?;
     let y = Tensor::combine(Reduction::Sum, &[&x, &y])?.cumsum(1, false)?.softmax(true)?;
     let y = y.index_select(0, &ids)?.index_add(0, &ids, &x)?.norm(&weight, None, 1e-5, true)?;
     let (y, _) = x.norm_backward(&weight, &y, 1e-5, true)?;
     let lse = y.logsumexp()?;
     let y = y.softmax_cross_entropy_grad(&lse, &ids, &lse, 1.0, 0.0)?;
     for k in [1, 40] {
-        y.top_k(k, 1, true)?.1.reduce(Reduction::Max, &[0], I64)?;
+        y.topk(k, 1, true)?.1.reduce(Reduction::Max, &[0], I64)?;
     }
     let how = Attention { scale: 1.0, causal: Some(0), group: 1, first_head: 0, first_kv_head: 0 };
     for heads in [y.reshape(&[1, 6, 1, 40])?, y.reshape(&[1, 1, 6, 40])?] {

@@ -157,7 +157,7 @@ fn scalars_are_not_rounded_to_half(device: Device) -> Result<()> {
             1.0,
         );
     }
-    assert_refused(x.cast(DType::I64)?.binary_scalar(Binary::Mul, 0.5.into()), "needs floats");
+    assert_refused(x.to_dtype(DType::I64)?.binary_scalar(Binary::Mul, 0.5.into()), "needs floats");
     Ok(())
 }
 
@@ -180,7 +180,7 @@ fn select_takes_nothing_from_the_other_side(device: Device) -> Result<()> {
         let want = Zip::from(&array(&a))
             .and_broadcast(&array(&condition))
             .map_collect(|&a, &c| if c == 0.0 { other } else { a });
-        assert_close(&Tensor::select(&condition, &a, &b)?, &want, 0.0);
+        assert_close(&condition.where_else(&a, &b)?, &want, 0.0);
     }
     Ok(())
 }
@@ -240,8 +240,8 @@ fn adamw_follows_pytorch(device: Device) -> Result<()> {
 fn operands_that_disagree_are_named() -> Result<()> {
     let x = Tensor::zeros(&[2, 3], DType::F32, Device::Cpu)?;
     assert_refused(x.binary(Binary::Add, &x.transpose(0, 1)?), "f32[2, 3] and f32[3, 2]");
-    assert_refused(x.binary(Binary::Add, &x.cast(DType::F16)?), "cast one");
-    assert_refused(Tensor::select(&x, &x, &x), "must be bool");
+    assert_refused(x.binary(Binary::Add, &x.to_dtype(DType::F16)?), "cast one");
+    assert_refused(x.where_else(&x, &x), "must be bool");
     assert_refused(
         Tensor::combine(Reduction::Sum, &[&x, &x.narrow(0, 0, 1)?]),
         "must be f32[2, 3]",

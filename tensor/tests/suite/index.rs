@@ -21,7 +21,7 @@ fn locate_counts_through_the_held_runs(device: Device) -> Result<()> {
     let ids = vector(&[0., 2., 3., 4., 7., 8., 9., -100.], DType::I64, device)?;
     let found = ids.locate(&[2..4, 5..5, 7..9], 10, Some(-100))?;
     assert_eq!(found.to_vec::<i64>()?, [-1, 0, 1, -1, 2, 3, -1, -1]);
-    let unheld = ids.narrow(0, 0, 2)?.cast(DType::U32)?.locate(&[], 10, None)?;
+    let unheld = ids.narrow(0, 0, 2)?.to_dtype(DType::U32)?.locate(&[], 10, None)?;
     assert_eq!(unheld.to_vec::<i64>()?, [-1, -1]);
     assert_refused(read(ids.locate(&[], 10, None)), "index -100 is out of range for size 10");
     assert_refused(read(ids.locate(&[], 9, Some(-100))), "index 9 is out of range for size 9");

@@ -112,7 +112,7 @@ fn every_half_is_widened_exactly(device: Device) -> Result<()> {
             bytes.copy_from_slice(&(0..=u16::MAX).flat_map(u16::to_ne_bytes).collect::<Vec<_>>());
             Ok(())
         })?;
-        let want = all.cast(DType::F32)?.to_vec::<f32>()?;
+        let want = all.to_dtype(DType::F32)?.to_vec::<f32>()?;
         for m in [1, 17] {
             let got = Tensor::full(&[m, 1], 1, dtype, device)?
                 .matmul(&all.to_device(device)?, DType::F32)?;

@@ -93,7 +93,7 @@ fn casts_keep_what_fits(device: Device) -> Result<()> {
                 _ if to.is_float() => x,
                 _ => x.trunc(),
             });
-            assert_close(&x.cast(to)?, &want, 1.0);
+            assert_close(&x.to_dtype(to)?, &want, 1.0);
         }
     }
     Ok(())
@@ -104,7 +104,7 @@ fn casts_round_truncate_and_wrap(device: Device) -> Result<()> {
     let halves: Vec<f16> = (0..=u16::MAX).map(f16::from_bits).collect();
     let all = Tensor::from_slice(&halves, &[halves.len()])?.to_device(device)?;
     let (wide, brains) =
-        (all.cast(DType::F64)?.to_vec::<f64>()?, all.cast(DType::BF16)?.to_vec::<bf16>()?);
+        (all.to_dtype(DType::F64)?.to_vec::<f64>()?, all.to_dtype(DType::BF16)?.to_vec::<bf16>()?);
     for ((half, wide), brain) in halves.iter().zip(wide).zip(brains) {
         assert!(
             same(wide, half.to_f64()) && same(brain.into(), bf16::from_f32(half.to_f32()).into()),
@@ -112,9 +112,9 @@ fn casts_round_truncate_and_wrap(device: Device) -> Result<()> {
         );
     }
     let x = vector(&[-1.9, 257.9, f64::NAN, 1e30], DType::F32, device)?;
-    assert_eq!(x.cast(DType::I64)?.to_vec::<i64>()?, [-1, 257, 0, i64::MAX]);
-    assert_eq!(x.cast(DType::U8)?.to_vec::<u8>()?, [255, 1, 0, 255]);
-    assert_eq!(x.cast(DType::Bool)?.to_vec::<bool>()?, [true; 4]);
+    assert_eq!(x.to_dtype(DType::I64)?.to_vec::<i64>()?, [-1, 257, 0, i64::MAX]);
+    assert_eq!(x.to_dtype(DType::U8)?.to_vec::<u8>()?, [255, 1, 0, 255]);
+    assert_eq!(x.to_dtype(DType::Bool)?.to_vec::<bool>()?, [true; 4]);
     Ok(())
 }
 

@@ -54,7 +54,7 @@ pub fn tensor<D: Dimension>(
     dtype: DType,
     device: Device,
 ) -> Result<Tensor> {
-    Tensor::from_ndarray(values)?.cast(dtype)?.to_device(device)
+    Tensor::from_ndarray(values)?.to_dtype(dtype)?.to_device(device)
 }
 
 pub fn vector(values: &[f64], dtype: DType, device: Device) -> Result<Tensor> {
@@ -62,7 +62,7 @@ pub fn vector(values: &[f64], dtype: DType, device: Device) -> Result<Tensor> {
 }
 
 pub fn array(tensor: &Tensor) -> ArrayD<f64> {
-    tensor.to_device(Device::Cpu).and_then(|host| host.cast(DType::F64)?.to_ndarray()).unwrap()
+    tensor.to_device(Device::Cpu).and_then(|host| host.to_dtype(DType::F64)?.to_ndarray()).unwrap()
 }
 
 /// Asserts that `got` is `want` rounded to its dtype, give or take `ulps` units of the arithmetic's

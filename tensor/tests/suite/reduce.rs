@@ -107,7 +107,7 @@ fn top_k_is_a_stable_sort(device: Device) -> Result<()> {
         {
             for largest in [false, true] {
                 let x = inputs.any(&shape, dtype)?;
-                let (values, indices) = x.top_k(k, dim, largest)?;
+                let (values, indices) = x.topk(k, dim, largest)?;
                 let [x, values, indices] = [&x, &values, &indices].map(array);
                 assert_eq!(indices.len_of(Axis(dim)), k);
                 let results = values.lanes(Axis(dim)).into_iter().zip(indices.lanes(Axis(dim)));
@@ -129,7 +129,7 @@ fn top_k_is_a_stable_sort(device: Device) -> Result<()> {
 
 fn nan_wins_argmax_and_argmin(device: Device) -> Result<()> {
     let x = vector(&[0.0, f64::INFINITY, f64::NAN, -0.0, -f64::NAN], DType::F32, device)?;
-    let top = |k, largest| x.top_k(k, 0, largest)?.1.to_vec::<i64>();
+    let top = |k, largest| x.topk(k, 0, largest)?.1.to_vec::<i64>();
     assert_eq!((top(1, true)?, top(1, false)?), (vec![2], vec![2]));
     assert_eq!((top(5, true)?, top(5, false)?), (vec![2, 4, 1, 0, 3], vec![0, 3, 1, 2, 4]));
     assert_refused(top(6, true), "top 6");

@@ -42,7 +42,7 @@ fn arrays_keep_their_logical_order() -> Result<()> {
     let tensor = Tensor::try_from(turned.clone())?;
     assert_eq!(tensor.to_vec::<u32>()?, [1, 4, 2, 5, 3, 6]);
     assert_eq!(ArrayD::<u32>::try_from(&tensor)?, turned.into_dyn());
-    assert_eq!(*tensor.cast(DType::U8)?.transpose(0, 1)?.to_bytes()?, [1, 2, 3, 4, 5, 6]);
+    assert_eq!(*tensor.to_dtype(DType::U8)?.transpose(0, 1)?.to_bytes()?, [1, 2, 3, 4, 5, 6]);
     Ok(())
 }
 
@@ -53,7 +53,7 @@ fn any_nonzero_byte_is_true() -> Result<()> {
         Ok(())
     })?;
     assert_eq!(flags.to_vec::<bool>()?, [false, true, true]);
-    assert_eq!(flags.cast(DType::I64)?.to_vec::<i64>()?, [0, 1, 1]);
+    assert_eq!(flags.to_dtype(DType::I64)?.to_vec::<i64>()?, [0, 1, 1]);
     Ok(())
 }
 
@@ -94,7 +94,7 @@ fn a_shape_only_operand_makes_a_shape_only_result() -> Result<()> {
         (real.binary(Binary::Add, &meta.narrow(0, 5, 1)?)?, [4, 4]),
         (Tensor::cat(&[&real, &meta], 0)?, [(1 << 40) + 4, 4]),
         (meta.reduce(Reduction::Sum, &[0], DType::F32)?, [1, 4]),
-        (meta.top_k(2, 1, true)?.0, [1 << 40, 2]),
+        (meta.topk(2, 1, true)?.0, [1 << 40, 2]),
         (meta.transpose(0, 1)?.reshape(&[2, 2 << 40])?, [2, 2 << 40]),
         (written, [4, 4]),
     ];

@@ -144,7 +144,7 @@ impl Buffers {
             // NCCL's own average scales each term by a rounded reciprocal.
             result = result.binary_scalar(Binary::Div, ticket.ranks().len().into())?;
         }
-        result.cast(signature.dtype)?.reshape(&signature.result)
+        result.to_dtype(signature.dtype)?.reshape(&signature.result)
     }
 
     /// A call on `count` elements, at these offsets in the source and the target.
@@ -174,10 +174,10 @@ impl Form {
     fn encode(self, input: &Tensor) -> Result<Tensor> {
         let encoded = match self {
             Self::Plain => input.clone(),
-            Self::Wide => input.cast(input.dtype().accumulator())?,
+            Self::Wide => input.to_dtype(input.dtype().accumulator())?,
             Self::Flagged(comparison) => {
                 let values = input.reshape(&[input.numel(), 1])?;
-                let flags = values.binary(comparison, &values)?.cast(input.dtype())?;
+                let flags = values.binary(comparison, &values)?.to_dtype(input.dtype())?;
                 Tensor::cat(&[&values, &flags], 1)?
             }
         };
@@ -190,7 +190,7 @@ impl Form {
         let flag_of_nan = i64::from(comparison == Binary::Ne);
         let is_nan = pairs.narrow(1, 1, 1)?.binary_scalar(Binary::Eq, flag_of_nan.into())?;
         let nan = Tensor::full(&[], f64::NAN, flat.dtype(), flat.device())?;
-        Tensor::select(&is_nan, &nan, &pairs.narrow(1, 0, 1)?)
+        is_nan.where_else(&nan, &pairs.narrow(1, 0, 1)?)
     }
 }
 
