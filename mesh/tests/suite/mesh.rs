@@ -1,5 +1,5 @@
 use itertools::Itertools;
-use shardwise_mesh::{DeviceMesh, MeshShape, ReduceOp, World, launch};
+use shardwise_mesh::{DeviceMesh, MAX_RANKS, MeshShape, ReduceOp, World, launch};
 use shardwise_tensor::Result;
 
 use crate::{assert_refused, floats};
@@ -102,6 +102,26 @@ fn a_mesh_shape_reads_and_prints() -> Result<()> {
     let mesh = DeviceMesh::new(&World::fake(16_383, 16_384)?, &shape)?;
     assert_eq!(mesh.coordinate(), Some(&[15, 127, 7][..]));
     Ok(())
+}
+
+#[test]
+fn a_garbled_mesh_shape_is_refused_or_survives_as_text() {
+    let words = "dp|tp|=|,| |0|1|7|-1|+2|é|\0|1048576|18446744073709551615|99999999999999999999|";
+    let words = words.split('|').collect_vec();
+    let (mut rng, mut accepted) = (fastrand::Rng::with_seed(1), 0);
+    for _ in 0..20_000 {
+        let mut parts = "dp = 2 , fsdp = 3 , tp = 4".split(' ').collect_vec();
+        for _ in 0..rng.usize(1..4) {
+            let (at, word) = (rng.usize(..parts.len()), words[rng.usize(..words.len())]);
+            if rng.bool() { parts[at] = word } else { parts.insert(at, word) }
+        }
+        if let Ok(shape) = parts.concat().parse::<MeshShape>() {
+            assert!((1..=MAX_RANKS).contains(&shape.size()), "{shape}");
+            assert_eq!(shape.to_string().parse::<MeshShape>().unwrap(), shape);
+            accepted += 1;
+        }
+    }
+    assert!((1_000..15_000).contains(&accepted), "{accepted}");
 }
 
 #[test]
