@@ -42,6 +42,9 @@
 //! Programs that use what is documented here keep working in later versions. Hidden items, and the
 //! `shardwise-*` crates that this one is made of, may change.
 
+#[cfg(any(test, doctest))]
+mod manual;
+
 pub use shardwise_dtensor::{
     Buffer, CrossEntropy, DTensor, Dims, Extent, Generator, Keep, Layout, LossReduction, Mask,
     Operand, Operands, Piece, Placement, Placements, Redistribute, Redistributing, Redistribution,
