@@ -28,7 +28,7 @@ pub use search::Ranking;
 ///     "model_type": "llama", "vocab_size": 32000, "hidden_size": 4096, "intermediate_size": 11008,
 ///     "num_hidden_layers": 2, "num_attention_heads": 32
 /// }"#.parse()?;
-/// let cost = Estimate::training(64, 2048).run(&config, &"fsdp=64,tp=8".parse()?)?;
+/// let cost = Estimate::training(512, 2048).run(&config, &"fsdp=64,tp=8".parse()?)?;
 /// assert!(cost.bytes_per_axis["tp"] > cost.bytes_per_axis["fsdp"]);
 /// # Ok::<(), shardwise_tensor::Error>(())
 /// ```
