@@ -18,6 +18,7 @@ use crate::{Abort, Backend, DeviceKind, FakeWorld, World};
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
 const DEFAULT_GRACE: Duration = Duration::from_secs(30);
+const MAX_THREADS_ON_HOST: usize = 4096;
 
 /// Untouched stack costs nothing, and a deep model's graph is dropped recursively.
 const STACK_BYTES: usize = 64 << 20;
@@ -177,6 +178,11 @@ impl Launch {
         let job = open(&settings, &board)?;
         let (cores, neighbours) = (Threads::available(), job.ranks_on_host().max(1));
         let threads = self.threads.unwrap_or((cores / neighbours).max(1));
+        ensure!(
+            neighbours.saturating_mul(threads) <= MAX_THREADS_ON_HOST,
+            "{neighbours} ranks of {threads} threads are past the limit of {MAX_THREADS_ON_HOST} \
+             threads on a host"
+        );
         board.allow_spinning(neighbours <= cores);
         tracing::debug!(ranks, backend = %job.backend(), threads, ?timeout, "launching");
 

@@ -60,13 +60,13 @@ impl DType {
         }
     }
 
-    /// Our name, then the names that PyTorch uses.
+    /// Our name, then PyTorch's and other usual ones.
     fn names(self) -> &'static [&'static str] {
         match self {
-            Self::F32 => &["f32", "float32", "float"],
-            Self::F64 => &["f64", "float64", "double"],
+            Self::F32 => &["f32", "float32", "float", "fp32"],
+            Self::F64 => &["f64", "float64", "double", "fp64"],
             Self::BF16 => &["bf16", "bfloat16"],
-            Self::F16 => &["f16", "float16", "half"],
+            Self::F16 => &["f16", "float16", "half", "fp16"],
             Self::I64 => &["i64", "int64", "long"],
             Self::U32 => &["u32", "uint32"],
             Self::U8 => &["u8", "uint8"],
@@ -85,7 +85,8 @@ impl FromStr for DType {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let named = |dtype: &Self| dtype.names().iter().any(|n| n.eq_ignore_ascii_case(text));
+        let name = text.trim().trim_start_matches("torch.");
+        let named = |dtype: &Self| dtype.names().iter().any(|n| n.eq_ignore_ascii_case(name));
         Self::ALL.iter().copied().find(named).ok_or_else(|| {
             let known: Vec<_> = Self::ALL.iter().map(Self::to_string).collect();
             usage!("unknown dtype {text:?}: use one of {}", known.join(", "))

@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use memmap2::MmapMut;
+use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System};
 
 use crate::{Error, ErrorKind, Result};
 
@@ -17,7 +18,7 @@ const ALWAYS_KEPT: usize = 256 << 20;
 const MOST_BLOCKS: usize = 2048;
 
 static CACHE: Mutex<Cache> =
-    Mutex::new(Cache { idle: VecDeque::new(), idle_bytes: 0, used: 0, peak: 0 });
+    Mutex::new(Cache { idle: VecDeque::new(), idle_bytes: 0, used: 0, peak: 0, room: 0 });
 
 /// Bytes that hold arbitrary values.
 pub(crate) struct HostBuffer {
@@ -60,6 +61,20 @@ impl Drop for HostBuffer {
     }
 }
 
+/// What this process holds, and what the machine or its container has left.
+fn room_for_process() -> usize {
+    let (mut system, Ok(process)) = (System::new(), sysinfo::get_current_pid()) else {
+        return usize::MAX;
+    };
+    system.refresh_memory();
+    let memory = ProcessRefreshKind::nothing().with_memory();
+    system.refresh_processes_specifics(ProcessesToUpdate::Some(&[process]), false, memory);
+    let Some(process) = system.process(process) else { return usize::MAX };
+    let contained = process.cgroup_limits().map_or(u64::MAX, |limits| limits.total_memory);
+    let room = (process.memory() + system.available_memory()).min(contained) + system.total_swap();
+    room.try_into().unwrap_or(usize::MAX)
+}
+
 fn align(ptr: *mut u8, to: usize) -> *mut u8 {
     ptr.map_addr(|address| address.next_multiple_of(to))
 }
@@ -75,6 +90,7 @@ impl Block {
         if let Some(block) = cache.reuse(size) {
             return Ok(block);
         }
+        cache.check_room(size)?;
         // Idle blocks make way, so that the cache adds at most a quarter to the most that was ever in
         // use. A training step needs that much, since activations and gradients differ in size.
         let used = cache.used.saturating_add(size);
@@ -128,11 +144,29 @@ struct Cache {
     idle_bytes: usize,
     used: usize,
     peak: usize,
+    /// The most that could be in use, when the system was last asked.
+    room: usize,
 }
 
 impl Cache {
     fn lock() -> MutexGuard<'static, Self> {
         CACHE.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Refuses a block that the machine has no memory for. The kernel would grant it, and kill the
+    /// process once it is filled.
+    fn check_room(&mut self, size: usize) -> std::io::Result<()> {
+        if size > self.room.saturating_sub(self.used) {
+            self.room = room_for_process();
+        }
+        let free = self.room.saturating_sub(self.used);
+        if size <= free {
+            return Ok(());
+        }
+        Err(std::io::Error::other(format!(
+            "out of memory: tensors hold {} bytes, and the machine has only {free} more",
+            self.used
+        )))
     }
 
     /// The newest idle block of this size, which is the likeliest to be in the processor's cache.

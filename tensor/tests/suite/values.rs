@@ -120,3 +120,9 @@ fn storage_is_counted_until_its_last_view_is_dropped_on_any_thread() -> Result<(
     assert_eq!((memory.live(), memory.peak()), (0, 0));
     Ok(())
 }
+
+#[test]
+fn tensors_past_the_machines_memory_are_refused_before_they_are_filled() {
+    let error = Tensor::empty(&[1 << 46], DType::U8, Device::Cpu).unwrap_err();
+    assert!(error.message().contains("out of memory: tensors hold"), "{error}");
+}
