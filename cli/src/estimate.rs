@@ -26,7 +26,7 @@ pub struct Args {
     #[arg(long, value_name = "N", requires = "memory")]
     ranks: Option<usize>,
     /// What each of those ranks may hold, such as 80GiB
-    #[arg(long, value_name = "SIZE", requires = "ranks")]
+    #[arg(long, value_name = "SIZE", requires = "ranks", conflicts_with = "mesh")]
     memory: Option<ByteSize>,
     /// The rows of the whole batch
     #[arg(long, value_name = "B")]

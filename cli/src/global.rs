@@ -4,8 +4,9 @@ use std::fmt::Display;
 use std::path::PathBuf;
 
 use serde::Serialize;
-use shardwise::{Backend, DeviceKind, DeviceMesh, Launch, MeshShape, Result, World};
+use shardwise::{Backend, DeviceKind, DeviceMesh, Launch, MeshShape, Result};
 
+use crate::trace::Trace;
 use crate::{interrupt, output};
 
 #[derive(clap::Args)]
@@ -51,24 +52,20 @@ impl Global {
         if let Some(threads) = self.threads {
             launch = launch.threads(threads);
         }
+        let trace = self.trace.as_deref().map(Trace::new);
         let results = interrupt::guarding(|abort| {
             launch.abort_on(abort).run(|world| {
-                let result = self.traced(&world, || body(&DeviceMesh::new(&world, shape)?))?;
+                let body = || body(&DeviceMesh::new(&world, shape)?);
+                let result = trace.as_ref().map_or_else(body, |trace| trace.of(&world, body))?;
                 Ok((world.rank() == 0).then_some(result))
             })
-        })?;
-        Ok(results.into_iter().flatten().next())
+        });
+        trace.into_iter().for_each(Trace::salvage);
+        Ok(results?.into_iter().flatten().next())
     }
 
     /// Prints a report: as JSON under `--json`, and otherwise for people.
     pub fn print(&self, report: &(impl Serialize + Display)) -> Result<()> {
         output::report(report, self.json)
-    }
-
-    fn traced<T>(&self, world: &World, body: impl FnOnce() -> Result<T>) -> Result<T> {
-        let Some(path) = &self.trace else { return body() };
-        let (result, log) = world.record(body)?;
-        log.write_chrome_trace(world, path)?;
-        Ok(result)
     }
 }

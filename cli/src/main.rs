@@ -5,7 +5,7 @@
 //! | `global` | the options of every subcommand, and launching ranks with them |
 //! | `output` | reports on standard output, errors on standard error |
 //! | `hub`, `tokenizer` | the files that `--model` names, and text as token ids |
-//! | `interrupt` | Ctrl-C |
+//! | `interrupt`, `trace` | Ctrl-C, and `--trace` |
 //!
 //! Each subcommand is a module with an `Args` and a `run(args, &Global) -> Result<()>`.
 
@@ -20,13 +20,14 @@ mod layout;
 mod output;
 mod plan;
 mod tokenizer;
+mod trace;
 mod train;
 
 use std::io::{self, IsTerminal};
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
-use shardwise::Result;
+use shardwise::{Result, ensure};
 use tracing_subscriber::EnvFilter;
 
 use crate::global::Global;
@@ -53,6 +54,15 @@ enum Command {
 }
 
 fn run(Cli { command, global }: Cli) -> Result<()> {
+    let starts_ranks = match &command {
+        Command::Generate(_) | Command::Train(_) | Command::Bench(_) => true,
+        Command::Plan(args) => args.run,
+        Command::Estimate(_) | Command::Doctor(_) | Command::Layout(_) => false,
+    };
+    ensure!(
+        starts_ranks || global.trace.is_none(),
+        "--trace is for the commands that start ranks: generate, train, bench and plan --run"
+    );
     match command {
         Command::Generate(args) => generate::run(args, &global),
         Command::Estimate(args) => estimate::run(args, &global),

@@ -25,7 +25,7 @@ pub struct Args {
     dtype: DType,
     /// Run it on random data, compare every rank's piece, and report what was recorded
     #[arg(long)]
-    run: bool,
+    pub run: bool,
 }
 
 #[derive(Serialize)]

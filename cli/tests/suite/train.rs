@@ -140,3 +140,21 @@ fn processes_save_what_other_processes_resume() {
     assert_eq!(resumed["resumed_from"], 4);
     assert_ends_as_reference(&resumed);
 }
+
+#[test]
+fn a_trace_is_checked_before_the_work_and_written_after_a_failure() {
+    let (folder, line) =
+        (tempfile::tempdir().unwrap(), "train --model models/llama --data train.json");
+    let train = |trace: &str| {
+        let mut command = shardwise(&format!("{line} --mesh tp=2 --seq-len 5 --steps 1 --lr 1e39"));
+        command.arg("--trace").arg(folder.path().join(trace));
+        command
+    };
+    assert_refused(&mut train("absent/trace.json"), "absent/trace.json");
+    assert!(!train("trace.json").output().unwrap().status.success());
+    let trace = std::fs::read(folder.path().join("trace.json")).unwrap();
+    let trace: serde_json::Value = serde_json::from_slice(&trace).unwrap();
+    let events = trace["traceEvents"].as_array().unwrap();
+    assert!(events.iter().any(|event| event["tid"] == 1 && event["cat"] == "collective"));
+    assert_refused(&mut shardwise("doctor --trace trace.json"), "commands that start ranks");
+}

@@ -15,7 +15,9 @@ use crate::{Backend, Group, World};
 impl Log {
     /// The logs of several ranks as one Chrome trace, with a track for each.
     pub fn chrome_trace<'a>(logs: impl IntoIterator<Item = &'a Log>) -> String {
-        document(logs.into_iter().flat_map(Log::trace_events).collect())
+        let logs = logs.into_iter().collect_vec();
+        let origin = logs.iter().filter_map(|log| log.start()).min().unwrap_or_default();
+        document(logs.iter().map(|log| log.track(origin)).join(""))
     }
 
     /// Gathers every rank's log and writes one Chrome trace, on rank 0. All ranks call it, whether
@@ -23,22 +25,50 @@ impl Log {
     #[track_caller]
     pub fn write_chrome_trace(&self, world: &World, path: impl AsRef<Path>) -> Result<()> {
         let _call = Call::enter("write_chrome_trace");
-        let events = match world.backend() {
-            Backend::Fake => Some(self.trace_events()),
-            _ => gather(&world.all(), &self.trace_events())?,
+        let text = match world.backend() {
+            Backend::Fake => Some(Self::chrome_trace([self])),
+            _ => self.gather(&world.all())?.map(document),
         };
-        let Some(events) = events else { return Ok(()) };
-        std::fs::write(&path, document(events)).map_err(|cause| Error::io(path, cause))
+        let Some(text) = text else { return Ok(()) };
+        std::fs::write(&path, text).map_err(|cause| Error::io(path, cause))
     }
 
-    fn trace_events(&self) -> Vec<Value> {
-        let (rank, name) = (self.rank, format!("rank {}", self.rank));
+    /// All members' tracks, on the first member.
+    fn gather(&self, group: &Group) -> Result<Option<String>> {
+        let world = group.world();
+        let exchange = |mine: i64| {
+            let mine = Tensor::from_vec(vec![mine], &[1])?.to_device(world.device())?;
+            let all = group.all_gather(&mine)?.wait()?;
+            world.synchronize().and_then(|()| all.to_vec::<i64>())
+        };
+        let starts = exchange(self.start().map_or(i64::MAX, |start| start.as_nanos() as i64))?;
+        let origin = Duration::from_nanos(starts.into_iter().min().unwrap_or(0) as u64);
+        let track = self.track(origin).into_bytes();
+        let length = track.len();
+        let lengths = exchange(length as i64)?.into_iter().map(|n| n as usize).collect_vec();
+
+        let mine = Tensor::from_vec(track, &[length])?.to_device(world.device())?;
+        let all = group.gather_uneven(&mine, &lengths, 0)?.wait()?;
+        world.synchronize()?;
+        let Some(all) = all else { return Ok(None) };
+        String::from_utf8(all.to_vec()?).map(Some).map_err(|cause| {
+            Error::new(ErrorKind::Backend, format!("a rank's trace arrived damaged: {cause}"))
+        })
+    }
+
+    fn start(&self) -> Option<Duration> {
+        self.events().iter().map(|event| times(event).start).min()
+    }
+
+    /// This rank's events, timed from `origin`, each followed by a comma. They become text one by
+    /// one, since a tree of them all would take many times the memory.
+    fn track(&self, origin: Duration) -> String {
+        let (rank, mut track) = (self.rank, String::new());
+        let mut push = |event: Value| track.extend([&event.to_string(), ","]);
         let label =
             |name, args| json!({"ph": "M", "pid": 0, "tid": rank, "name": name, "args": args});
-        let mut trace = vec![
-            label("thread_name", json!({"name": name})),
-            label("thread_sort_index", json!({"sort_index": rank})),
-        ];
+        push(label("thread_name", json!({"name": format!("rank {rank}")})));
+        push(label("thread_sort_index", json!({"sort_index": rank})));
         // Slices of one track must nest, and collectives that overlap later events need not. Each
         // is drawn up to the start of the next event, and its whole length is an argument.
         let starts = self.events().iter().skip(1).map(|event| times(event).start);
@@ -68,14 +98,14 @@ impl Log {
             args["module"] = json!(event.module());
             args["phase"] = json!(event.phase().to_string());
             args["call"] = json!(call.map(|call| call.to_string()));
-            // Nanoseconds since the epoch, until `document` knows when the trace begins.
-            let (ts, dur) = (start.as_nanos() as u64, (end.min(next) - start).as_nanos() as u64);
-            trace.push(json!({
+            let [ts, dur] =
+                [start - origin, end.min(next) - start].map(|time| time.as_nanos() as f64 / 1e3);
+            push(json!({
                 "ph": "X", "pid": 0, "tid": rank, "name": name, "cat": category,
                 "ts": ts, "dur": dur, "args": args,
             }));
         }
-        trace
+        track
     }
 }
 
@@ -86,35 +116,8 @@ fn times(event: &Event) -> &Range<Duration> {
     }
 }
 
-/// The trace's text, with times in microseconds from its first event.
-fn document(mut events: Vec<Value>) -> String {
-    let origin = events.iter().filter_map(|event| event["ts"].as_u64()).min().unwrap_or(0);
-    for event in &mut events {
-        if let (Some(start), Some(length)) = (event["ts"].as_u64(), event["dur"].as_u64()) {
-            event["ts"] = json!((start - origin) as f64 / 1e3);
-            event["dur"] = json!(length as f64 / 1e3);
-        }
-    }
-    json!({"traceEvents": events}).to_string()
-}
-
-/// All members' events, on the first member.
-fn gather(group: &Group, events: &[Value]) -> Result<Option<Vec<Value>>> {
-    let world = group.world();
-    let text = json!(events).to_string().into_bytes();
-    let length = text.len();
-    let mine = Tensor::from_vec(vec![length as i64], &[1])?.to_device(world.device())?;
-    let lengths = group.all_gather(&mine)?.wait()?;
-    world.synchronize()?;
-    let lengths = lengths.to_vec::<i64>()?.into_iter().map(|n| n as usize).collect_vec();
-
-    let mine = Tensor::from_vec(text, &[length])?.to_device(world.device())?;
-    let all = group.gather_uneven(&mine, &lengths, 0)?.wait()?;
-    world.synchronize()?;
-    let Some(all) = all else { return Ok(None) };
-    let all = all.to_vec::<u8>()?;
-    let lists = serde_json::Deserializer::from_slice(&all).into_iter::<Vec<Value>>();
-    lists.flatten_ok().try_collect().map(Some).map_err(|cause| {
-        Error::new(ErrorKind::Backend, format!("a rank's trace arrived damaged: {cause}"))
-    })
+fn document(mut tracks: String) -> String {
+    tracks.pop();
+    tracks.insert_str(0, r#"{"traceEvents":["#);
+    tracks + "]}"
 }
