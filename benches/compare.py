@@ -21,10 +21,9 @@ from peers import NEW_TOKENS, SIZES, TRAIN_BATCH, TRAIN_LENGTH, prompt
 
 ROOT = Path(__file__).resolve().parent.parent
 OURS, PEERS = ROOT / "target/release/shardwise", ROOT / "benches/peers.py"
-MODEL = ROOT / "target/benchmark/llama"
-PREFILL, DECODE, TRAIN = (
-    f"{name}_tokens_per_s" for name in ("prefill", "decode", "train")
-)
+LAYERS = 12
+MODEL = ROOT / f"target/benchmark/llama-{LAYERS}"
+PREFILL, DECODE, TRAIN = (f"{name}_tokens_per_s" for name in ("prefill", "decode", "train"))
 
 
 @dataclass
@@ -53,13 +52,7 @@ ROWS = [
         for name in ("add", "matmul")
     ),
     *(
-        Row(
-            f"all-reduce of {size >> 10:,} KiB",
-            f"all_reduce_{name}_us",
-            "bench",
-            "Open MPI",
-            1,
-        )
+        Row(f"all-reduce of {size >> 10:,} KiB", f"all_reduce_{name}_us", "bench", "Open MPI", 1)
         for name, size in SIZES.items()
     ),
 ]
@@ -69,75 +62,41 @@ def call(*words: object) -> Any:
     """The JSON that a command prints. An object gains the process's peak resident size."""
     env = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
     with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as err:
-        process = subprocess.Popen(
-            [str(word) for word in words], stdout=out, stderr=err, env=env
-        )
+        process = subprocess.Popen([str(word) for word in words], stdout=out, stderr=err, env=env)
         _, status, usage = os.wait4(process.pid, 0)
         out.seek(0)
         err.seek(0)
         if status:
             sys.exit(f"{err.read()}\n{words[0]} failed")
         report = json.load(out)
-    return (
-        report | {"resident": usage.ru_maxrss << 10}
-        if isinstance(report, dict)
-        else report
-    )
+    return report | {"resident": usage.ru_maxrss << 10} if isinstance(report, dict) else report
 
 
-def generate(
-    mesh: str, dtype: str = "f32", length: int = 256, model: Path = MODEL
-) -> Any:
-    tokens = ",".join(map(str, prompt(length)))
-    work = [
-        "--tokens",
-        tokens,
-        "--max-new-tokens",
-        NEW_TOKENS,
-        "--repeat",
-        3,
-        "--dtype",
-        dtype,
-    ]
-    return call(
-        OURS,
-        "generate",
-        "--json",
-        "--threads",
-        1,
-        "--model",
-        model,
-        "--mesh",
-        mesh,
-        *work,
-    )
+def model(layers: int) -> Path:
+    """The folder of the benchmark model with this many layers, which is made at first use."""
+    folder = MODEL.with_name(f"llama-{layers}")
+    if not folder.with_suffix(".gguf").exists():
+        peer("model", folder, layers)
+    return folder
+
+
+def prepare() -> None:
+    subprocess.run(["cargo", "build", "--release"], cwd=ROOT, check=True)
+    model(LAYERS)
+
+
+def ours(command: str, mesh: str, *words: object) -> Any:
+    return call(OURS, command, "--json", "--threads", 1, "--mesh", mesh, *words)
+
+
+def generate(mesh: str, dtype: str = "f32", length: int = 256, folder: Path = MODEL) -> Any:
+    work = ["--tokens", ",".join(map(str, prompt(length))), "--max-new-tokens", NEW_TOKENS]
+    return ours("generate", mesh, "--model", folder, "--dtype", dtype, "--repeat", 3, *work)
 
 
 def train(mesh: str) -> Any:
-    work = [
-        "--data",
-        MODEL / "train.json",
-        "--batch",
-        TRAIN_BATCH,
-        "--seq-len",
-        TRAIN_LENGTH,
-        "--steps",
-        4,
-    ]
-    return call(
-        OURS,
-        "train",
-        "--json",
-        "--threads",
-        1,
-        "--model",
-        MODEL,
-        "--mesh",
-        mesh,
-        "--dtype",
-        "f32",
-        *work,
-    )
+    work = ["--batch", TRAIN_BATCH, "--seq-len", TRAIN_LENGTH, "--steps", 4]
+    return ours("train", mesh, "--model", MODEL, "--data", MODEL / "train.json", *work)
 
 
 def llama_cpp() -> Any:
@@ -149,14 +108,7 @@ def peer(*words: object, launcher: tuple[object, ...] = (sys.executable,)) -> An
     return call(*launcher, PEERS, *words)
 
 
-TORCHRUN = (
-    sys.executable,
-    "-m",
-    "torch.distributed.run",
-    "--standalone",
-    "--nproc-per-node",
-    2,
-)
+TORCHRUN = (sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", 2)
 MPIRUN = ("mpirun", "--allow-run-as-root", "--oversubscribe", "-n", 2, sys.executable)
 RUNS: dict[str, Callable[[], Any]] = {
     "llama.cpp": llama_cpp,
@@ -169,7 +121,7 @@ RUNS: dict[str, Callable[[], Any]] = {
     "bf16": lambda: generate("tp=2", "bf16"),
     "PyTorch bf16": lambda: peer("single", MODEL, "bfloat16"),
     "PyTorch DTensor": lambda: peer("dispatch"),
-    "bench": lambda: call(OURS, "bench", "--json", "--mesh", "tp=2", "--threads", 1),
+    "bench": lambda: ours("bench", "tp=2"),
     "Open MPI": lambda: peer("mpi", launcher=MPIRUN),
 }
 
@@ -182,24 +134,20 @@ def compare(rounds: int) -> list[float]:
             print(f"round {number} of {rounds}: {name}", file=sys.stderr)
             reports[name].append(run())
 
-    print(
-        "| workload | ours | against | theirs | ratio | target |\n|---|--:|---|--:|--:|--:|"
-    )
+    print("| workload | ours | against | theirs | ratio | target |\n|---|--:|---|--:|--:|--:|")
     ratios = []
     for row in ROWS:
-        ours, theirs = (
+        mine, theirs = (
             statistics.median(report[row.key] for report in reports[name])
             for name in (row.ours, row.peer)
         )
         is_time = row.key.endswith("_us")
-        ratios.append(theirs / ours if is_time else ours / theirs)
+        ratios.append(theirs / mine if is_time else mine / theirs)
         shown = [
             f"{x:,.{0 if x >= 100 else 1 if x >= 10 else 2}f} {'µs' if is_time else 'tok/s'}"
-            for x in (ours, theirs)
+            for x in (mine, theirs)
         ]
-        target = f"{row.target:g}×" + (
-            ", **missed**" if ratios[-1] < row.target else ""
-        )
+        target = f"{row.target:g}×" + (", **missed**" if ratios[-1] < row.target else "")
         print(
             f"| {row.workload} | {shown[0]} | {row.peer} | {shown[1]} | {ratios[-1]:.2f}× | {target} |"
         )
@@ -212,10 +160,7 @@ def draw(ratios: list[float], path: Path) -> None:
     pyplot.rcParams["svg.fonttype"] = "none"
     figure, axes = pyplot.subplots(figsize=(8, 5), layout="constrained")
     labels = [f"{row.workload} / {row.peer}" for row in ROWS]
-    colours = [
-        "tab:blue" if ratio >= row.target else "tab:red"
-        for row, ratio in zip(ROWS, ratios)
-    ]
+    colours = ["tab:blue" if ratio >= row.target else "tab:red" for row, ratio in zip(ROWS, ratios)]
     axes.barh(labels, ratios, color=colours)
     axes.plot([row.target for row in ROWS], labels, "k|", markersize=14, label="target")
     for row, ratio, label in zip(ROWS, ratios, labels):
@@ -229,16 +174,10 @@ def draw(ratios: list[float], path: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--rounds", type=int, default=3, help="figures are medians over these"
-    )
-    parser.add_argument(
-        "--chart", type=Path, help="also draw the ratios, as an SVG file"
-    )
+    parser.add_argument("--rounds", type=int, default=3, help="figures are medians over these")
+    parser.add_argument("--chart", type=Path, help="also draw the ratios, as an SVG file")
     args = parser.parse_args()
-    subprocess.run(["cargo", "build", "--release"], cwd=ROOT, check=True)
-    if not MODEL.with_suffix(".gguf").exists():
-        peer("model", MODEL, 12)
+    prepare()
     ratios = compare(args.rounds)
     if args.chart:
         draw(ratios, args.chart)

@@ -72,9 +72,7 @@ def model(folder: str, layers: str) -> Figures:
     writer.add_tokenizer_model("none")
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
     for name, weight in net.state_dict().items():
-        writer.add_tensor(
-            names.get_name(name, try_suffixes=[".weight"]), weight.numpy()
-        )
+        writer.add_tensor(names.get_name(name, try_suffixes=[".weight"]), weight.numpy())
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -105,9 +103,7 @@ def training(net: Any) -> Figures:
     rows = torch.arange(TRAIN_BATCH * (TRAIN_LENGTH + 1)).reshape(TRAIN_BATCH, -1)
     # The fused optimizer can't take plain and distributed tensors in one group.
     kinds = {type(weight) for weight in net.parameters()}
-    groups = [
-        {"params": [w for w in net.parameters() if type(w) is kind]} for kind in kinds
-    ]
+    groups = [{"params": [w for w in net.parameters() if type(w) is kind]} for kind in kinds]
     optimizer = torch.optim.AdamW(groups, lr=1e-4, fused=True)
 
     def step() -> None:
@@ -124,9 +120,7 @@ def single(folder: str, dtype: str) -> Figures:
     import transformers
 
     torch.set_num_threads(2)
-    net = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=getattr(torch, dtype)
-    )
+    net = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=getattr(torch, dtype))
     return generation(net) | (training(net) if dtype == "float32" else {})
 
 
@@ -143,10 +137,7 @@ def tp(folder: str) -> Figures:
     torch.set_num_threads(1)
     torch.distributed.init_process_group("gloo")
     net = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    styles = {
-        ColwiseParallel: ("q", "k", "v", "gate", "up"),
-        RowwiseParallel: ("o", "down"),
-    }
+    styles = {ColwiseParallel: ("q", "k", "v", "gate", "up"), RowwiseParallel: ("o", "down")}
     plan = {
         f"model.layers.*.*.{name}_proj": style()
         for style, names in styles.items()
@@ -164,13 +155,9 @@ def dispatch() -> Figures:
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     torch.set_num_threads(1)
-    torch.distributed.init_process_group(
-        "fake", rank=0, world_size=4, store=FakeStore()
-    )
+    torch.distributed.init_process_group("fake", rank=0, world_size=4, store=FakeStore())
     mesh, piece = init_device_mesh("cpu", (4,)), torch.randn(8, 8)
-    rows, whole = (
-        DTensor.from_local(piece, mesh, [p]) for p in (Shard(0), Replicate())
-    )
+    rows, whole = (DTensor.from_local(piece, mesh, [p]) for p in (Shard(0), Replicate()))
     return {
         "add_us": 1e6 * median_seconds(lambda: rows + rows, 9, 1000),
         "matmul_us": 1e6 * median_seconds(lambda: rows @ whole, 9, 1000),

@@ -17,10 +17,7 @@ class Failure(Exception):
 
 
 def together(
-    command: Sequence[object],
-    each: Sequence[Variables],
-    deadline: float,
-    victim: int | None = None,
+    command: Sequence[object], each: Sequence[Variables], deadline: float, victim: int | None = None
 ) -> str:
     """Runs the command with each set of variables, and gives the first one's output.
 
@@ -33,8 +30,7 @@ def together(
         running = []
         for variables in each:
             out, err = (
-                stack.enter_context(tempfile.TemporaryFile("w+", errors="replace"))
-                for _ in "12"
+                stack.enter_context(tempfile.TemporaryFile("w+", errors="replace")) for _ in "12"
             )
             env = {**os.environ, **variables}
             process = subprocess.Popen(
@@ -85,9 +81,7 @@ def nccl_ranks(ranks: int, gpus: int) -> list[Variables]:
         # Standard output is for the report.
         "NCCL_DEBUG_FILE": "/dev/stderr",
     }
-    each = [
-        common | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(ranks)
-    ]
+    each = [common | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(ranks)]
     if ranks > gpus:
         # NCCL refuses two ranks on one GPU, unless it takes them for different hosts.
         for rank, variables in enumerate(each):

@@ -48,10 +48,7 @@ class Step:
 
 
 def tests(
-    command: Sequence[object],
-    each: Sequence[Variables],
-    deadline: float,
-    victim: int | None = None,
+    command: Sequence[object], each: Sequence[Variables], deadline: float, victim: int | None = None
 ) -> str:
     output = together(command, each, deadline, victim)
     if not re.search(r"ok\. [1-9]\d* passed", output):

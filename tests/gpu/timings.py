@@ -42,11 +42,7 @@ def kernel_cases(device: str, positions: int, heads: int, size: int) -> dict[str
         return torch.rand(shape, dtype=DTYPES[dtype], device=device)
 
     width = heads * size
-    small, x, weight = (
-        random(8, 8, dtype="f32"),
-        random(positions, width),
-        random(width),
-    )
+    small, x, weight = (random(8, 8, dtype="f32"), random(positions, width), random(width))
     ids = torch.randint(positions, (positions,), device=device)
     q = random(1, heads, positions, size)
     kv = random(1, heads // 4, positions, size)
@@ -69,21 +65,14 @@ def kernel_cases(device: str, positions: int, heads: int, size: int) -> dict[str
         "index select": lambda: x.index_select(0, ids),
         "index add": lambda: x.index_add(0, ids, x),
         "attention": lambda: attention(q, kv, kv, is_causal=True),
-        "attention backward": lambda: torch.autograd.grad(
-            out, leaves, q, retain_graph=True
-        ),
+        "attention backward": lambda: torch.autograd.grad(out, leaves, q, retain_graph=True),
         "attention of one query": partial(attention, q[:, :, :1], kv, kv),
         "adamw": torch.optim.AdamW([param], fused=True).step,
     }
     for dtype in DTYPES:
-        rows, matrix = (
-            random(positions, width, dtype=dtype),
-            random(width, width, dtype=dtype),
-        )
+        rows, matrix = (random(positions, width, dtype=dtype), random(width, width, dtype=dtype))
         cases[f"linear {dtype}"] = partial(functional.linear, rows, matrix)
-        cases[f"linear of one row {dtype}"] = partial(
-            functional.linear, rows[:1], matrix
-        )
+        cases[f"linear of one row {dtype}"] = partial(functional.linear, rows[:1], matrix)
     return cases
 
 
@@ -126,24 +115,20 @@ def generation(device: str, small: bool) -> None:
     with tempfile.TemporaryDirectory() as folder:
         model.save_pretrained(folder)
         tokens = ",".join(map(str, range(prompt)))
-        options = f"--device cuda --dtype bf16 --json --repeat 3 --stop-tokens= --max-new-tokens {new}"
+        options = (
+            f"--device cuda --dtype bf16 --json --repeat 3 --stop-tokens= --max-new-tokens {new}"
+        )
         command = [BIN / "shardwise", "generate", "--model", folder, "--tokens", tokens]
         ours = json.loads(output_of(*command, *options.split()))
 
     def theirs(count: int) -> float:
         ids = torch.arange(prompt, device=device)[None]
         lengths = {"min_new_tokens": count, "max_new_tokens": count}
-        return microseconds(
-            partial(model.generate, ids, do_sample=False, **lengths), device
-        )
+        return microseconds(partial(model.generate, ids, do_sample=False, **lengths), device)
 
     first = theirs(1)
     show("prefill, a token", 1e6 / ours["prefill_tokens_per_s"], first / prompt)
-    show(
-        "decode, a token",
-        1e6 / ours["decode_tokens_per_s"],
-        (theirs(new) - first) / (new - 1),
-    )
+    show("decode, a token", 1e6 / ours["decode_tokens_per_s"], (theirs(new) - first) / (new - 1))
 
 
 def main() -> None:
@@ -153,9 +138,7 @@ def main() -> None:
         "--rehearse", action="store_true", help="tiny sizes, and PyTorch on the CPU"
     )
     args = parser.parse_args()
-    print(
-        f"{'microseconds':<28}{'Shardwise':>12}{'PyTorch':>12}{'ratio':>8}", flush=True
-    )
+    print(f"{'microseconds':<28}{'Shardwise':>12}{'PyTorch':>12}{'ratio':>8}", flush=True)
     part = kernels if args.part == "kernels" else generation
     part("cpu" if args.rehearse else "cuda", args.rehearse)
 
