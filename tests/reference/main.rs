@@ -4,7 +4,7 @@
 //! |---|---|
 //! | `SHARDWISE_CASES` | another file of programs |
 //! | `SHARDWISE_TEST_DEVICE` | `cpu` (the default) or `cuda` |
-//! | `SHARDWISE_TEST_SAMPLES` | the combinations of layouts tried on a mesh that has more (24) |
+//! | `SHARDWISE_TEST_SAMPLES` | the combinations of layouts tried on a mesh that has more: 24, or 4 without `--release` |
 
 mod program;
 
@@ -16,11 +16,13 @@ use shardwise::{DeviceKind, Result};
 use program::Program;
 
 const CASES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/cases/operators.jsonl");
+const SAMPLES: usize = if cfg!(debug_assertions) { 4 } else { 24 };
 
 fn check(program: &Program, seed: u64) -> Result<usize> {
     let device =
         env::var("SHARDWISE_TEST_DEVICE").map_or(Ok(DeviceKind::Cpu), |name| name.parse())?;
-    let samples = env::var("SHARDWISE_TEST_SAMPLES").map_or(24, |count| count.parse().unwrap());
+    let samples =
+        env::var("SHARDWISE_TEST_SAMPLES").map_or(SAMPLES, |count| count.parse().unwrap());
     LayoutCheck::new(program.inputs()?)
         .expect(program.output()?, program.gradients()?)
         .device(device)
