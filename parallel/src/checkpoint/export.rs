@@ -89,13 +89,14 @@ impl Export {
 
     /// Writes the folder. All ranks of the mesh must call it, with the same tensors.
     ///
-    /// An earlier export is replaced, each file all at once and the weights last. Any other file
-    /// that is in the way is an error.
+    /// An earlier export is replaced, each file all at once and the weights last, and then its
+    /// other files are deleted. Any other file that is in the way is an error.
     #[track_caller]
     pub fn write(mut self, folder: impl AsRef<Path>) -> Result<()> {
         let (_call, team) = (Call::enter("Export::write"), Team::of(&self.mesh)?);
         self.entries.sort_by_key(|entry| Reverse(entry.tensor.dtype().size()));
-        let open = || self.open(folder.as_ref());
+        let path = folder.as_ref();
+        let open = || self.open(path);
         let mut output = team.agree((team.index == 0).then(open).transpose())?;
 
         let first =
@@ -112,7 +113,12 @@ impl Export {
             let Some((folder, writer)) = output else { return Ok(()) };
             outcome.and_then(|()| writer.finish())?;
             self.mesh.world().synchronize()?;
-            folder.commit(WEIGHTS)
+            let earlier = earlier_files(&path.join(WEIGHTS)).unwrap_or_default();
+            folder.commit(WEIGHTS)?;
+            // Another model's tokenizer must not stay beside these weights.
+            let is_kept = |name: &str| name == WEIGHTS || self.files.iter().any(|f| f.0 == name);
+            folder.sweep(|name| earlier.split('/').contains(name) && !is_kept(name));
+            Ok(())
         })
     }
 

@@ -13,6 +13,8 @@ use shardwise_tensor::{Error, Result};
 const PREFIX: &str = "shardwise-";
 const DATA: &str = ".safetensors";
 const TEMPORARY: &str = ".tmp";
+/// Is there until a folder's first save is done, to tell what a kill leaves from a lost index.
+pub(super) const FIRST_SAVE: &str = "shardwise-first-save";
 
 /// A folder that this job alone is writing to. Temporary files go when it is dropped.
 pub(super) struct Folder {
@@ -75,10 +77,8 @@ impl Folder {
 
     /// Deletes the files that `is_stale` names. What can't go now is tried again by the next save.
     pub fn sweep(&self, is_stale: impl Fn(&str) -> bool) {
-        for entry in fs::read_dir(&self.path).into_iter().flatten().flatten() {
-            if entry.file_name().to_str().is_some_and(&is_stale) {
-                let _ = fs::remove_file(entry.path());
-            }
+        for name in listing(&self.path).iter().filter(|name| is_stale(name)) {
+            let _ = fs::remove_file(self.path.join(name));
         }
     }
 }
@@ -89,6 +89,12 @@ impl Drop for Folder {
         // Closing is not enough while a process that was forked meanwhile has the handle too.
         let _ = self.handle.unlock();
     }
+}
+
+/// The names in a folder, as far as they can be read.
+pub(super) fn listing(path: &Path) -> Vec<String> {
+    let entries = fs::read_dir(path).into_iter().flatten().flatten();
+    entries.filter_map(|entry| entry.file_name().into_string().ok()).collect()
 }
 
 /// The file that the rank at `position` writes in the save `id`.

@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 use std::io::{self, Read};
 use std::ops::Range;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use itertools::{Itertools, izip};
 use serde::{Deserialize, Serialize};
@@ -81,7 +81,7 @@ impl Index {
 
     /// The valid index in `folder`, or `None` if there is no index.
     pub fn read(folder: &Path) -> Result<Option<Self>> {
-        let path = folder.join(NAME);
+        let path = locate(folder)?;
         let parse = |text: Vec<u8>| {
             check_kind(&text)?;
             let first = text.iter().position(|&byte| byte == b'\n').map_or(0, |end| end + 1);
@@ -96,7 +96,7 @@ impl Index {
 
     /// Refuses a file with the index's name that this version did not write.
     pub fn check_replaceable(folder: &Path) -> Result<()> {
-        let path = folder.join(NAME);
+        let path = locate(folder)?;
         read_text(&path)?.map_or(Ok(()), |text| check_kind(&text)).map_err(|error| {
             usage!("won't replace {}: {}; move it away first", path.display(), error.message())
         })
@@ -252,4 +252,17 @@ pub(super) mod by_name {
     pub fn deserialize<'a, D: Deserializer<'a>>(from: D) -> Result<DType, D::Error> {
         String::deserialize(from)?.parse().map_err(D::Error::custom)
     }
+}
+
+/// Where the index belongs. A checkpoint that has lost it is damaged, and not absent.
+fn locate(folder: &Path) -> Result<PathBuf> {
+    let names = folder::listing(folder);
+    ensure!(
+        names.iter().any(|name| name == NAME || name == folder::FIRST_SAVE)
+            || !names.iter().any(|name| folder::is_data_file(name)),
+        "{} has a checkpoint's data files, but not its {NAME}; bring that back, or delete them to \
+         start afresh",
+        folder.display()
+    );
+    Ok(folder.join(NAME))
 }

@@ -151,7 +151,8 @@ impl<'a> Restore<'a> {
         );
         ensure!(
             stored.dtype == *dtype || self.converts,
-            "{name:?} is {} in {folder}, but {dtype} here; it is converted only on request",
+            "{name:?} is {0} in {folder}, but {dtype} here; load it as {0}, or convert it with \
+             Restore::convert_dtypes",
             stored.dtype
         );
         Ok(())

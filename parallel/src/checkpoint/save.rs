@@ -108,6 +108,9 @@ impl<'a> Save<'a> {
             let folder = taken.insert(Folder::take(path)?);
             // What a killed save left may be why the disk is full.
             sweep(folder, path);
+            if !path.join(index::NAME).exists() {
+                folder.replace(folder::FIRST_SAVE, &[])?;
+            }
             Ok((folder.id, shares))
         })?;
 
@@ -256,5 +259,6 @@ fn sweep(folder: &Folder, path: &Path) {
     if let Ok(index) = Index::read(path) {
         let is_named = |name: &str| index.iter().any(|index| index.files.contains_key(name));
         folder.sweep(|name| folder::is_data_file(name) && !is_named(name));
+        folder.sweep(|name| index.is_some() && name == folder::FIRST_SAVE);
     }
 }

@@ -245,7 +245,9 @@ fn an_export_holds_whole_tensors_and_replaces_only_an_export() -> Result<()> {
             let export = Export::new(mesh).tensor("t", &x.transpose(0, 1)?);
             export.stack(|at| format!("e.{at}"), &x).file(config, start.to_string()).write(&folder)
         };
+        export(8, "tokenizer.json")?;
         export(9, "config.json")?;
+        assert!(!folder.path().join("tokenizer.json").exists());
         export(0, "config.json")?;
         fs::write(folder.path().join("notes"), "mine").unwrap();
         assert_says(export(1, "notes"), &["won't replace", "notes"]);

@@ -189,7 +189,11 @@ fn no_index_causes_a_panic_or_a_wrong_value() -> Result<()> {
 fn a_save_clears_its_own_leavings_and_nothing_else() -> Result<()> {
     let folder = tempdir().unwrap();
     let theirs = ["index.json", "model.safetensors", "shardwise-best-0.safetensors", "x.tmp"];
-    let ours = ["shardwise-0123456789abcdef-7.safetensors", "shardwise-0123456789abcdef-0.tmp"];
+    let ours = [
+        "shardwise-0123456789abcdef-7.safetensors",
+        "shardwise-0123456789abcdef-0.tmp",
+        "shardwise-first-save",
+    ];
     theirs.iter().chain(&ours).for_each(|name| fs::write(folder.path().join(name), name).unwrap());
     on_mesh("a=2", |mesh| {
         assert!(Checkpoint::find(mesh, &folder)?.is_none());
@@ -297,5 +301,22 @@ fn fifty_kills_while_saving_lose_nothing() -> Result<()> {
         midway += usize::from(listing(&folder).len() > 4);
     }
     assert!(midway > 0, "no kill met a save");
+    Ok(())
+}
+
+#[test]
+fn a_lost_index_is_damage_but_a_killed_first_save_is_no_checkpoint() -> Result<()> {
+    let (folder, mesh) = (tempdir().unwrap(), DeviceMesh::new(&World::solo(), [("a", 1)])?);
+    save(&mesh, &folder, 1, 3)?;
+    fs::remove_file(folder.path().join(INDEX)).unwrap();
+    let files = listing(&folder);
+    assert_says(Checkpoint::find(&mesh, &folder), &["data files, but not its", INDEX]);
+    assert_says(save(&mesh, &folder, 2, 3), &["data files, but not its", INDEX]);
+    assert_eq!(listing(&folder), files);
+
+    fs::write(folder.path().join("shardwise-first-save"), "").unwrap();
+    assert!(Checkpoint::find(&mesh, &folder)?.is_none());
+    save(&mesh, &folder, 2, 3)?;
+    assert_eq!((load(&folder, 3)?, listing(&folder).len()), (2, 2));
     Ok(())
 }
