@@ -3,6 +3,7 @@
 //! Unknown keys are ignored and a null counts as absent. A setting that would change the result,
 //! and that we don't implement, is refused by name.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 use std::str::FromStr;
 
@@ -40,7 +41,11 @@ const FAMILIES: [(Architecture, &str, &str); 5] = [
     (Architecture::Gpt2, "gpt2", "GPT2"),
 ];
 
-pub(crate) type Activation = fn(&DTensor) -> Result<DTensor>;
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Activation {
+    name: &'static str,
+    pub apply: fn(&DTensor) -> Result<DTensor>,
+}
 
 /// A model's sizes and settings.
 ///
@@ -137,6 +142,20 @@ impl Config {
     /// The dtype in which the weights were published, if the file says.
     pub fn dtype(&self) -> Option<DType> {
         self.dtype
+    }
+
+    /// What decides the model's results, but doesn't show in the shapes of its weights. Checkpoints
+    /// store these, so a name or its format must never change.
+    pub(crate) fn settings(&self) -> BTreeMap<&'static str, String> {
+        BTreeMap::from([
+            ("number of heads", self.heads.to_string()),
+            ("activation", self.activation.name.to_owned()),
+            ("epsilon", format!("{:e}", self.eps)),
+            ("lowest rope frequency", format!("{:.2e}", self.rope.lowest_frequency())),
+            ("scaling by width", self.scale_by_width.to_string()),
+            ("scaling by layer", self.scale_by_layer.to_string()),
+            ("number of experts for a token", self.mixture.map_or(0, |m| m.per_token).to_string()),
+        ])
     }
 
     pub(crate) fn check_positions(&self, positions: usize) -> Result<()> {
@@ -257,6 +276,7 @@ impl FromStr for Config {
             let method = quantization.get_or("quant_method", "unnamed method".to_owned())?;
             return Err(usage!("quantized weights ({method}) are not supported"));
         }
+        ensure!(json.get_or("is_causal", true)?, "is_causal: false is not implemented");
         let config = match architecture {
             Architecture::Gpt2 => Self::gpt2(&json)?,
             _ => Self::llama(&json, architecture)?,
@@ -308,10 +328,12 @@ fn architecture(json: &Object) -> Result<Architecture> {
 
 fn activation_named(name: &str) -> Result<Activation> {
     match name {
-        "silu" | "swish" => Ok(DTensor::silu),
-        "gelu" => Ok(DTensor::gelu),
-        "gelu_new" | "gelu_pytorch_tanh" => Ok(DTensor::gelu_tanh),
-        "relu" => Ok(DTensor::relu),
+        "silu" | "swish" => Ok(Activation { name: "silu", apply: DTensor::silu }),
+        "gelu" => Ok(Activation { name: "gelu", apply: DTensor::gelu }),
+        "gelu_new" | "gelu_pytorch_tanh" => {
+            Ok(Activation { name: "gelu_new", apply: DTensor::gelu_tanh })
+        }
+        "relu" => Ok(Activation { name: "relu", apply: DTensor::relu }),
         _ => Err(usage!(
             "the activation {name:?} is not implemented; silu, gelu, gelu_new and relu are"
         )),

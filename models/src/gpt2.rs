@@ -120,6 +120,6 @@ impl Attention {
 
 impl Mlp {
     fn forward(&self, x: &DTensor) -> Result<DTensor> {
-        self.c_proj.forward(&(self.activation)(&self.c_fc.forward(x)?)?)
+        self.c_proj.forward(&(self.activation.apply)(&self.c_fc.forward(x)?)?)
     }
 }

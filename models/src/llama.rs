@@ -186,7 +186,7 @@ impl Mlp {
 
     fn forward(&self, x: &DTensor) -> Result<DTensor> {
         self.scope.run(x, |x| {
-            let gate = (self.activation)(&self.gate_proj.forward(x)?)?;
+            let gate = (self.activation.apply)(&self.gate_proj.forward(x)?)?;
             self.down_proj.forward(&gate.mul(self.up_proj.forward(x)?)?)
         })
     }

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::{Component, Path, PathBuf};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use shardwise_mesh::DeviceMesh;
 use shardwise_parallel::Weights;
@@ -15,6 +16,7 @@ const CONFIG: &str = "config.json";
 const GENERATION_CONFIG: &str = "generation_config.json";
 const WEIGHTS: &str = "model.safetensors";
 const INDEX: &str = "model.safetensors.index.json";
+const HEAD: &str = "lm_head.weight";
 
 /// A model's folder: its configuration, and its weights in one or many safetensors files.
 #[derive(Clone, Debug)]
@@ -81,24 +83,66 @@ impl Pretrained {
     pub fn load(&self, mesh: &DeviceMesh, dtype: DType) -> Result<LanguageModel> {
         ensure!(dtype.is_float(), "a model's dtype is f32, bf16, f16 or f64, not {dtype}");
         let weights = Weights::safetensors(mesh, &self.files)?.dtype(dtype);
-        let stored: BTreeSet<String> = weights.names().into_iter().collect();
+        let stored = weights.names().into_iter().collect();
         let (prefix, embedding) = match self.config.architecture {
             Architecture::Gpt2 => ("transformer.", "transformer.wte.weight"),
             _ => ("model.", "model.embed_tokens.weight"),
         };
-        // Of two tied weights, a file may keep either.
-        let twin = self.config.tied.then_some("lm_head.weight");
-        let weights = weights.renamed(move |path: &str| {
-            let spellings =
-                [Some(path), path.strip_prefix(prefix), twin.filter(|_| path == embedding)];
-            spellings
-                .into_iter()
-                .flatten()
-                .find(|name| stored.contains(*name))
-                .unwrap_or(path)
-                .to_owned()
+        let names = Arc::new(Names { stored, prefix, used: Mutex::default() });
+
+        // Files may keep either of two tied weights, or both. transformers unties two that differ.
+        let mut config = self.config.clone();
+        if let Some(embedding) = names.find(embedding).filter(|_| config.tied)
+            && let Some(head) = names.find(HEAD)
+        {
+            config.tied = weights.stores_alike(embedding, head)?;
+        }
+        let (finder, tied) = (names.clone(), config.tied);
+        let weights = weights.renamed(move |path| {
+            let twin = || finder.find(HEAD).filter(|_| tied && path == embedding);
+            finder.find(path).or_else(twin).unwrap_or(path).to_owned()
         });
-        LanguageModel::new(&self.config, &weights)
+        let model = LanguageModel::new(&config, &weights)?;
+        match names.left_over() {
+            None => Ok(model),
+            Some(name) => Err(usage!(
+                "the weights in {} have {name:?}, for which its {CONFIG} has no place",
+                self.folder.display()
+            )),
+        }
+    }
+}
+
+/// The names in the weights' files, and which of them the model has asked for.
+struct Names {
+    stored: BTreeSet<String>,
+    /// What a parameter's path starts with, and a stored name may lack.
+    prefix: &'static str,
+    used: Mutex<BTreeSet<String>>,
+}
+
+impl Names {
+    fn find(&self, path: &str) -> Option<&str> {
+        let name =
+            self.stored.get(path).or_else(|| self.stored.get(path.strip_prefix(self.prefix)?))?;
+        self.used().insert(name.clone());
+        Some(name)
+    }
+
+    /// A parameter within the network that was never asked for, as of one layer too many. Other
+    /// heads beside the network and stored buffers, such as GPT-2's mask, change no result.
+    fn left_over(&self) -> Option<&String> {
+        let (used, root) = (self.used(), |name: &str| name.split('.').next().map(str::to_owned));
+        let roots: BTreeSet<_> = used.iter().map(|name| root(name)).collect();
+        self.stored.iter().find(|name| {
+            let is_parameter = name.ends_with(".weight")
+                || name.ends_with(".bias") && !name.ends_with(".attn.bias");
+            is_parameter && !used.contains(*name) && roots.contains(&root(name))
+        })
+    }
+
+    fn used(&self) -> MutexGuard<'_, BTreeSet<String>> {
+        self.used.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 

@@ -61,6 +61,11 @@ impl Rope {
         }))
     }
 
+    /// The frequency that the base and every kind of scaling change most, or 0 if there is none.
+    pub fn lowest_frequency(&self) -> f32 {
+        self.0.last().copied().unwrap_or(0.0)
+    }
+
     /// The cosines and sines for `positions`.
     pub fn tables(&self, mesh: &DeviceMesh, positions: Range<usize>) -> Result<(DTensor, DTensor)> {
         DTensor::rope_tables(mesh, positions, &self.0)

@@ -12,8 +12,8 @@ use shardwise_tensor::{Call, Result, ensure};
 use super::data::{self, Position};
 use super::trainer::number;
 use super::{Train, Trainer};
-use crate::LanguageModel;
 use crate::generate::median;
+use crate::{Config, LanguageModel};
 
 /// What a run has just done. Steps count from 1.
 #[derive(Clone, Debug)]
@@ -74,7 +74,8 @@ impl Train {
     ///
     /// A run may resume on another mesh, and with another batch or length: it goes on from the
     /// first token that it hasn't used. Other data is refused. So is too little data, before the
-    /// first step. A loss that is not finite ends the run, and such weights are never saved.
+    /// first step. A loss that is not finite is an error, also right after the last step, and such
+    /// weights are never saved.
     #[track_caller]
     pub fn run(
         &self,
@@ -116,15 +117,19 @@ impl Train {
             progress(Progress::Stepped { step, loss, grad_norm, learning_rate, tokens_per_s });
 
             let is_due = step == last || self.save_every.is_some_and(|every| step % every == 0);
-            if let Some(folder) = self.checkpoint.as_ref().filter(|_| is_due) {
-                // The step's own loss came before its update, which may be the one that diverged.
-                let loss = number(&no_grad(|| model.loss(&inputs, &targets))?)?;
-                self.check_finite(loss, &format!("the loss after step {step}"))?;
+            if !is_due {
+                continue;
+            }
+            // The step's own loss came before its update, which may be the one that diverged.
+            let loss = number(&no_grad(|| model.loss(&inputs, &targets))?)?;
+            self.check_finite(loss, &format!("the loss after step {step}"))?;
+            if let Some(folder) = &self.checkpoint {
                 Save::new(model.mesh())
                     .module("model", model)
                     .optimizer("optimizer", trainer.optimizer())
                     .value("step", &step)
                     .value("data", &Position::after(&tokens[..used]))
+                    .value("settings", &model.config().settings())
                     .write(folder)?;
                 progress(Progress::Saved { step });
             }
@@ -147,7 +152,10 @@ impl Train {
         let (mesh, folder) = (model.mesh(), self.checkpoint.as_deref());
         let saved = folder.map(|folder| Checkpoint::find(mesh, folder)).transpose()?.flatten();
         let (done, used) = match saved.as_ref().zip(folder) {
-            Some((saved, folder)) => place_in(saved, folder, tokens)?,
+            Some((saved, folder)) => {
+                check_settings(saved, folder, model.config())?;
+                place_in(saved, folder, tokens)?
+            }
             None => (0, 0),
         };
         let last = self.last_step(tokens, done, used)?;
@@ -178,6 +186,21 @@ impl Train {
         );
         Ok(())
     }
+}
+
+/// Refuses the checkpoint of another model, even if its tensors would fit.
+fn check_settings(saved: &Checkpoint, folder: &Path, config: &Config) -> Result<()> {
+    let (stored, ours): (BTreeMap<String, String>, _) =
+        (saved.value("settings")?, config.settings());
+    for (name, theirs) in stored {
+        let ours = ours.get(&name[..]).unwrap_or(&theirs);
+        ensure!(
+            *ours == theirs,
+            "the checkpoint in {} is of another model: its {name} is {theirs}, not {ours}",
+            folder.display()
+        );
+    }
+    Ok(())
 }
 
 /// The steps and the tokens that are behind a checkpoint.

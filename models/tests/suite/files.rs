@@ -3,6 +3,7 @@ use std::path::Path;
 
 use serde_json::{Map, Value};
 use shardwise_models::{Generate, Parallelism, Pretrained};
+use shardwise_parallel::Module;
 use shardwise_tensor::{DType, Result};
 use tempfile::TempDir;
 
@@ -128,4 +129,51 @@ fn a_damaged_folder_is_refused_with_its_cause() {
         "not a file inside",
     );
     assert_refused(tokens(case("models/absent")), "absent");
+}
+
+/// Stores a copy of the entry `like` as `name`, with each byte changed by `change`.
+fn add_weight(folder: &TempDir, name: &str, like: &str, change: impl Fn(u8) -> u8) {
+    edit(folder, WEIGHTS, |bytes| {
+        let end = 8 + u64::from_le_bytes(bytes[..8].try_into().unwrap()) as usize;
+        let mut header: Value = serde_json::from_slice(&bytes[8..end]).unwrap();
+        let (data, mut entry) = (&bytes[end..], header[like].clone());
+        let [from, to] = [0, 1].map(|at| entry["data_offsets"][at].as_u64().unwrap() as usize);
+        entry["data_offsets"] = [data.len(), data.len() + to - from].into();
+        header[name] = entry;
+        let header = serde_json::to_vec(&header).unwrap();
+        let copy: Vec<_> = data[from..to].iter().map(|&byte| change(byte)).collect();
+        [&(header.len() as u64).to_le_bytes(), &header[..], data, &copy].concat()
+    });
+}
+
+#[test]
+fn a_stored_head_stays_tied_only_if_it_is_the_embedding() -> Result<()> {
+    let (embedding, wanted) = ("model.embed_tokens.weight", tokens(case("models/llama"))?);
+    let count = |folder: &TempDir| {
+        let pretrained = Pretrained::open(folder)?;
+        on_mesh("tp=1", |mesh| Ok(pretrained.load(mesh, DType::F32)?.parameters().len()))
+    };
+    let (same, negated) = (copy_of("llama"), copy_of("llama"));
+    add_weight(&same, "lm_head.weight", embedding, |byte| byte);
+    add_weight(&negated, "lm_head.weight", embedding, |byte| byte ^ 0x80);
+    assert_eq!(count(&same)?[0] + 1, count(&negated)?[0]);
+    assert_eq!(tokens(&same)?, wanted);
+    let got = tokens(&negated)?;
+    replace(&negated, "config.json", "embeddings\": true", "embeddings\": false");
+    assert!(got != wanted && got == tokens(&negated)?);
+    Ok(())
+}
+
+#[test]
+fn a_stored_parameter_is_never_dropped_but_a_buffer_or_another_head_is() -> Result<()> {
+    let (folder, norm) = (copy_of("llama"), "model.norm.weight");
+    for harmless in ["model.layers.0.self_attn.rotary_emb.inv_freq", "value_head.weight"] {
+        add_weight(&folder, harmless, norm, |byte| byte);
+    }
+    assert_eq!(tokens(&folder)?, tokens(case("models/llama"))?);
+    add_weight(&folder, "model.layers.1.self_attn.o_proj.bias", norm, |byte| byte);
+    assert_refused(tokens(&folder), "o_proj.bias\", for which");
+    replace(&folder, "config.json", "layers\": 2", "layers\": 1");
+    assert_refused(tokens(&folder), "model.layers.1.input_layernorm.weight");
+    Ok(())
 }

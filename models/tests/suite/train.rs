@@ -4,6 +4,7 @@ use std::fs;
 use std::path::Path;
 
 use serde::Deserialize;
+use serde_json::json;
 use shardwise_mesh::{DeviceMesh, World};
 use shardwise_models::{
     LanguageModel, Parallelism, Pretrained, Progress, Train, Trainer, Training, read_tokens,
@@ -320,5 +321,29 @@ fn text_gives_the_same_tokens_wherever_it_was_saved() -> Result<()> {
     assert_refused(read("a.txt", b"n\xe9"), "not UTF-8");
     assert_refused(read("a.txt", &utf16("no mark", u16::to_le_bytes)), "byte order mark");
     assert_refused(read("a.json", b"[1, -2]"), "not a list of token ids");
+    Ok(())
+}
+
+#[test]
+fn a_last_step_that_diverges_is_an_error_without_a_checkpoint_too() {
+    let diverging = options(1).learning_rate(1e39);
+    assert_refused(run("llama", "tp=2", &diverging, &tokens()), "the loss after step 1");
+}
+
+#[test]
+fn the_checkpoint_of_another_model_of_the_same_shapes_is_refused() -> Result<()> {
+    let folder = tempdir().unwrap();
+    let train = |changes, steps| {
+        let (config, options) = (llama_with(changes)?, Train::new(1, 3).checkpoint(folder.path()));
+        let options = options.steps(steps);
+        on_mesh("tp=1", |mesh| {
+            options.run(&LanguageModel::new(&config, &Weights::random(mesh, 0))?, &[1; 8], drop)
+        })
+    };
+    train(json!({}), 1)?;
+    assert_refused(train(json!({"num_attention_heads": 2}), 2), "is of another model");
+    assert_refused(train(json!({"rope_theta": 5e5}), 2), "rope frequency");
+    assert_refused(train(json!({"hidden_act": "relu"}), 2), "activation is silu, not relu");
+    assert_eq!(train(json!({"hidden_act": "swish"}), 2)?[0].resumed_from, 1);
     Ok(())
 }

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::Read;
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::SystemTime;
@@ -142,6 +143,26 @@ impl Entry {
                 return Err(usage!("{:?} is stored as {other}, which is unsupported", self.name));
             }
         })
+    }
+
+    pub(super) fn is_like(&self, other: &Self) -> Result<bool> {
+        const CHUNK: usize = 1 << 20;
+        if (self.dtype, &self.shape) != (other.dtype, &other.shape) {
+            return Ok(false);
+        }
+        let bytes = self.shape.iter().product::<usize>() * self.dtype()?.size();
+        let files = [(self, self.open()?), (other, other.open()?)];
+        for start in (0..bytes).step_by(CHUNK) {
+            let [ours, theirs] = files.each_ref().map(|(entry, file)| {
+                let mut chunk = vec![0; CHUNK.min(bytes - start)];
+                let read = file.read_exact_at(&mut chunk, entry.offset + start as u64);
+                read.map(|()| chunk).map_err(|cause| Error::io(entry.path(), cause))
+            });
+            if ours? != theirs? {
+                return Ok(false);
+            }
+        }
+        Ok(true)
     }
 
     /// Refuses to be the source of a parameter that it doesn't fit.

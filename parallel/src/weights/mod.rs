@@ -145,6 +145,11 @@ impl Weights {
         self.entry(name)?.dtype().ok()
     }
 
+    /// Whether the files have the same dtype, shape and bytes for two parameters under this path.
+    pub fn stores_alike(&self, a: impl fmt::Display, b: impl fmt::Display) -> Result<bool> {
+        self.entry(a).zip(self.entry(b)).map_or(Ok(false), |(a, b)| a.is_like(b))
+    }
+
     /// The names of all entries as the files spell them, in order.
     pub fn names(&self) -> Vec<String> {
         match &self.origin {
