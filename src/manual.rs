@@ -42,3 +42,9 @@ fn every_rust_block_is_compiled() -> std::io::Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn the_readme_shows_the_quickstart() {
+    let block = concat!("```rust\n", include_str!("../examples/quickstart.rs"), "```\n");
+    assert!(include_str!("../README.md").contains(block), "paste examples/quickstart.rs into it");
+}
