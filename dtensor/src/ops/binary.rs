@@ -137,6 +137,9 @@ impl DTensor {
             Value::Number(number) => {
                 float(promote_scalar(self, number)?)?.with_number(kernel, number)
             }
+            Value::Tensor(other) if other.dtype() == self.dtype() && !floats_only => {
+                self.with_tensor(kernel, &other)
+            }
             Value::Tensor(other) => {
                 let (a, b) = promote(self, &other)?;
                 float(a)?.with_tensor(kernel, &float(b)?)

@@ -12,7 +12,7 @@ use super::Rule;
 use super::bind::Binding;
 use super::choose::Choice;
 use crate::DTensor;
-use crate::layout::{Axes, DimList};
+use crate::layout::{Axes, DimList, Layout};
 
 const SLOT_BITS: u32 = 8;
 
@@ -27,6 +27,8 @@ pub(super) struct Decision {
     pub choice: Choice,
     /// Whether the inputs are taken as they are.
     pub agrees: bool,
+    /// An input that, once aligned, has the layout of the only output.
+    pub twin: Option<usize>,
     question: Question,
 }
 
@@ -73,9 +75,17 @@ impl Decision {
     fn new(rule: &Rule, name: &str, inputs: &[&DTensor]) -> Result<Arc<Self>> {
         let binding = Binding::new(rule, name, inputs)?;
         let choice = Choice::new(rule, &binding, inputs);
-        let mut layouts = inputs.iter().map(|input| input.layout()).enumerate();
-        let agrees = layouts.all(|(at, given)| choice.input_layout(&binding, at, given) == *given);
+        let given = || inputs.iter().map(|input| input.layout());
+        let aligned = |(at, given)| choice.input_layout(&binding, at, given);
+        let aligned: Vec<_> = given().enumerate().map(aligned).collect();
         let Rule { signature, whole, reduction, linear, jointly } = *rule;
+        let is_output = |layout: &Layout| {
+            let [labels] = binding.outputs() else { return false };
+            let dims = labels.iter().map(|label| Some(&choice.dims[label.factor()?]));
+            dims.eq(layout.dims().iter().map(Some))
+                && layout.with_pending(choice.occupied() - layout.cut_axes(), reduction) == *layout
+        };
+        let (agrees, twin) = (given().eq(&aligned), aligned.iter().position(is_output));
         let question = Question {
             signature: signature.into(),
             whole: whole.into(),
@@ -85,7 +95,7 @@ impl Decision {
             mesh: inputs[0].mesh().sizes().into(),
             inputs: inputs.iter().map(|x| (x.layout().dims().into(), pending(x))).collect(),
         };
-        Ok(Arc::new(Self { binding, choice, agrees, question }))
+        Ok(Arc::new(Self { binding, choice, agrees, twin, question }))
     }
 }
 

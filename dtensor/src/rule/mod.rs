@@ -135,6 +135,13 @@ impl Operands {
 
     /// The operator's result, given this rank's piece of it.
     pub fn output(&self, piece: Tensor) -> Result<DTensor> {
+        if let Some(twin) = self.decision.twin.map(|input| &self.inputs[input])
+            && twin.local_tensor().shape().iter().eq(piece.shape())
+        {
+            let output = DTensor::new(piece, twin.layout().clone());
+            output.note(self.name, &self.inputs, self.flops);
+            return Ok(output);
+        }
         let output = self.wrap(&self.output_labels::<1>()?[0], piece);
         self.check(&output).map(|()| output)
     }
