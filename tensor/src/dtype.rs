@@ -96,6 +96,7 @@ impl FromStr for DType {
 
 /// One number, apart from any tensor.
 #[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
 pub enum Scalar {
     /// A real number.
     Float(f64),
