@@ -131,7 +131,8 @@ impl Block {
         cache.used -= self.size;
         cache.idle_bytes += self.size;
         cache.idle.push_back(self);
-        let limit = cache.used.max(ALWAYS_KEPT);
+        // Between steps, a training run holds about a third of its peak.
+        let limit = cache.used.saturating_mul(2).max(ALWAYS_KEPT);
         let _evicted = cache.shrink_to(limit);
         // Unmapping is slow, so it happens after the lock is released.
         drop(cache);

@@ -31,6 +31,7 @@ fn products_match_in_every_order_and_size(device: Device) -> Result<()> {
         [21, 531, 101],
         [18, 1100, 50],
         [13, 9, 1601],
+        [17, 9, 4100],
     ];
     sizes.extend((0..30).map(|i| {
         [if i % 2 == 0 { 14 } else { 40 }, 100, 100].map(|most| inputs.rng.usize(1..most))

@@ -14,8 +14,10 @@ use crate::cpu::line::sized;
 use crate::cpu::simd::prefetch;
 
 /// The most rows of `a`, and the most steps along the shared dim, in a block.
-const HEIGHT: usize = 512;
-const DEPTH: usize = 256;
+const BLOCK: [usize; 2] = [512, 256];
+/// A result that is wider than this leaves the cache between blocks, so fewer and deeper ones pay.
+const WIDEST_CACHED: usize = 4096;
+const DEEP_BLOCK: [usize; 2] = [256, 768];
 const CACHE_LINE: usize = 64;
 
 /// The panels, and the cache lines that are to be prefetched.
@@ -111,7 +113,8 @@ pub(super) unsafe fn blocks<A: Arithmetic>(
     // A tile's rows and vectors. With sixteen registers, the compiler spills the sums of a larger one.
     let (rows, widest) = if A::Simd::REGISTER_COUNT >= 32 { (GROUP, 3) } else { (GROUP / 2, 2) };
     let breadth = widest * A::Simd::F32_LANES;
-    let (height, depth) = (even_block(a.height, HEIGHT), even_block(a.width, DEPTH * A::TERMS));
+    let [height, depth] = if b.width > WIDEST_CACHED { DEEP_BLOCK } else { BLOCK };
+    let (height, depth) = (even_block(a.height, height), even_block(a.width, depth * A::TERMS));
     let floats = sized(floats, (breadth + height) * depth / A::TERMS + CACHE_LINE);
     let misalignment = floats.as_ptr().addr().wrapping_neg() % CACHE_LINE / size_of::<f32>();
     let (panel, block) = floats[misalignment..].split_at_mut(breadth * depth / A::TERMS);
