@@ -288,10 +288,15 @@ impl Dim {
 
     /// The number of indices that the rank at `at` holds under both dims.
     pub fn shared_with(&self, other: &Dim, at: &[usize]) -> usize {
-        if other.is_whole() || self == other {
-            return self.len_at(at);
-        }
-        positions(&self.runs_at(at), &other.runs_at(at)).iter().map(Range::len).sum()
+        let (Some(ours), Some(theirs)) = (&self.factors, &other.factors) else {
+            return self.len_at(at).min(other.len_at(at));
+        };
+        let held = |factors: &[Factor]| -> SmallVec<[_; 8]> {
+            factors.iter().map(|factor| (factor.size, factor.piece(at))).collect()
+        };
+        super::overlap::count(&held(ours), &held(theirs)).unwrap_or_else(|| {
+            positions(&self.runs_at(at), &other.runs_at(at)).iter().map(Range::len).sum()
+        })
     }
 
     /// The axes across which no index has to travel when this dim becomes `next`.

@@ -2,6 +2,7 @@
 
 mod axes;
 mod dim;
+mod overlap;
 mod picture;
 mod placement;
 mod translate;
