@@ -2,7 +2,7 @@
 //!
 //! `f32` and half precision share kernels of our own, which `widen` as they read: `streamed` for a few
 //! rows, where memory is the limit, `packed` for many, and `tiny`. Where the processor can, `packed`
-//! multiplies `bf16` in `pairs`. `f64` goes to the `gemm` crate.
+//! multiplies `bf16` in `pairs`. `f64` goes to the `matrixmultiply` crate.
 
 mod pack;
 mod packed;
@@ -161,12 +161,11 @@ unsafe fn product(c: Matrix<'_>, add: bool, a: Matrix<'_>, b: Matrix<'_>) {
     unsafe {
         if c.dtype == DType::F64 {
             #[rustfmt::skip]
-            gemm::gemm::<f64>(
-                c.height, c.width, a.width,
-                c.ptr.cast(), 1, c.down as isize, add,
-                a.ptr.cast(), a.across as isize, a.down as isize,
-                b.ptr.cast(), b.across as isize, b.down as isize,
-                1.0, 1.0, false, false, false, gemm::Parallelism::None,
+            matrixmultiply::dgemm(
+                c.height, a.width, c.width,
+                1.0, a.ptr.cast(), a.down as isize, a.across as isize,
+                b.ptr.cast(), b.down as isize, b.across as isize,
+                add.into(), c.ptr.cast(), c.down as isize, 1,
             );
         } else if tiny::suits(a, b) {
             tiny::product(c, add, a, b);
