@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 use std::{fs, thread};
 
-use shardwise_mesh::{DeviceMesh, Group, Handle, ReduceOp, World, launch};
+use shardwise_mesh::{DeviceMesh, Group, Handle, Launch, ReduceOp, World, launch};
 use shardwise_tensor::{Result, Tensor, usage};
 
 use crate::alone;
@@ -112,9 +112,9 @@ fn a_hundred_thousand_mixed_collectives_are_right_and_leak_nothing() {
 #[test]
 fn a_thousand_launches_leak_no_thread_and_no_memory() {
     alone(&[], || {
-        let run = |number: usize| {
+        let run = |number: usize, threads: usize| {
             let (ranks, fails) = (1 + number % 4, number.is_multiple_of(3));
-            let result = launch(ranks, |world| {
+            let result = Launch::new(ranks).threads(threads).run(|world| {
                 let mesh = DeviceMesh::new(&world, [("x", ranks)])?;
                 let group = mesh.local().world().all();
                 drop(start(&mesh.group("x")?, number % 7, number)?);
@@ -126,11 +126,14 @@ fn a_thousand_launches_leak_no_thread_and_no_memory() {
             assert_eq!(result.is_err(), fails);
         };
         let threads_before = threads();
-        (0..24).for_each(run);
-        assert_threads_return_to(threads_before);
-        let heap_before = heap();
-        (0..1000).for_each(run);
-        assert_threads_return_to(threads_before);
-        assert!(heap() < heap_before + 1000, "{} bytes became {}", heap_before, heap());
+        // The queues of ended thread pools are freed a few pools late, at about 4 KB a thread.
+        for (threads, slack) in [(1, 1000), (2, 200_000)] {
+            (0..24).for_each(|number| run(number, threads));
+            assert_threads_return_to(threads_before);
+            let heap_before = heap();
+            (0..1000).for_each(|number| run(number, threads));
+            assert_threads_return_to(threads_before);
+            assert!(heap() < heap_before + slack, "{heap_before} bytes became {}", heap());
+        }
     });
 }
