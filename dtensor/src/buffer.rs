@@ -72,6 +72,30 @@ impl Buffer {
     #[track_caller]
     pub fn write(&mut self, start: usize, values: &DTensor) -> Result<()> {
         let _call = Call::enter("Buffer::write");
+        let values = self.fitted(start, values)?;
+        let mut starts = Shape::from_elem(0, values.ndim());
+        starts[self.dim] = start;
+        self.room.update_local(|room| room.write(&starts, values.local_tensor()))?;
+        self.len = self.len.max(start + values.shape()[self.dim]);
+        Ok(())
+    }
+
+    /// [`append`](Self::append) for launches that don't change as the buffer fills: the replicated
+    /// `positions` say on the device where the values go. Gives all of the room, of which attention
+    /// must mask what is not filled.
+    #[track_caller]
+    #[doc(hidden)]
+    pub fn append_at(&mut self, positions: &DTensor, values: &DTensor) -> Result<DTensor> {
+        let _call = Call::enter("Buffer::append_at");
+        let (dim, values) = (self.dim, self.fitted(self.len, values)?);
+        let positions = positions.local_tensor();
+        self.room.update_local(|room| room.index_copy(dim, positions, values.local_tensor()))?;
+        self.len += values.shape()[dim];
+        Ok(self.room.clone())
+    }
+
+    /// `values`, cut as the room is, if they fit from position `start` on.
+    fn fitted(&self, start: usize, values: &DTensor) -> Result<DTensor> {
         DTensor::check_same_mesh("Buffer::write", &[&self.room, values])?;
         let count = values.shape().get(self.dim).copied().unwrap_or(0);
         let layout = self.room.layout().with_dim(self.dim, Dim::whole(count));
@@ -87,12 +111,7 @@ impl Buffer {
             start <= len && count <= capacity - start,
             "can't write {count} positions at {start}: the buffer holds {len}, with room for {capacity}"
         );
-        let values = values.implied(&layout)?;
-        let mut starts = Shape::from_elem(0, values.ndim());
-        starts[self.dim] = start;
-        self.room.update_local(|room| room.write(&starts, values.local_tensor()))?;
-        self.len = len.max(start + count);
-        Ok(())
+        values.implied(&layout)
     }
 
     /// The filled positions, as a view.

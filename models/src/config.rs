@@ -12,6 +12,7 @@ use shardwise_tensor::{DType, Error, Result, ensure, usage};
 
 use crate::json::{Object, read_text};
 use crate::rope::Rope;
+use crate::window::Window;
 
 /// The most layers that a model can have.
 const MAX_LAYERS: usize = 4096;
@@ -69,8 +70,7 @@ pub struct Config {
     pub(crate) kv_heads: usize,
     pub(crate) head_width: usize,
     pub(crate) context: usize,
-    /// Up to this many positions, a sliding window changes nothing.
-    pub(crate) window: Option<usize>,
+    pub(crate) window: Option<Window>,
     pub(crate) eps: f64,
     pub(crate) activation: Activation,
     pub(crate) tied: bool,
@@ -152,6 +152,7 @@ impl Config {
             ("activation", self.activation.name.to_owned()),
             ("epsilon", format!("{:e}", self.eps)),
             ("lowest rope frequency", format!("{:.2e}", self.rope.lowest_frequency())),
+            ("sliding window", self.window.as_ref().map_or("none".into(), Window::to_string)),
             ("scaling by width", self.scale_by_width.to_string()),
             ("scaling by layer", self.scale_by_layer.to_string()),
             ("number of experts for a token", self.mixture.map_or(0, |m| m.per_token).to_string()),
@@ -164,13 +165,7 @@ impl Config {
             positions <= context,
             "{positions} tokens are past the model's context of {context}"
         );
-        match self.window.filter(|&window| positions > window) {
-            None => Ok(()),
-            Some(window) => Err(usage!(
-                "the model's sliding_window of {window} would take effect at {positions} tokens, \
-                 and is not implemented; stay within {window}"
-            )),
-        }
+        Ok(())
     }
 
     pub(crate) fn check_tokens(&self, tokens: &[u32]) -> Result<()> {
@@ -215,7 +210,12 @@ impl Config {
             kv_heads: json.size_or("num_key_value_heads", heads)?,
             head_width,
             context,
-            window: sliding_window(json, architecture, layers)?,
+            window: match architecture {
+                Llama => None,
+                Qwen2 => Window::read_qwen2(json, layers)?,
+                Mixtral => Window::read(json, None)?,
+                _ => Window::read_mistral(json, layers)?,
+            },
             eps: json.get_or("rms_norm_eps", eps)?,
             activation: activation_named(&activation)?,
             tied: json.get_or("tie_word_embeddings", false)?,
@@ -338,23 +338,6 @@ fn activation_named(name: &str) -> Result<Activation> {
             "the activation {name:?} is not implemented; silu, gelu, gelu_new and relu are"
         )),
     }
-}
-
-fn sliding_window(json: &Object, family: Architecture, layers: usize) -> Result<Option<usize>> {
-    let applies = match family {
-        Architecture::Llama => false,
-        Architecture::Qwen2 => match json.get::<Vec<String>>("layer_types")? {
-            Some(kinds) => kinds.iter().any(|kind| kind != "full_attention"),
-            None => {
-                json.get_or("use_sliding_window", false)?
-                    && json.get_or("max_window_layers", 28)? < layers
-            }
-        },
-        _ => true,
-    };
-    // Here alone a null is not an absent key: it turns the default window off.
-    let default = family != Architecture::Mixtral && !json.mentions("sliding_window");
-    Ok(json.get("sliding_window")?.or(default.then_some(4096)).filter(|_| applies))
 }
 
 fn published_dtype(json: &Object) -> Result<Option<DType>> {

@@ -1,6 +1,6 @@
 //! GPT-2. Fields have the checkpoints' names.
 
-use shardwise_dtensor::{DTensor, Placement};
+use shardwise_dtensor::DTensor;
 use shardwise_parallel::{Embedding, LayerNorm, Linear, Module, Scope, Weights};
 use shardwise_tensor::{DType, Result};
 
@@ -67,8 +67,7 @@ impl Gpt2 {
         let Decoder { wte, wpe, h, ln_f } = &self.transformer;
         // Each id's position, laid out as the ids are.
         let ones = DTensor::full_in(ids.layout(), 1, DType::I64)?;
-        let range = pass.past as i64..(pass.past + ids.size(1)?) as i64;
-        let positions = ones.mul(DTensor::arange(range, ids.mesh(), Placement::Replicate)?)?;
+        let positions = ones.mul(&pass.positions)?;
         let mut x = wte.forward(ids)?.add(wpe.forward(&positions)?)?;
         for (index, block) in h.iter().enumerate() {
             x = block.forward(&x, index, pass)?;

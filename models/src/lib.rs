@@ -18,7 +18,7 @@
 //!
 //! | module | job |
 //! |---|---|
-//! | `config`, `rope`, `json`, `pretrained` | reading what transformers saved |
+//! | `config`, `rope`, `window`, `json`, `pretrained` | reading what transformers saved |
 //! | `model` | [`LanguageModel`], one type for all families |
 //! | `llama`, `gpt2`, `attention` | the families' layers, and the KV cache |
 //! | `parallelism`, `plans` | what each mesh axis does, and each family's tensor-parallel plan |
@@ -40,6 +40,7 @@ mod pretrained;
 mod rope;
 mod sample;
 mod train;
+mod window;
 
 pub use attention::Cache;
 pub use config::{Architecture, Config};

@@ -7,11 +7,14 @@ use shardwise_tensor::Result;
 use crate::attention::{Pass, split_heads};
 use crate::config::{Activation, Config, Mixture};
 use crate::model::{head, linear};
+use crate::rope::{Angles, Tables};
 
 #[derive(Module)]
 pub(crate) struct Llama {
     model: Decoder,
     lm_head: Linear,
+    #[module(skip)]
+    tables: Tables,
 }
 
 #[derive(Module)]
@@ -78,9 +81,6 @@ struct Moe {
     per_token: usize,
 }
 
-/// The cosines and sines of the input's positions.
-type Angles = (DTensor, DTensor);
-
 impl Llama {
     pub fn new(config: &Config, weights: &Weights) -> Result<Self> {
         let at = weights.at("model");
@@ -90,11 +90,12 @@ impl Llama {
             layers: (0..config.layers).map(layer).collect::<Result<_>>()?,
             norm: RmsNorm::new(at.at("norm"), config.width, config.eps)?,
         };
-        Ok(Self { lm_head: head(config, weights, &model.embed_tokens)?, model })
+        let lm_head = head(config, weights, &model.embed_tokens)?;
+        Ok(Self { lm_head, model, tables: Tables::new(&config.rope) })
     }
 
-    pub fn forward(&self, config: &Config, ids: &DTensor, pass: &mut Pass) -> Result<DTensor> {
-        let angles = config.rope.tables(ids.mesh(), pass.past..pass.past + ids.size(1)?)?;
+    pub fn forward(&self, ids: &DTensor, pass: &mut Pass) -> Result<DTensor> {
+        let angles = self.tables.at(&pass.positions, pass.horizon)?;
         let mut x = self.model.embed_tokens.forward(ids)?;
         for (index, layer) in self.model.layers.iter().enumerate() {
             x = layer.forward(&x, index, &angles, pass)?;

@@ -7,7 +7,7 @@ use shardwise_mesh::DeviceMesh;
 use shardwise_parallel::{DataParallel, Embedding, Linear, Module, Scope, Visitor, Weights};
 use shardwise_tensor::{Call, Result, ensure};
 
-use crate::attention::{LayerCache, Pass};
+use crate::attention::Pass;
 use crate::gpt2::Gpt2;
 use crate::llama::Llama;
 use crate::parallelism::batch_placements;
@@ -117,7 +117,7 @@ impl LanguageModel {
     #[track_caller]
     pub fn forward(&self, ids: &DTensor) -> Result<DTensor> {
         let _call = Call::enter("LanguageModel::forward");
-        self.run(ids, &mut Pass { past: 0, caches: None })
+        self.run(ids, None)
     }
 
     /// Continues the positions in `cache` with ids `[rows, length]`, and gives the logits after the
@@ -125,15 +125,8 @@ impl LanguageModel {
     #[track_caller]
     pub fn forward_cached(&self, ids: &DTensor, cache: &mut Cache) -> Result<DTensor> {
         let _call = Call::enter("LanguageModel::forward_cached");
-        let (past, capacity, [_, length]) = (cache.len, cache.capacity, ids.sizes()?);
-        ensure!(
-            length <= capacity - past,
-            "the cache holds {past} of {capacity} positions, so {length} more don't fit"
-        );
-        cache.layers.resize_with(self.config.layers, || LayerCache::new(capacity));
-        let logits =
-            no_grad(|| self.run(ids, &mut Pass { past, caches: Some(&mut cache.layers) }))?;
-        cache.len += length;
+        let logits = no_grad(|| self.run(ids, Some(cache)))?;
+        cache.len += ids.size(1)?;
         Ok(logits)
     }
 
@@ -146,12 +139,10 @@ impl LanguageModel {
         self.forward(inputs)?.cross_entropy_with(targets, &options)
     }
 
-    fn run(&self, ids: &DTensor, pass: &mut Pass) -> Result<DTensor> {
-        let [rows, length] = ids.sizes()?;
-        ensure!(rows > 0 && length > 0, "a batch of {rows} x {length} holds no token");
-        self.config.check_positions(pass.past + length)?;
+    fn run(&self, ids: &DTensor, cache: Option<&mut Cache>) -> Result<DTensor> {
+        let pass = &mut Pass::new(&self.config, ids, cache)?;
         self.scope.run(ids, |ids| match &self.network {
-            Network::Llama(llama) => llama.forward(&self.config, ids, pass),
+            Network::Llama(llama) => llama.forward(ids, pass),
             Network::Gpt2(gpt2) => gpt2.forward(ids, pass),
         })
     }

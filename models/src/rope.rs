@@ -1,10 +1,9 @@
-//! The frequencies of rotary position embeddings.
+//! The frequencies of rotary position embeddings, and their tables.
 
 use std::f32::consts::TAU;
-use std::ops::Range;
+use std::sync::{Mutex, PoisonError};
 
 use shardwise_dtensor::DTensor;
-use shardwise_mesh::DeviceMesh;
 use shardwise_tensor::{Result, ensure, usage};
 
 use crate::json::Object;
@@ -65,9 +64,31 @@ impl Rope {
     pub fn lowest_frequency(&self) -> f32 {
         self.0.last().copied().unwrap_or(0.0)
     }
+}
 
-    /// The cosines and sines for `positions`.
-    pub fn tables(&self, mesh: &DeviceMesh, positions: Range<usize>) -> Result<(DTensor, DTensor)> {
-        DTensor::rope_tables(mesh, positions, &self.0)
+/// The cosines and the sines of some positions.
+pub(crate) type Angles = (DTensor, DTensor);
+
+/// The angles of all positions that a model has needed so far, which are worked out once.
+pub(crate) struct Tables {
+    rope: Rope,
+    made: Mutex<Option<Angles>>,
+}
+
+impl Tables {
+    pub fn new(rope: &Rope) -> Self {
+        Self { rope: rope.clone(), made: Mutex::default() }
+    }
+
+    /// The angles of `positions`, which are below `horizon`.
+    pub fn at(&self, positions: &DTensor, horizon: usize) -> Result<Angles> {
+        let (mesh, mut made) =
+            (positions.mesh(), self.made.lock().unwrap_or_else(PoisonError::into_inner));
+        let kept = made.take().filter(|(cos, _)| cos.mesh() == mesh && cos.shape()[0] >= horizon);
+        let (cos, sin) = made.insert(match kept {
+            Some(angles) => angles,
+            None => DTensor::rope_tables(mesh, 0..horizon, &self.rope.0)?,
+        });
+        Ok((cos.index_select(0, positions)?, sin.index_select(0, positions)?))
     }
 }

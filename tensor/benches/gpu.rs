@@ -72,13 +72,14 @@ fn main() -> Result<()> {
     time("index add", || x.index_add(0, &ids, &x))?;
 
     let scale = (size as f64).sqrt().recip();
-    let how = Attention { scale, causal: Some(0), group: 4, first_head: 0, first_kv_head: 0 };
+    let ends = Tensor::from_vec((1..=positions as i64).collect(), &[positions])?.to_device(GPU)?;
+    let how = Attention { ends: Some(ends), ..Attention::new(scale, 4) };
     let q = random(&[1, heads, positions, size], BF16)?;
     let kv = random(&[1, heads / 4, positions, size], BF16)?;
     let (out, lse) = q.attention(&kv, &kv, &how)?;
     time("attention", || q.attention(&kv, &kv, &how))?;
     time("attention backward", || q.attention_backward(&kv, &kv, &out, &lse, &q, &how))?;
-    let (last, all) = (q.narrow(2, 0, 1)?, Attention { causal: None, ..how });
+    let (last, all) = (q.narrow(2, 0, 1)?, Attention { ends: None, ..how });
     time("attention of one query", || last.attention(&kv, &kv, &all))?;
 
     let grad = x.to_dtype(F32)?;

@@ -102,15 +102,15 @@ fn main() -> Result<()> {
     time("small add", 64, "FLOP", || small.binary(Binary::Add, &small))?;
     time("small matmul", 1024, "FLOP", || small.matmul(&small, F32))?;
 
-    let how =
-        Attention { scale: 0.125, causal: Some(0), group: 3, first_head: 0, first_kv_head: 0 };
+    let ends = Some(Tensor::from_vec((1..=256_i64).collect(), &[256])?);
+    let how = Attention { ends, ..Attention::new(0.125, 3) };
     let (q, kv) = (random(&[1, 6, 256, 64], F32)?, random(&[1, 2, 256, 64], F32)?);
     let (flops, (out, lse)) = (2 * q.numel() * 256, q.attention(&kv, &kv, &how)?);
     time("attention", flops, "FLOP", || q.attention(&kv, &kv, &how))?;
     time("attention backward", flops * 5 / 2, "FLOP", || {
         q.attention_backward(&kv, &kv, &out, &lse, &q, &how)
     })?;
-    let (last, all) = (q.narrow(2, 255, 1)?, Attention { causal: None, ..how });
+    let (last, all) = (q.narrow(2, 255, 1)?, Attention { ends: None, ..how });
     time("attention of one query", 2 * kv.bytes(), "B", || last.attention(&kv, &kv, &all))?;
     let table = random(&[256, 32], F32)?;
     time("rope", q.bytes(), "B", || q.rope(&table, &table, false))?;

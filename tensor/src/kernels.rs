@@ -62,6 +62,10 @@ pub(crate) trait Kernels: Sync {
     /// [`Tensor::gather`]. `x` may be empty along `dim`. Fails with [`bad_index`].
     fn gather(&self, out: &Tensor, x: &Tensor, dim: usize, ids: &Tensor) -> Result<()>;
 
+    /// Writes each element of `src` where [`gather`](Self::gather) would read it from `out`, which
+    /// may be strided, or empty along `dim`. Fails with [`bad_index`].
+    fn scatter(&self, out: &Tensor, dim: usize, ids: &Tensor, src: &Tensor) -> Result<()>;
+
     /// [`Tensor::scatter_add`] onto the values in `out`, which may be empty along `dim`, and is
     /// in the accumulator dtype of `src`. Fails with [`bad_index`].
     fn scatter_add(&self, out: &Tensor, dim: usize, ids: &Tensor, src: &Tensor) -> Result<()>;
@@ -100,14 +104,25 @@ pub(crate) trait Kernels: Sync {
 
     /// [`Tensor::attention`] of `[q, k, v]` into `[out, lse]`. `out` is a `[b, h, s, d]` view of
     /// `[b, s, h, d]` memory. The last dim of every operand has stride 1. A query that sees no key
-    /// has an `lse` of minus infinity.
-    fn attention(&self, out: [&Tensor; 2], qkv: [&Tensor; 3], how: &Attention) -> Result<()>;
+    /// has an `lse` of minus infinity. The bounds in `how` are `[b, s]`.
+    ///
+    /// A GPU that should split the keys among few queries gets scratch `parts`, of shape
+    /// `[b, h, s, splits, d + 1]`.
+    fn attention(
+        &self,
+        out: [&Tensor; 2],
+        parts: Option<&Tensor>,
+        qkv: [&Tensor; 3],
+        how: &Attention,
+    ) -> Result<()>;
 
     /// [`Tensor::attention_backward`] into `[dq, dk, dv]`, given `[out, lse, grad]`. Results are laid
     /// out, and operands constrained, as in [`attention`](Self::attention); `lse` is contiguous.
+    /// A GPU gets scratch `stats`, of shape `[b, h, s, 2]`.
     fn attention_backward(
         &self,
         grads: [&Tensor; 3],
+        stats: Option<&Tensor>,
         qkv: [&Tensor; 3],
         forward: [&Tensor; 3],
         how: &Attention,

@@ -1,27 +1,17 @@
 //! Attention with grouped kv heads, and rotary position embeddings.
 
+use std::borrow::Borrow;
 use std::ops::Range;
 
 use shardwise_mesh::DeviceMesh;
 use shardwise_tensor::{Attention, Call, DType, Reduction, Result, Tensor, ensure};
 use smallvec::smallvec;
 
+use super::Mask;
 use crate::layout::{Dim, Layout};
 use crate::{Backward, DTensor, Placement, Rule, Saved};
 
 const ROPE: Rule = Rule::new("...sd,sh,sh->...sd").whole("dh").linear_in_each(&[0]);
-
-/// Which keys a query may see.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Mask {
-    /// All of them.
-    None,
-    /// Query `i` sees keys `0..=i`.
-    Causal,
-    /// Query `i` sees keys `0..=i + n`: the first `n` keys come from a cache.
-    CausalAfter(usize),
-}
 
 impl DTensor {
     /// Scaled dot-product attention of these queries, `[batch, heads, queries, width]`, over keys
@@ -31,7 +21,12 @@ impl DTensor {
     /// if the heads are cut by whole kv groups the kv heads are cut with them, and otherwise every
     /// rank needs all of them.
     #[track_caller]
-    pub fn attention(&self, keys: &DTensor, values: &DTensor, mask: Mask) -> Result<DTensor> {
+    pub fn attention(
+        &self,
+        keys: &DTensor,
+        values: &DTensor,
+        mask: impl Borrow<Mask>,
+    ) -> Result<DTensor> {
         let _call = Call::enter("attention");
         self.attention_scaled(keys, values, mask, (self.size(-1)? as f64).sqrt().recip())
     }
@@ -42,7 +37,7 @@ impl DTensor {
         &self,
         keys: &DTensor,
         values: &DTensor,
-        mask: Mask,
+        mask: impl Borrow<Mask>,
         scale: f64,
     ) -> Result<DTensor> {
         let _call = Call::enter("attention");
@@ -60,9 +55,11 @@ impl DTensor {
             keys.summary(),
             values.summary()
         );
-        let (q_layout, kv_layout, options) = arrange(self.layout(), keys.shape(), mask, scale);
+        let (q_layout, kv_layout, options) = arrange(self.layout(), keys.shape(), scale);
         let (q, k, v) =
             (self.implied(&q_layout)?, keys.implied(&kv_layout)?, values.implied(&kv_layout)?);
+        let [starts, ends] = mask.borrow().bounds(&q, keys.shape()[2])?;
+        let options = Attention { starts, ends, ..options };
         let (out, lse) =
             q.local_tensor().attention(k.local_tensor(), v.local_tensor(), &options)?;
         let flops = 4 * out.numel() as u64 * keys.shape()[2] as u64;
@@ -131,31 +128,19 @@ impl DTensor {
 }
 
 /// The layouts in which the kernel takes the queries and the keys, and what it must know of them.
-fn arrange(
-    queries: &Layout,
-    kv_shape: &[usize],
-    mask: Mask,
-    scale: f64,
-) -> (Layout, Layout, Attention) {
+fn arrange(queries: &Layout, kv_shape: &[usize], scale: f64) -> (Layout, Layout, Attention) {
     let (given, here, group) = (queries.dims(), queries.here(), queries.shape()[1] / kv_shape[1]);
-    let contiguous =
-        |dim: &Dim| dim.coarsenings().find(Dim::is_contiguous).unwrap_or(Dim::whole(dim.size()));
-    let first = |dim: &Dim| dim.runs_at(here).first().map_or(0, |run| run.start);
     let (heads, kv_heads, group, first_head) = match given[1].split(group) {
         Some((kv_heads, members)) => (given[1].clone(), kv_heads, members.len_at(here).max(1), 0),
         None => {
-            let heads = contiguous(&given[1]);
-            (heads.clone(), Dim::whole(kv_shape[1]), group, first(&heads))
+            let heads = given[1].coarsenings().find(Dim::is_contiguous);
+            let heads = heads.unwrap_or(Dim::whole(given[1].size()));
+            let first = heads.runs_at(here).first().map_or(0, |run| run.start);
+            (heads, Dim::whole(kv_shape[1]), group, first)
         }
     };
-    let positions = if mask == Mask::None { given[2].clone() } else { contiguous(&given[2]) };
-    let causal = match mask {
-        Mask::None => None,
-        Mask::Causal => Some(first(&positions) as i64),
-        Mask::CausalAfter(past) => Some((first(&positions) + past.min(kv_shape[2])) as i64),
-    };
-    let (batch, width) = (&given[0], Dim::whole(kv_shape[3]));
+    let (batch, positions, width) = (&given[0], given[2].clone(), Dim::whole(kv_shape[3]));
     let q = queries.reduced().with_dims(smallvec![batch.clone(), heads, positions, width.clone()]);
     let kv = q.with_dims(smallvec![batch.clone(), kv_heads, Dim::whole(kv_shape[2]), width]);
-    (q, kv, Attention { scale, causal, group, first_head, first_kv_head: 0 })
+    (q, kv, Attention { first_head, ..Attention::new(scale, group) })
 }

@@ -9,6 +9,7 @@ mod einsum;
 mod index;
 mod join;
 mod loss;
+mod mask;
 mod matmul;
 mod norm;
 mod order;
@@ -17,8 +18,8 @@ mod reshape;
 mod unary;
 mod view;
 
-pub use attention::Mask;
 pub use binary::Operand;
 pub use loss::{CrossEntropy, LossReduction};
+pub use mask::Mask;
 pub use reduce::{Dims, Keep};
 pub use reshape::Extent;

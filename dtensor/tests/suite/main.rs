@@ -3,6 +3,7 @@
 mod autograd;
 mod layout;
 mod local;
+mod masks;
 mod misuse;
 mod operators;
 mod pitfalls;

@@ -71,7 +71,7 @@ fn nan_and_ties_order_as_on_one_device() -> Result<()> {
 #[test]
 fn attention_takes_any_cut_of_heads_and_positions() -> Result<()> {
     let x = inputs([&[2, 6, 3, 4], &[2, 2, 5, 4], &[2, 2, 5, 4]]);
-    check(&x, |x| x[0].attention(&x[1], &x[2], Mask::CausalAfter(2)))
+    check(&x, |x| x[0].attention(&x[1], &x[2], Mask::Causal.after(2)))
 }
 
 #[test]

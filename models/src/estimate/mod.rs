@@ -174,9 +174,11 @@ impl Estimate {
         };
         // The first step makes the optimizer's state, and teaches the prefetch its order.
         step()?;
-        kinds.gradients = kinds.weights;
-        kinds.optimizer = world.memory().live() - kinds.weights;
-        Ok(world.record(step)?.1)
+        let log = world.record(step)?.1;
+        let with_state = world.memory().live();
+        drop(trainer);
+        (kinds.gradients, kinds.optimizer) = (kinds.weights, with_state - world.memory().live());
+        Ok(log)
     }
 
     fn generate(&self, model: &LanguageModel, new: usize, kinds: &mut Footprint) -> Result<Log> {

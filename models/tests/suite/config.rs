@@ -1,6 +1,6 @@
 use serde_json::{Value, json};
 use shardwise_mesh::{DeviceMesh, World};
-use shardwise_models::{Architecture, Config, Generate, LanguageModel};
+use shardwise_models::{Architecture, Config, LanguageModel};
 use shardwise_parallel::Weights;
 use shardwise_tensor::{DType, Result};
 
@@ -53,17 +53,6 @@ fn dtypes_end_tokens_and_families_have_two_spellings() -> Result<()> {
     let by_class = llama_with(json!({"model_type": null, "architectures": ["Qwen2ForCausalLM"]}))?;
     assert_eq!(by_class.architecture(), Architecture::Qwen2);
     Ok(())
-}
-
-#[test]
-fn a_window_that_qwen2_does_not_use_is_no_limit() -> Result<()> {
-    let check = |used: bool| {
-        let config = llama_with(json!({"model_type": "qwen2", "sliding_window": 4,
-            "use_sliding_window": used, "max_window_layers": 1}))?;
-        Generate::new(1).check(&config, &[1; 9])
-    };
-    assert_refused(check(true), "sliding_window");
-    check(false)
 }
 
 #[test]

@@ -1,22 +1,16 @@
 use std::collections::BTreeMap;
 
 use serde_json::json;
-use shardwise_mesh::{DeviceMesh, MeshShape, launch};
+use shardwise_mesh::MeshShape;
 use shardwise_models::{
     Config, Cost, Estimate, Generate, Hardware, Parallelism, Pretrained, Train,
 };
 use shardwise_tensor::{DType, Result};
 
-use crate::{assert_refused, case, llama_with, tiny};
+use crate::{assert_refused, case, llama_with, on_mesh, tiny};
 
 fn pretrained(name: &str) -> Result<Pretrained> {
     Pretrained::open(case("models").join(name))
-}
-
-/// A GPU's attention also takes scratch tensors, which a dry run doesn't see.
-fn on_cpu<T: Send>(shape: &str, body: impl Fn(&DeviceMesh) -> Result<T> + Sync) -> Result<Vec<T>> {
-    let shape: MeshShape = shape.parse()?;
-    launch(shape.size(), |world| body(&DeviceMesh::new(&world, &shape)?))
 }
 
 #[track_caller]
@@ -27,7 +21,7 @@ fn assert_foretold(cost: &Cost, (collectives, peak): &(BTreeMap<&str, usize>, us
 
 fn assert_training_foretold(name: &str, shape: &str, how: &Parallelism) -> Result<()> {
     let (pretrained, tokens) = (pretrained(name)?, Vec::from_iter((0..120).map(|at| at * 7 % 101)));
-    let real = on_cpu(shape, |mesh| {
+    let real = on_mesh(shape, |mesh| {
         let mut model = pretrained.load(mesh, DType::F32)?;
         model.parallelize(how)?;
         let training = Train::new(5, 11).run(&model, &tokens, drop)?;
@@ -56,7 +50,7 @@ fn balanced_routing_foretells_a_step_of_the_tiny_mixtral() -> Result<()> {
 #[test]
 fn a_token_has_the_estimated_collectives_and_peak() -> Result<()> {
     for (name, shape) in [("llama", "tp=1"), ("qwen2", "tp=7"), ("gpt2", "tp=2")] {
-        let real = on_cpu(shape, |mesh| {
+        let real = on_mesh(shape, |mesh| {
             let generation = Generate::new(9).run(&tiny(name, mesh)?, &[1; 20])?;
             Ok((generation.collectives_per_token, mesh.world().memory().peak()))
         })?;

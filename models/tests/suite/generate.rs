@@ -1,11 +1,10 @@
 use serde::Deserialize;
-use serde_json::json;
-use shardwise_mesh::{DeviceMesh, World};
-use shardwise_models::{Cache, Generate, Generation, LanguageModel, Parallelism, Pretrained, Stop};
-use shardwise_parallel::{Module, Weights};
+use shardwise_mesh::DeviceMesh;
+use shardwise_models::{Cache, Generate, Generation, Parallelism, Pretrained, Stop};
+use shardwise_parallel::Module;
 use shardwise_tensor::{DType, Result};
 
-use crate::{assert_close, assert_refused, case, launcher, llama_with, on_mesh, tiny};
+use crate::{assert_close, assert_refused, case, launcher, on_mesh, tiny};
 
 #[derive(Deserialize)]
 struct Answer {
@@ -22,7 +21,7 @@ fn answer(name: &str) -> Answer {
 }
 
 /// Holds every rank's generation against the reference, and gives the first one's.
-fn reproduce(name: &str, shape: &str) -> Result<Generation> {
+pub fn reproduce(name: &str, shape: &str) -> Result<Generation> {
     let Answer { prompt_tokens, tokens, logprobs, .. } = answer(name);
     let options = Generate::new(tokens.len());
     let mut ranks = on_mesh(shape, |mesh| options.run(&tiny(name, mesh)?, &prompt_tokens))?;
@@ -89,7 +88,9 @@ fn a_rank_holds_only_its_share_of_the_weights_and_the_cache() -> Result<()> {
             model.materialize()?;
             let (weights, mut cache) = (memory.peak(), Cache::new(100));
             model.forward_cached(&model.batch(vec![1], [1, 1])?, &mut cache)?;
-            Ok([weights, memory.live() - weights].map(|bytes| bytes as f64))
+            let with_cache = memory.live();
+            drop(cache);
+            Ok([weights, with_cache - memory.live()].map(|bytes| bytes as f64))
         });
         ranks.map(|ranks| ranks[0])
     };
@@ -176,16 +177,5 @@ fn a_bad_request_is_refused_on_every_rank() -> Result<()> {
         assert_refused(model.forward(&model.batch(Vec::new(), [2, 0])?), "holds no token");
         Ok(())
     })?;
-    Ok(())
-}
-
-#[test]
-fn a_sliding_window_is_refused_only_where_it_would_matter() -> Result<()> {
-    let config = llama_with(json!({"model_type": "mistral", "sliding_window": 4}))?;
-    let mesh = DeviceMesh::new(&World::solo(), [("tp", 1)])?;
-    let model = LanguageModel::new(&config, &Weights::random(&mesh, 0))?;
-    assert_eq!(Generate::new(3).run(&model, &[1, 2])?.tokens.len(), 3);
-    assert_refused(Generate::new(4).run(&model, &[1, 2]), "sliding_window of 4");
-    assert_refused(model.forward(&model.batch(vec![1; 5], [1, 5])?), "sliding_window of 4");
     Ok(())
 }

@@ -8,6 +8,7 @@ mod files;
 mod generate;
 mod plans;
 mod train;
+mod window;
 
 use std::env;
 use std::fmt::Debug;

@@ -5,6 +5,8 @@
 
 use std::ops::Range;
 
+use smallvec::SmallVec;
+
 use super::lane::Float;
 use super::line::{Line, sized};
 use super::matmul::{Matrix, multiply};
@@ -23,8 +25,8 @@ struct Block {
     kv_head: usize,
     heads: Range<usize>,
     positions: Range<usize>,
-    causal: Option<i64>,
-    keys: usize,
+    /// The keys that each position sees.
+    seen: SmallVec<[Range<usize>; 1]>,
 }
 
 impl Block {
@@ -42,13 +44,20 @@ impl Block {
             global.saturating_sub(how.first_head).min(q.shape[1])
         };
         let (step, _) = Self::cut(q, how);
+        let (positions, keys) = (index * step..q.shape[2].min((index + 1) * step), k.shape[2]);
+        let bound = |bounds: &Tensor, position| {
+            Line::row(bounds, batch).get::<i64>(position).clamp(0, keys as i64) as usize
+        };
+        let seen = |position| {
+            let start = how.starts.as_ref().map_or(0, |starts| bound(starts, position));
+            start..how.ends.as_ref().map_or(keys, |ends| bound(ends, position))
+        };
         Self {
             batch,
             kv_head,
             heads: first_head(kv_head)..first_head(kv_head + 1),
-            positions: index * step..q.shape[2].min((index + 1) * step),
-            causal: how.causal,
-            keys: k.shape[2],
+            seen: positions.clone().map(seen).collect(),
+            positions,
         }
     }
 
@@ -87,22 +96,21 @@ impl Block {
         values
     }
 
-    /// How many keys a row sees.
-    fn visible(&self, row: usize) -> usize {
-        let end = |offset: i64| offset.saturating_add(self.position(row) as i64 + 1);
-        self.causal.map_or(self.keys, |offset| end(offset).clamp(0, self.keys as i64) as usize)
-    }
-
-    /// The runs of keys that some row sees.
+    /// The runs of keys from the first that some row sees to the last.
     fn spans(&self) -> impl Iterator<Item = Range<usize>> {
-        let end = self.rows().checked_sub(1).map_or(0, |last| self.visible(last));
-        (0..end).step_by(KEYS).map(move |start| start..end.min(start + KEYS))
+        let seen = || self.seen.iter().filter(|keys| !keys.is_empty() && !self.heads.is_empty());
+        let start = seen().map(|keys| keys.start).min().unwrap_or(0);
+        let end = seen().map(|keys| keys.end).max().unwrap_or(0);
+        (start..end).step_by(KEYS).map(move |start| start..end.min(start + KEYS))
     }
 
     /// Sets a row's entries for the keys of `span` that it does not see. Rows keep their length, so
     /// that loops over them have no ragged ends.
     fn hide<R: Float>(&self, row: usize, span: &Range<usize>, entries: &mut [R], value: R) {
-        entries[self.visible(row).clamp(span.start, span.end) - span.start..].fill(value);
+        let seen = &self.seen[row / self.heads.len()];
+        let within = |key: usize| key.clamp(span.start, span.end) - span.start;
+        entries[..within(seen.start)].fill(value);
+        entries[within(seen.end)..].fill(value);
     }
 
     /// The keys or values of `span`.
@@ -139,7 +147,7 @@ pub(super) fn forward<R: Float>(
                         maxes[row] = top;
                     }
                     let shift = shift_for(maxes[row]);
-                    if top > old && span.start > 0 {
+                    if top > old && sums[row] != R::ZERO {
                         let fade = (old - shift).exp();
                         sums[row] *= fade;
                         simd::shift_and_scale(&mut totals[row * size..][..size], R::ZERO, fade);

@@ -99,33 +99,49 @@ pub(super) fn gather(out: &Tensor, x: &Tensor, dim: usize, ids: &Tensor) -> Resu
     Ok(())
 }
 
+/// Calls `put` on matching parts of `out` and of `src`, all on this thread, since ids may repeat.
+fn place<Put: FnMut(Line<'_>, Line<'_>)>(
+    [out, ids, src]: [&Tensor; 3],
+    dim: usize,
+    put: impl Fn() -> Put + Sync,
+) -> Result<()> {
+    check(ids, out.shape[dim])?;
+    if out.numel() == 0 {
+        return Ok(());
+    }
+    let _alone = alone();
+    walk([src, &first_entries(out, dim, src.shape())?, ids], CHUNK, |lines| {
+        let (mut scratch, mut put) = (Vec::new(), put());
+        for lines in lines {
+            // SAFETY: the ids were checked.
+            unsafe {
+                follow(lines, out.strides[dim], &mut scratch, |src, entry| {
+                    entry.into_iter().for_each(|entry| put(entry, src))
+                });
+            }
+        }
+    });
+    Ok(())
+}
+
+pub(super) fn scatter(out: &Tensor, dim: usize, ids: &Tensor, src: &Tensor) -> Result<()> {
+    // SAFETY: this thread alone uses the result.
+    place([out, ids, src], dim, || |entry, src| unsafe { entry.copy_from(src) })
+}
+
 pub(super) fn scatter_add<L: Lane>(
     out: &Tensor,
     dim: usize,
     ids: &Tensor,
     src: &Tensor,
 ) -> Result<()> {
-    check(ids, out.shape[dim])?;
-    if out.numel() == 0 {
-        return Ok(());
-    }
-    let first = first_entries(out, dim, src.shape())?;
-    // Ids may repeat, so threads would race.
-    let _alone = alone();
-    walk([src, &first, ids], CHUNK, |lines| {
-        let (mut scratch, [sums, olds, terms]) = (Vec::new(), &mut <[Vec<L>; 3]>::default());
-        for lines in lines {
-            // SAFETY: the ids were checked, and this thread alone uses the result.
-            unsafe {
-                follow(lines, out.strides[dim], &mut scratch, |src, entry| {
-                    if let Some(entry) = entry {
-                        sums.resize(src.len, L::default());
-                        L::binary(Binary::Add, sums, entry.read(olds), src.read(terms));
-                        entry.store(sums);
-                    }
-                });
-            }
+    place([out, ids, src], dim, || {
+        let [mut sums, mut olds, mut terms] = <[Vec<L>; 3]>::default();
+        move |entry, src| {
+            sums.resize(src.len, L::default());
+            L::binary(Binary::Add, &mut sums, entry.read(&mut olds), src.read(&mut terms));
+            // SAFETY: this thread alone uses the result.
+            unsafe { entry.store(&sums) };
         }
-    });
-    Ok(())
+    })
 }

@@ -99,6 +99,10 @@ impl Kernels for Cpu {
         index::gather(out, x, dim, ids)
     }
 
+    fn scatter(&self, out: &Tensor, dim: usize, ids: &Tensor, src: &Tensor) -> Result<()> {
+        index::scatter(out, dim, ids, src)
+    }
+
     fn scatter_add(&self, out: &Tensor, dim: usize, ids: &Tensor, src: &Tensor) -> Result<()> {
         in_lane!(out.dtype, scatter_add(out, dim, ids, src))
     }
@@ -144,7 +148,13 @@ impl Kernels for Cpu {
         Ok(())
     }
 
-    fn attention(&self, out: [&Tensor; 2], qkv: [&Tensor; 3], how: &Attention) -> Result<()> {
+    fn attention(
+        &self,
+        out: [&Tensor; 2],
+        _: Option<&Tensor>,
+        qkv: [&Tensor; 3],
+        how: &Attention,
+    ) -> Result<()> {
         in_float!(qkv[0].dtype, forward(out, qkv, how));
         Ok(())
     }
@@ -152,6 +162,7 @@ impl Kernels for Cpu {
     fn attention_backward(
         &self,
         grads: [&Tensor; 3],
+        _: Option<&Tensor>,
         qkv: [&Tensor; 3],
         forward: [&Tensor; 3],
         how: &Attention,

@@ -71,26 +71,13 @@ fn data_type(tensor: &Tensor) -> cudaDataType {
     }
 }
 
-/// What a product does with the values that its result holds.
-#[derive(Clone, Copy)]
-pub(super) enum Write {
-    Replace = 0,
-    Add = 1,
-}
-
 impl Gpu {
     /// `[batch, m, k]` times `[batch, k, n]` into `[batch, m, n]`, whose matrices are each contiguous.
-    pub(super) fn multiply(
-        &self,
-        out: &Tensor,
-        write: Write,
-        a: &Tensor,
-        b: &Tensor,
-    ) -> Result<()> {
+    pub(super) fn multiply(&self, out: &Tensor, a: &Tensor, b: &Tensor) -> Result<()> {
         let (batch, m) = (size(out.shape[0])?, size(out.shape[1])?);
         let (n, k) = (size(out.shape[2])?, size(a.shape[2])?);
         // The factors on the product and on the old values have the type of the arithmetic.
-        let (doubles, singles) = ([1.0, f64::from(write as u8)], [1.0, f32::from(write as u8)]);
+        let (doubles, singles) = ([1.0_f64, 0.0], [1.0_f32, 0.0]);
         let (compute, [alpha, beta]): (_, [*const c_void; 2]) = if out.dtype == DType::F64 {
             (
                 cublasComputeType_t::CUBLAS_COMPUTE_64F,

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::blas::Write;
+use super::heads::Problem;
 use super::launch::Walk;
 use super::source::{File, lane};
 use super::{Gpu, attention, bad_index, gate, reduce};
@@ -142,6 +142,20 @@ impl Kernels for Gpu {
             .over_threads(out.numel())
     }
 
+    fn scatter(&self, out: &Tensor, dim: usize, ids: &Tensor, src: &Tensor) -> Result<()> {
+        let mut first_entries = out.strides.clone();
+        first_entries[dim] = 0;
+        self.kernel(File::Index, out.dtype, c"scatter")
+            .with([out, ids, src])
+            .with(Walk {
+                shape: src.shape(),
+                strides: [&first_entries, &ids.strides, &src.strides],
+            })
+            .with([out.shape[dim], out.strides[dim]])
+            .with(bad_index::flag(self)?)
+            .over_threads(src.numel())
+    }
+
     fn scatter_add(&self, out: &Tensor, dim: usize, ids: &Tensor, src: &Tensor) -> Result<()> {
         let (mut shape, count) = (src.shape.clone(), src.shape[dim]);
         shape[dim] = 1;
@@ -157,7 +171,7 @@ impl Kernels for Gpu {
     }
 
     fn matmul(&self, out: &Tensor, a: &Tensor, b: &Tensor) -> Result<()> {
-        self.multiply(&out.reshape(&[a.shape[0], a.shape[1], b.shape[2]])?, Write::Replace, a, b)
+        self.multiply(&out.reshape(&[a.shape[0], a.shape[1], b.shape[2]])?, a, b)
     }
 
     fn softmax(&self, out: &Tensor, kind: Softmax, x: &Tensor) -> Result<()> {
@@ -224,18 +238,25 @@ impl Kernels for Gpu {
             .over_threads(out.numel() / 2)
     }
 
-    fn attention(&self, out: [&Tensor; 2], qkv: [&Tensor; 3], how: &Attention) -> Result<()> {
-        attention::forward(self, out, qkv, how)
+    fn attention(
+        &self,
+        out: [&Tensor; 2],
+        _: Option<&Tensor>,
+        qkv: [&Tensor; 3],
+        how: &Attention,
+    ) -> Result<()> {
+        attention::forward(self, Problem::new(qkv[0], qkv[1], how)?, out, qkv)
     }
 
     fn attention_backward(
         &self,
         grads: [&Tensor; 3],
+        stats: Option<&Tensor>,
         qkv: [&Tensor; 3],
         forward: [&Tensor; 3],
         how: &Attention,
     ) -> Result<()> {
-        attention::backward(self, grads, qkv, forward, how)
+        attention::backward(self, Problem::new(qkv[0], qkv[1], how)?, grads, stats, qkv, forward)
     }
 
     fn random(

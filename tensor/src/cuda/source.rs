@@ -29,7 +29,9 @@ impl File {
             Self::Reduce => include_str!("kernels/reduce.cu"),
             Self::Index => include_str!("kernels/index.cu"),
             Self::Rows => include_str!("kernels/rows.cu"),
-            Self::Attention => include_str!("kernels/attention.cu"),
+            Self::Attention => {
+                concat!(include_str!("kernels/heads.cu"), include_str!("kernels/attention.cu"))
+            }
             Self::Training => include_str!("kernels/training.cu"),
         }
     }

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::{device_of, same_but_for};
 use crate::tensor::Dims;
-use crate::{DType, Result, Tensor, ensure};
+use crate::{DType, Result, Tensor, ensure, kernels};
 
 impl Tensor {
     /// Each index's position within the ascending runs `held`, as `I64`: -1 if it is not held or
@@ -35,6 +35,18 @@ impl Tensor {
         self.scatter_add(dim, &self.spread(dim, ids)?, src)
     }
 
+    /// Copies entry `i` of `src` to entry `ids[i]` of `dim`, in place under the rule of
+    /// [`write`](Self::write). An id of -1 writes nothing, and no other may repeat.
+    #[doc(hidden)]
+    pub fn index_copy(&mut self, dim: usize, ids: &Tensor, src: &Tensor) -> Result<()> {
+        let ids = self.spread(dim, ids)?;
+        src.expect("the values to write", self.dtype, ids.shape())?;
+        if self.make_writable(&[&ids, src])? {
+            kernels::of(self.device())?.scatter(self, dim, &ids, src)?;
+        }
+        Ok(())
+    }
+
     /// The 1-D `ids` laid along `dim`, and repeated over this tensor's other dims.
     fn spread(&self, dim: usize, ids: &Tensor) -> Result<Self> {
         self.size(dim)?;
@@ -60,7 +72,7 @@ impl Tensor {
             Self::empty(self.shape(), self.dtype.accumulator(), device_of(&[self, ids, src])?)?
                 .computed(|kernels, out| kernels.copy(out, self))?;
         if !sums.is_meta() && ids.numel() > 0 {
-            crate::kernels::of(sums.device())?.scatter_add(&sums, dim, ids, src)?;
+            kernels::of(sums.device())?.scatter_add(&sums, dim, ids, src)?;
         }
         sums.to_dtype(self.dtype)
     }

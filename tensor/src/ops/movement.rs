@@ -28,19 +28,27 @@ impl Tensor {
             starts.len() == self.ndim() && src.ndim() == self.ndim() && (0..self.ndim()).all(fits),
             "{src} does not fit in {self} at {starts:?}"
         );
-        if device_of(&[self, src])? == Device::Meta && !self.is_meta() {
-            *self = self.to_device(Device::Meta)?;
-        }
-        if src.numel() == 0 {
+        if !self.make_writable(&[src])? {
             return Ok(());
-        }
-        if !self.is_exclusive() {
-            *self = self.copied(self.dtype)?;
         }
         let mut window = self.clone();
         window.shape.copy_from_slice(&src.shape);
         window.offset += starts.iter().zip(&self.strides).map(|(i, step)| i * step).sum::<usize>();
         window.computed(|k, out| k.copy(out, src)).map(drop)
+    }
+
+    /// Readies this tensor for a write of `operands` in place. Gives whether there is any to do.
+    pub(super) fn make_writable(&mut self, operands: &[&Tensor]) -> Result<bool> {
+        for operand in operands {
+            if device_of(&[self, operand])? == Device::Meta && !self.is_meta() {
+                *self = self.to_device(Device::Meta)?;
+            }
+        }
+        let writes = operands.iter().all(|operand| operand.numel() > 0);
+        if writes && !self.is_exclusive() {
+            *self = self.copied(self.dtype)?;
+        }
+        Ok(writes && !self.is_meta())
     }
 
     /// The tensors one after another along `dim`.

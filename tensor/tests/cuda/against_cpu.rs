@@ -4,6 +4,7 @@ use shardwise_tensor::*;
 
 use crate::GPU;
 use crate::oracle::*;
+use crate::suite::attention::causal;
 
 /// Asserts that `compute` gives the same on both devices, from the same inputs.
 #[track_caller]
@@ -98,7 +99,7 @@ fn rows_longer_than_a_block_are_folded() -> Result<()> {
 }
 
 #[test]
-fn attention_agrees_across_its_two_methods_and_their_strips() -> Result<()> {
+fn attention_agrees_across_its_two_methods_and_their_tiles() -> Result<()> {
     // Positions, keys, the size of a head, and the causal offset.
     let cases = [
         (4, 1100, 24, Some(1090)),
@@ -111,9 +112,10 @@ fn attention_agrees_across_its_two_methods_and_their_strips() -> Result<()> {
         (6, 5, 2, Some(-6)),
         (6, 5, 2, Some(i64::MAX)),
     ];
-    for (s, t, d, causal) in cases {
-        assert_same(4096.0, |inputs, _| {
-            let how = Attention { scale: 0.3, causal, group: 3, first_head: 5, first_kv_head: 0 };
+    for (s, t, d, offset) in cases {
+        assert_same(4096.0, |inputs, device| {
+            let how = Attention { first_head: 5, ..Attention::new(0.3, 3) };
+            let how = offset.map_or(Ok(how.clone()), |offset| causal(how, s, offset, device))?;
             let (q, grad) =
                 (inputs.any(&[1, 2, s, d], DType::F64)?, inputs.any(&[1, 2, s, d], DType::F64)?);
             let (k, v) =
@@ -129,7 +131,7 @@ fn attention_agrees_across_its_two_methods_and_their_strips() -> Result<()> {
 #[test]
 fn backward_finds_the_weights_of_huge_scores_again() -> Result<()> {
     // Each query's whole weight is on one key. Rounding a score differently would change it by e^100.
-    let how = Attention { scale: 0.3, causal: None, group: 1, first_head: 0, first_kv_head: 0 };
+    let how = Attention::new(0.3, 1);
     let ramp: Vec<f64> = (1..=7).map(|i| 41_234.5 * f64::from(i)).collect();
     let x = vector(&ramp, DType::F32, GPU)?.reshape(&[1, 1, 7, 1])?;
     let ones = Tensor::full(x.shape(), 1, DType::F32, GPU)?;
@@ -140,13 +142,19 @@ fn backward_finds_the_weights_of_huge_scores_again() -> Result<()> {
 }
 
 #[test]
-fn attention_holds_a_part_of_the_scores() -> Result<()> {
-    let (positions, memory) = (1280, Memory::new());
-    let x = Inputs::new(GPU).dense(&[1, 1, positions, 1], DType::F32)?;
-    let how = Attention { scale: 1.0, causal: Some(0), group: 1, first_head: 0, first_kv_head: 0 };
-    let _counting = memory.install();
-    let (out, lse) = x.attention(&x, &x, &how)?;
-    x.attention_backward(&x, &x, &out, &lse, &x, &how)?;
-    assert!(memory.peak() < positions * positions * size_of::<f32>() / 2, "{}", memory.peak());
+fn attention_takes_the_memory_of_its_shape_only_run() -> Result<()> {
+    for (dtype, queries) in [(DType::F32, 150), (DType::BF16, 150), (DType::BF16, 2)] {
+        let peak_on = |device| {
+            let [q, k] = [queries, 200].map(|len| Tensor::zeros(&[1, 2, len, 8], dtype, device));
+            let (q, k, how) = (q?, k?, causal(Attention::new(1.0, 1), queries, 50, device)?);
+            let memory = Memory::new();
+            let _counting = memory.install();
+            let (out, lse) = q.attention(&k, &k, &how)?;
+            let forward = memory.peak();
+            q.attention_backward(&k, &k, &out, &lse, &q, &how)?;
+            Result::<_>::Ok([forward, memory.peak()])
+        };
+        assert_eq!(peak_on(GPU)?, peak_on(Device::Meta)?);
+    }
     Ok(())
 }

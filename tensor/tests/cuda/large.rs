@@ -5,6 +5,7 @@ use shardwise_tensor::*;
 
 use crate::GPU;
 use crate::against_cpu::assert_same;
+use crate::suite::attention::causal;
 
 /// Checks that the very last element of `rows` by `len` is reached, and nothing else in its stead.
 fn last_element_is_reached(rows: usize, len: usize) -> Result<()> {
@@ -36,9 +37,9 @@ fn last_element_is_reached(rows: usize, len: usize) -> Result<()> {
 /// The operators of a transformer's layer, on heads of 128.
 fn layer_agrees(positions: usize, heads: usize) -> Result<()> {
     let width = 128 * heads;
-    let how = Attention { scale: 0.09, causal: Some(0), group: 2, first_head: 0, first_kv_head: 0 };
     // Sums here have thousands of terms, and a wrong term is off by millions of units.
-    assert_same(8192.0, |inputs, _| {
+    assert_same(8192.0, |inputs, device| {
+        let how = causal(Attention::new(0.09, 2), positions, 0, device)?;
         let x = inputs.dense(&[positions, width], F32)?;
         let (weight, matrix) = (inputs.dense(&[width], F32)?, inputs.dense(&[width, width], BF16)?);
         let product = x.to_dtype(BF16)?.matmul(&matrix.transpose(0, 1)?, F32)?;
@@ -49,7 +50,7 @@ fn layer_agrees(positions: usize, heads: usize) -> Result<()> {
         let (k, v) = (q.narrow(1, 0, heads / 2)?, q.narrow(1, heads / 2, heads / 2)?);
         let (out, lse) = q.attention(&k, &v, &how)?;
         let (dq, dk, dv) = q.attention_backward(&k, &v, &out, &lse, &q, &how)?;
-        let (next, _) = q.narrow(2, 0, 1)?.attention(&k, &v, &Attention { causal: None, ..how })?;
+        let (next, _) = q.narrow(2, 0, 1)?.attention(&k, &v, &Attention { ends: None, ..how })?;
         Ok([product, x.softmax(true)?, dx, dweight, added, out, dq, dk, dv, next])
     })
 }

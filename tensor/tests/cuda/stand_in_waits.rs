@@ -34,7 +34,7 @@ fn only_a_read_waits() -> Result<()> {
     for k in [1, 40] {
         y.topk(k, 1, true)?.1.reduce(Reduction::Max, &[0], I64)?;
     }
-    let how = Attention { scale: 1.0, causal: Some(0), group: 1, first_head: 0, first_kv_head: 0 };
+    let how = Attention::new(1.0, 1);
     for heads in [y.reshape(&[1, 6, 1, 40])?, y.reshape(&[1, 1, 6, 40])?] {
         let (out, lse) = heads.attention(&heads, &heads, &how)?;
         heads.attention_backward(&heads, &heads, &out, &lse, &out, &how)?;

@@ -9,6 +9,7 @@ on_each_device!(
     locate_counts_through_the_held_runs,
     gather_and_scatter_follow_each_id,
     whole_entries_are_selected_and_added,
+    entries_are_written_in_place_unless_they_are_shared,
     ids_out_of_range_are_named,
 );
 
@@ -88,5 +89,27 @@ fn ids_out_of_range_are_named(device: Device) -> Result<()> {
         assert_refused(read(x.index_add(0, &ids, &x)), &words);
     }
     assert_refused(x.gather(0, &x), "must be i64");
+    Ok(())
+}
+
+fn entries_are_written_in_place_unless_they_are_shared(device: Device) -> Result<()> {
+    let mut inputs = Inputs::new(device);
+    let ids = vector(&[4., -1., 0.], DType::I64, device)?;
+    for &dtype in DType::ALL {
+        for len in [3, 16] {
+            let (before, src) =
+                (inputs.any(&[2, 5, len], dtype)?, inputs.dense(&[2, 3, len], dtype)?);
+            let (mut x, old, mut want) = (before.clone(), array(&before), array(&before));
+            for (from, to) in [(0, 4), (2, 0)] {
+                want.index_axis_mut(Axis(1), to).assign(&array(&src).index_axis(Axis(1), from));
+            }
+            x.index_copy(1, &ids, &src)?;
+            assert_close(&x, &want, 0.0);
+            assert_close(&before, &old, 0.0);
+            let mut short = x.narrow(1, 0, 4)?;
+            let written = short.index_copy(1, &ids, &src).map(|()| short);
+            assert_refused(read(written), "index 4 is out of range for size 4");
+        }
+    }
     Ok(())
 }

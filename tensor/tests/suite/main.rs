@@ -14,7 +14,7 @@ macro_rules! on_each_device {
     };
 }
 
-mod attention;
+pub(crate) mod attention;
 mod elementwise;
 mod index;
 mod matmul;

@@ -27,7 +27,7 @@ struct Program {
 };
 
 // Scripts, to which $1 is a scratch folder and $2 the folder of this library and its headers.
-const char* const EXPAND = R"(cd "$1" && g++ -E -P '-D__launch_bounds__(n)=' kernels.cpp -o expanded.cpp 2>log)";
+const char* const EXPAND = R"(cd "$1" && g++ -E -P '-D__launch_bounds__(...)=' kernels.cpp -o expanded.cpp 2>log)";
 const char* const COMPILE = R"(cd "$1" && g++ -std=c++17 -O1 -pipe -shared -fPIC -fvisibility=hidden \
     -fno-exceptions -fno-threadsafe-statics -fno-math-errno -ffp-contract=off -fsanitize=kernel-address \
     --param asan-instrumentation-with-call-threshold=0 --param asan-stack=0 --param asan-globals=0 \

@@ -75,6 +75,8 @@ STANDIN_MATH(cos)
 STANDIN_MATH(tanh)
 extern "C" double pow(double, double) noexcept;
 inline float pow(float a, float b) { return __builtin_powf(a, b); }
+extern "C" double fma(double, double, double) noexcept;
+inline float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 inline double normcdf(double x) { return 0.5 * __builtin_erfc(x * -0.7071067811865476); }
 inline float normcdf(float x) { return float(normcdf(double(x))); }
 

@@ -1,48 +1,30 @@
-// Attention. A "pair" is a batch entry and a q head, and scratch tensors are [pairs, rows, columns] of R.
+// Attention for every float and every size of head, without tensor cores. This follows heads.cu.
+//
+// Each kernel adds the terms of a score in the same order, so that backward finds the scores that forward had.
 
-struct Problem {
-    I64 batch, heads, positions, size;
-    I64 keys, reach;
-    U64 group, first_head, first_kv_head;
-    F64 scale;
+constexpr int FEW_THREADS = 512;
 
-    DEVICE I64 pairs() const { return batch * heads; }
-    DEVICE I64 kv_head(I64 head) const { return I64((first_head + head) / group - first_kv_head); }
-    DEVICE I64 visible(I64 position) const { return position + reach < 0 ? 0 : lesser(position + reach, keys); }
-};
-
-// A [b, h, s, d] tensor with dense rows.
-struct Heads {
-    T* data;
-    I64 batch_stride, head_stride, position_stride;
-
-    DEVICE T* row(I64 batch, I64 head, I64 position) const {
-        return data + batch * batch_stride + head * head_stride + position * position_stride;
-    }
-};
-
-#define ATTEND_THREADS 512
-
-// A block for each query, of `size` to ATTEND_THREADS threads, with a running softmax. For each span
-// of keys, a thread scores one key; then the threads form teams of `size`, and share out the values.
-KERNEL attend(Problem p, R* lse, Heads out, Heads q, Heads k, Heads v) {
-    __shared__ R query[ATTEND_THREADS], weights[ATTEND_THREADS];
+// For a few queries, as in decoding: a block for each, of `size` to FEW_THREADS threads, with a running softmax.
+// For each span of keys, a thread scores one key; then the threads form teams of `size`, and share out the values.
+KERNEL attend_few(Problem p, R* lse, Heads out, Heads q, Heads k, Heads v) {
+    __shared__ R query[FEW_THREADS], weights[FEW_THREADS];
     const int me = threadIdx.x, span = blockDim.x, size = int(p.size);
     const int teams = span / size, team = me / size, column = me % size;
-    FOR_BLOCKS(task, p.pairs() * p.positions) {
-        I64 batch = task, position = take_digit(batch, p.positions), head = take_digit(batch, p.heads);
-        const I64 kv_head = p.kv_head(head), visible = p.visible(position);
-        if (me < size) query[me] = load(q.row(batch, head, position)[me]);
+    FOR_BLOCKS(task, p.batch * p.heads * p.queries) {
+        I64 entry = task, position = take_digit(entry, p.queries), head = take_digit(entry, p.heads);
+        const int kv_head = p.kv_head(head);
+        const Range seen = p.keys_of(entry, position);
+        if (me < size) query[me] = load(q.row(entry, head, position)[me]);
         __syncthreads();
 
         R largest = -infinity(), sum = 0, result = 0;
-        for (I64 start = 0; start < visible; start += span) {
-            const int count = int(lesser(span, visible - start));
+        for (int start = seen.first; start < seen.last; start += span) {
+            const int count = least(span, seen.last - start);
             R score = -infinity();
             if (me < count) {
-                const T* key = k.row(batch, kv_head, start + me);
+                const T* key = k.row(entry, kv_head, start + me);
                 R dot = 0;
-                for (int i = 0; i < size; i++) dot += query[i] * load(key[i]);
+                for (int i = 0; i < size; i++) dot = fma(query[i], load(key[i]), dot);
                 score = dot * R(p.scale);
             }
             // The barriers in here also keep `weights` until the last span's readers are done.
@@ -54,7 +36,7 @@ KERNEL attend(Problem p, R* lse, Heads out, Heads q, Heads k, Heads v) {
             sum = sum * fade + block_sum(weight);
             result *= fade;
             for (int i = team; i < count && team < teams; i += teams) {
-                result += weights[i] * load(v.row(batch, kv_head, start + i)[column]);
+                result += weights[i] * load(v.row(entry, kv_head, start + i)[column]);
             }
         }
 
@@ -63,77 +45,204 @@ KERNEL attend(Problem p, R* lse, Heads out, Heads q, Heads k, Heads v) {
         __syncthreads();
         if (me < size) {
             for (int other = 1; other < teams; other++) result += weights[other * size + me];
-            store(out.row(batch, head, position)[me], sum == 0 ? R(0) : result / sum);
+            store(out.row(entry, head, position)[me], sum == 0 ? R(0) : result / sum);
         }
         if (me == 0) lse[task] = shift_for(largest) + log(sum);
     }
 }
 
-// Gives each pair its own copy of its visible keys or values.
-KERNEL spread_heads(Problem p, R* out, Heads x) {
-    FOR_THREADS(i, p.pairs() * p.keys * p.size) {
-        I64 batch = i, column = take_digit(batch, p.size), key = take_digit(batch, p.keys);
-        I64 head = take_digit(batch, p.heads);
-        out[i] = load(x.row(batch, p.kv_head(head), key)[column]);
-    }
+// The other kernels give a block a tile of rows, and a panel of the columns of its result. The threads form a square,
+// and each has every SIDE-th row and column. Where a head has several panels, each works out the scores again.
+constexpr int SIDE = 16, TILE = 256 / sizeof(R), PANEL = 128, OWN = TILE / SIDE;
+
+DEVICE int own_row(int i) { return threadIdx.x / SIDE + i * SIDE; }
+DEVICE int own_column(int j) { return threadIdx.x % SIDE + j * SIDE; }
+
+template <int COLUMNS> struct Share { R of[OWN][COLUMNS / SIDE]; };
+
+template <class Join> DEVICE R across_row(R x, Join join) {
+    for (int distance = SIDE / 2; distance > 0; distance /= 2) x = join(x, from_lane(x, distance));
+    return x;
+}
+DEVICE R row_sum(R x) { return across_row(x, [](R a, R b) { return a + b; }); }
+
+DEVICE R element(Rows x, int row, int column) {
+    return row < x.count && column < x.size ? load(x.data[row * x.stride + column]) : R(0);
 }
 
-// The reverse, for gradients: each kv head sums the copies of its group. What nobody saw gets zeros.
-KERNEL sum_heads(Problem p, Heads out, const R* terms, I64 kv_heads, I64 keys) {
-    FOR_THREADS(i, p.batch * kv_heads * keys * p.size) {
-        I64 batch = i, column = take_digit(batch, p.size), key = take_digit(batch, keys);
-        I64 kv_head = take_digit(batch, kv_heads);
-        R sum = 0;
-        if (key < p.keys && kv_head >= p.kv_head(0) && kv_head <= p.kv_head(p.heads - 1)) {
-            // The group's first q head, by the numbers of all ranks, and how many of its heads are before ours.
-            U64 first = (p.first_kv_head + kv_head) * p.group;
-            U64 missing = first < p.first_head ? p.first_head - first : 0;
-            I64 head = I64(first + missing - p.first_head);
-            for (U64 member = missing; member < p.group && head < p.heads; member++, head++) {
-                sum += terms[((batch * p.heads + head) * p.keys + key) * p.size + column];
+// Each of the first TILE rows of `a` times each of those of `b`.
+DEVICE Share<TILE> products(Rows a, Rows b) {
+    __shared__ R left[SIDE][TILE + 1], right[SIDE][TILE + 1];
+    Share<TILE> sums = {};
+    for (int start = 0; start < a.size; start += SIDE) {
+        __syncthreads();
+        UNROLLED(i, OWN) {
+            left[own_column(0)][own_row(i)] = element(a, own_row(i), start + own_column(0));
+            right[own_column(0)][own_row(i)] = element(b, own_row(i), start + own_column(0));
+        }
+        __syncthreads();
+        if (own_row(0) >= a.count || own_column(0) >= b.count) continue;
+        UNROLLED(k, SIDE) {
+            R across[OWN];
+            UNROLLED(j, OWN) across[j] = right[k][own_column(j)];
+            UNROLLED(i, OWN) {
+                const R down = left[k][own_row(i)];
+                UNROLLED(j, OWN) sums.of[i][j] = fma(down, across[j], sums.of[i][j]);
             }
         }
-        store(out.row(batch, kv_head, key)[column], sum);
+    }
+    return sums;
+}
+
+// Adds the first TILE rows of `b`, weighted.
+DEVICE void mix(Share<PANEL>& sums, const Share<TILE>& weights, Rows b) {
+    __shared__ R all_weights[TILE][TILE + 1], terms[SIDE][PANEL];
+    for (int start = 0; start < least(b.count, TILE); start += SIDE) {
+        __syncthreads();
+        if (start == 0) UNROLLED(i, OWN) UNROLLED(j, OWN) all_weights[own_row(i)][own_column(j)] = weights.of[i][j];
+        UNROLLED(j, PANEL / SIDE) terms[own_row(0)][own_column(j)] = element(b, start + own_row(0), own_column(j));
+        __syncthreads();
+        for (int k = 0; k < least(SIDE, b.count - start) && own_column(0) < b.size; k++) {
+            R down[OWN];
+            UNROLLED(i, OWN) down[i] = all_weights[own_row(i)][start + k];
+            UNROLLED(j, PANEL / SIDE) {
+                if (j * SIDE >= b.size) break;
+                const R term = terms[k][own_column(j)];
+                UNROLLED(i, OWN) sums.of[i][j] = fma(down[i], term, sums.of[i][j]);
+            }
+        }
     }
 }
 
-// The positions from `start` on, against the first `keys` keys.
-struct Strip { I64 start, positions, keys; };
+// What a block works on: the rows from `top` on, and the result's columns from `edge` on.
+struct Task {
+    int entry, head, top, edge;
 
-// Turns the products of queries and keys into weights, in place. A thread keeps to its own elements.
-KERNEL weigh(Problem p, R* scores, R* lse, Strip strip) {
-    FOR_BLOCKS(task, p.pairs() * strip.positions) {
-        I64 pair = task, position = strip.start + take_digit(pair, strip.positions);
-        const I64 visible = p.visible(position);
-        R* row = scores + task * strip.keys;
-        R largest = -infinity(), sum = 0;
-        FOR_LANES(i, visible) {
-            row[i] *= R(p.scale);
-            largest = larger(largest, row[i]);
+    static DEVICE I64 count(const Problem& p, I64 heads, I64 rows) {
+        return p.batch * heads * ((rows + TILE - 1) / TILE) * ((p.size + PANEL - 1) / PANEL);
+    }
+    DEVICE Task(const Problem& p, I64 heads, I64 rows, I64 index) {
+        edge = take_digit(index, (p.size + PANEL - 1) / PANEL) * PANEL;
+        top = take_digit(index, (rows + TILE - 1) / TILE) * TILE;
+        head = take_digit(index, heads), entry = index;
+    }
+
+    DEVICE Rows panel(Rows x) const { return {x.data + edge, x.stride, x.count, x.size - edge}; }
+
+    // Writes out sums, each row with its factor. A factor of zero gives zeros, whatever the sums hold.
+    template <class Factor> DEVICE void write(Rows to, const Share<PANEL>& sums, Factor factor_of) const {
+        to = panel(to);
+        UNROLLED(i, OWN) UNROLLED(j, PANEL / SIDE) {
+            if (own_row(i) >= to.count || own_column(j) >= to.size) continue;
+            const R factor = factor_of(i);
+            store(to.data[own_row(i) * to.stride + own_column(j)], factor == 0 ? R(0) : sums.of[i][j] * factor);
         }
-        R shift = shift_for(block_max(largest));
-        FOR_LANES(i, visible) sum += exp(row[i] - shift);
-        sum = block_sum(sum);
-        FOR_LANES(i, strip.keys) row[i] = i < visible && sum != 0 ? exp(row[i] - shift) / sum : R(0);
-        if (threadIdx.x == 0) lse[pair * p.positions + position] = shift + log(sum);
+    }
+};
+
+KERNEL_OF(SIDE * SIDE, 1) attend(Problem p, R* lse, Heads out, Heads q, Heads k, Heads v) {
+    FOR_BLOCKS(index, Task::count(p, p.heads, p.queries)) {
+        const Task task(p, p.heads, p.queries, index);
+        const int entry = task.entry, kv_head = p.kv_head(task.head);
+        const Range span = p.span_of_queries(p.keys_of(entry, task.top + threadIdx.x % TILE)).some;
+        auto mine = [&](Heads x) { return x.rows(entry, task.head, task.top, p.queries, p.size); };
+        Range seen[OWN];
+        R largest[OWN], sum[OWN];
+        UNROLLED(i, OWN) seen[i] = p.keys_of(entry, task.top + own_row(i)), largest[i] = -infinity(), sum[i] = 0;
+        Share<PANEL> values = {};
+        for (int start = span.first; start < span.last; start += TILE) {
+            auto from = [&](Heads x) { return x.rows(entry, kv_head, start, span.last, p.size); };
+            Share<TILE> scores = products(mine(q), from(k));
+            UNROLLED(i, OWN) {
+                R raised = largest[i];
+                UNROLLED(j, OWN) {
+                    R& score = scores.of[i][j];
+                    score = seen[i].has(start + own_column(j)) ? score * R(p.scale) : -infinity();
+                    raised = larger(raised, score);
+                }
+                raised = across_row(raised, [](R a, R b) { return larger(a, b); });
+                const R shift = shift_for(raised), fade = exp(largest[i] - shift);
+                largest[i] = raised, sum[i] *= fade;
+                UNROLLED(j, OWN) sum[i] += scores.of[i][j] = exp(scores.of[i][j] - shift);
+                UNROLLED(j, PANEL / SIDE) values.of[i][j] *= fade;
+            }
+            mix(values, scores, task.panel(from(v)));
+        }
+        UNROLLED(i, OWN) {
+            sum[i] = row_sum(sum[i]);
+            const int query = task.top + own_row(i);
+            if (query >= p.queries || task.edge + own_column(0) > 0) continue;
+            lse[p.query_index(entry, task.head, query)] = shift_for(largest[i]) + log(sum[i]);
+        }
+        task.write(mine(out), values, [&](int i) { return sum[i] == 0 ? R(0) : 1 / sum[i]; });
     }
 }
 
-// In place, turns the products of queries and keys into weights, and those of the output's gradient
-// and values into the gradient of the former products.
-KERNEL weigh_grad(Problem p, R* weights, R* slopes, const R* lse, const R* grad, Heads out, Strip strip) {
-    FOR_BLOCKS(task, p.pairs() * strip.positions) {
-        I64 batch = task, position = strip.start + take_digit(batch, strip.positions);
-        const I64 query = batch * p.positions + position, head = take_digit(batch, p.heads);
-        R expected = 0;
-        FOR_LANES(i, p.size) expected += grad[query * p.size + i] * load(out.row(batch, head, position)[i]);
-        expected = block_sum(expected);
-        const R shift = shift_for(lse[query]);
-        const I64 visible = p.visible(position), first = task * strip.keys;
-        FOR_LANES(i, strip.keys) {
-            R weight = i < visible ? exp(weights[first + i] * R(p.scale) - shift) : R(0);
-            weights[first + i] = weight;
-            slopes[first + i] = i < visible ? weight * (slopes[first + i] - expected) * R(p.scale) : R(0);
+// Turns a product of a query and a key into its weight, and one of the output's gradient and a value into the slope of
+// the score.
+DEVICE void weigh(R& score, R& slope, bool is_seen, R scale, Stats stats) {
+    score = is_seen ? exp(score * scale - stats.shift) : R(0);
+    slope = is_seen ? score * (slope - stats.expected) : R(0);
+}
+
+KERNEL_OF(SIDE * SIDE, 1) attend_query_grad(Problem p, Stats* stats, Heads q_grad, Heads q, Heads k, Heads v,
+                                            Heads grad, Heads out, const R* lse) {
+    FOR_BLOCKS(index, Task::count(p, p.heads, p.queries)) {
+        const Task task(p, p.heads, p.queries, index);
+        const int entry = task.entry, kv_head = p.kv_head(task.head);
+        const Range span = p.span_of_queries(p.keys_of(entry, task.top + threadIdx.x % TILE)).some;
+        auto mine = [&](Heads x) { return x.rows(entry, task.head, task.top, p.queries, p.size); };
+        Range seen[OWN];
+        Stats of_rows[OWN];
+        UNROLLED(i, OWN) {
+            const int query = task.top + own_row(i);
+            const I64 at = p.query_index(entry, task.head, least(query, p.queries - 1));
+            R expected = 0;
+            for (int column = own_column(0); column < p.size; column += SIDE) {
+                expected += element(mine(grad), own_row(i), column) * element(mine(out), own_row(i), column);
+            }
+            seen[i] = p.keys_of(entry, query), of_rows[i] = {shift_for(lse[at]), row_sum(expected)};
+            if (query < p.queries && task.edge + own_column(0) == 0) stats[at] = of_rows[i];
         }
+        Share<PANEL> sums = {};
+        for (int start = span.first; start < span.last; start += TILE) {
+            auto from = [&](Heads x) { return x.rows(entry, kv_head, start, span.last, p.size); };
+            Share<TILE> scores = products(mine(q), from(k)), slopes = products(mine(grad), from(v));
+            UNROLLED(i, OWN) UNROLLED(j, OWN) {
+                weigh(scores.of[i][j], slopes.of[i][j], seen[i].has(start + own_column(j)), R(p.scale), of_rows[i]);
+            }
+            mix(sums, slopes, task.panel(from(k)));
+        }
+        task.write(mine(q_grad), sums, [&](int i) { return seen[i].is_empty() ? R(0) : R(p.scale); });
+    }
+}
+
+// A tile of keys goes through the queries of each q head of its group in turn, so no sum depends on timing.
+KERNEL_OF(SIDE * SIDE, 1) attend_key_grad(Problem p, const Stats* stats, Heads k_grad, Heads v_grad, Heads q, Heads k,
+                                          Heads v, Heads grad) {
+    FOR_BLOCKS(index, Task::count(p, p.kv_heads, p.keys)) {
+        const Task task(p, p.kv_heads, p.keys, index);
+        const int entry = task.entry;
+        const Range span = p.span_of_keys(entry, {task.top, task.top + TILE}).some, heads = p.heads_of(task.head);
+        auto mine = [&](Heads x) { return x.rows(entry, task.head, task.top, p.keys, p.size); };
+        Share<PANEL> k_sums = {}, v_sums = {};
+        for (int head = heads.first; head < heads.last; head++) {
+            for (int start = span.first; start < span.last; start += TILE) {
+                auto from = [&](Heads x) { return x.rows(entry, head, start, span.last, p.size); };
+                Share<TILE> scores = products(mine(k), from(q)), slopes = products(mine(v), from(grad));
+                UNROLLED(j, OWN) {
+                    const int query = start + own_column(j);
+                    const Range seen = span.has(query) ? p.keys_of(entry, query) : Range{};
+                    const Stats of_query = span.has(query) ? stats[p.query_index(entry, head, query)] : Stats{};
+                    UNROLLED(i, OWN) {
+                        weigh(scores.of[i][j], slopes.of[i][j], seen.has(task.top + own_row(i)), R(p.scale), of_query);
+                    }
+                }
+                mix(v_sums, scores, task.panel(from(grad)));
+                mix(k_sums, slopes, task.panel(from(q)));
+            }
+        }
+        task.write(mine(k_grad), k_sums, [&](int) { return R(p.scale); });
+        task.write(mine(v_grad), v_sums, [](int) { return R(1); });
     }
 }

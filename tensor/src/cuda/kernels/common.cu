@@ -22,8 +22,11 @@ typedef WIDEST W;
 #define MAX_THREADS 1024
 #define MAX_DIMS 16
 #define WARP 32
-#define KERNEL extern "C" __global__ void __launch_bounds__(MAX_THREADS)
+// A kernel of at most `threads` threads, with few enough registers that `resident` blocks fit on a multiprocessor.
+#define KERNEL_OF(threads, resident) extern "C" __global__ void __launch_bounds__(threads, resident)
+#define KERNEL KERNEL_OF(MAX_THREADS, 1)
 #define DEVICE __device__ __forceinline__
+#define UNROLLED(i, count) _Pragma("unroll") for (int i = 0; i < (count); i++)
 
 // Shares 0..count among the grid's threads, among its blocks, and among one block's threads.
 #define FOR_THREADS(i, count) \

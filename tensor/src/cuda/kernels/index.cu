@@ -46,6 +46,15 @@ KERNEL gather(T* out, const T* x, const I64* ids, Walk<2> walk, I64 size, I64 st
     }
 }
 
+// The reverse of `gather`: the walk is over `out` with entry 0 in the place of each, over the ids, and over `src`.
+KERNEL scatter(T* out, const I64* ids, const T* src, Walk<3> walk, I64 size, I64 stride, BadIndex* bad) {
+    FOR_THREADS(i, walk.count) {
+        Offsets<3> at = walk.at(i);
+        I64 id = ids[at.of[1]];
+        if (id != -1 && check(id, size, bad)) out[at.of[0] + id * stride] = src[at.of[2]];
+    }
+}
+
 // The accumulator dtype of T.
 template <class E> struct Sum { typedef E Type; };
 template <> struct Sum<BF16> { typedef F32 Type; };

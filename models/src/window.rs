@@ -1,0 +1,84 @@
+//! Sliding windows, and which layers have them.
+
+use std::fmt;
+
+use shardwise_tensor::{Result, ensure, usage};
+
+use crate::json::Object;
+
+/// What Mistral and Qwen2 have unless their configuration says otherwise.
+const USUAL_SIZE: usize = 4096;
+
+/// A query of a layer that has the window sees the last `size` positions, its own included.
+#[derive(Clone, Debug)]
+pub(crate) struct Window {
+    pub size: usize,
+    /// The layers that see all positions, in order.
+    full_layers: Vec<usize>,
+}
+
+impl Window {
+    /// A window on every layer. Here alone a null is not an absent key: it turns the default off.
+    pub fn read(config: &Object, default: Option<usize>) -> Result<Option<Self>> {
+        let default = default.filter(|_| !config.mentions("sliding_window"));
+        let size = config.get::<usize>("sliding_window")?.or(default);
+        ensure!(size != Some(0), "sliding_window is 0, so no position would see any other");
+        // No context is nearly as long, and positions less this must not overflow.
+        Ok(size.map(|size| Self { size: size.min(1 << 32), full_layers: Vec::new() }))
+    }
+
+    pub fn read_mistral(config: &Object, layers: usize) -> Result<Option<Self>> {
+        let window = Self::read(config, Some(USUAL_SIZE))?;
+        Ok(Self::on_layers(window, full_layers(config, layers)?.unwrap_or_default(), layers))
+    }
+
+    pub fn read_qwen2(config: &Object, layers: usize) -> Result<Option<Self>> {
+        let window = match config.get_or("use_sliding_window", false)? {
+            true => Self::read(config, Some(USUAL_SIZE))?,
+            false => None,
+        };
+        let full_layers = match (full_layers(config, layers)?, &window) {
+            (None, None) => return Ok(None),
+            (None, Some(_)) => (0..config.get_or("max_window_layers", 28)?.min(layers)).collect(),
+            (Some(full_layers), _) => full_layers,
+        };
+        ensure!(
+            window.is_some() || full_layers.len() == layers,
+            "layer_types has sliding_attention, which needs use_sliding_window and a sliding_window"
+        );
+        Ok(Self::on_layers(window, full_layers, layers))
+    }
+
+    fn on_layers(window: Option<Self>, full_layers: Vec<usize>, layers: usize) -> Option<Self> {
+        let window = window.filter(|_| full_layers.len() < layers);
+        window.map(|window| Self { full_layers, ..window })
+    }
+
+    pub fn applies_to(&self, layer: usize) -> bool {
+        self.full_layers.binary_search(&layer).is_err()
+    }
+}
+
+/// The layers that `layer_types` gives no window, if it is there.
+fn full_layers(config: &Object, layers: usize) -> Result<Option<Vec<usize>>> {
+    let Some(kinds) = config.get::<Vec<String>>("layer_types")? else { return Ok(None) };
+    ensure!(kinds.len() == layers, "layer_types lists {} layers, not {layers}", kinds.len());
+    let is_known = |kind: &&String| ["full_attention", "sliding_attention"].contains(&&kind[..]);
+    match kinds.iter().find(|kind| !is_known(kind)) {
+        None => Ok(Some((0..layers).filter(|&layer| kinds[layer] == "full_attention").collect())),
+        Some(kind) => Err(usage!(
+            "the layer type {kind:?} is not implemented; full_attention and sliding_attention are"
+        )),
+    }
+}
+
+/// Checkpoints store this text, so it must never change.
+impl fmt::Display for Window {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}", self.size)?;
+        match &self.full_layers[..] {
+            [] => Ok(()),
+            full_layers => write!(f, " outside layers {full_layers:?}"),
+        }
+    }
+}
