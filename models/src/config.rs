@@ -48,6 +48,13 @@ pub(crate) struct Activation {
     pub apply: fn(&DTensor) -> Result<DTensor>,
 }
 
+impl Activation {
+    /// The activation of `gate`, times `up`.
+    pub fn gated(&self, gate: &DTensor, up: &DTensor) -> Result<DTensor> {
+        if self.name == "silu" { gate.swiglu(up) } else { (self.apply)(gate)?.mul(up) }
+    }
+}
+
 /// A model's sizes and settings.
 ///
 /// ```

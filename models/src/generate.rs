@@ -5,9 +5,8 @@ use std::time::Instant;
 
 use serde::Serialize;
 use shardwise_parallel::Module;
-use shardwise_tensor::{Result, Tensor, ensure};
+use shardwise_tensor::{RandomKey, Result, Sampling, Tensor, ensure};
 
-use crate::sample::Sampler;
 use crate::{Cache, Config, LanguageModel};
 
 /// The options of a generation. All ranks run it together, and all get the same tokens.
@@ -15,7 +14,8 @@ use crate::{Cache, Config, LanguageModel};
 #[must_use = "nothing is generated until `run`"]
 pub struct Generate {
     max_new_tokens: usize,
-    sampler: Sampler,
+    /// Each token is drawn from the stream of its own step.
+    sampling: Sampling,
     stop_tokens: Option<Vec<u32>>,
     repeat: Option<usize>,
 }
@@ -54,23 +54,24 @@ pub struct Generation {
 impl Generate {
     /// Greedy generation of at most `max_new_tokens`, up to one of the model's stop tokens.
     pub fn new(max_new_tokens: usize) -> Self {
-        let sampler = Sampler { temperature: 0.0, top_p: 1.0, seed: 0 };
-        Self { max_new_tokens, sampler, stop_tokens: None, repeat: None }
+        let key = RandomKey { seed: 0, stream: 0 };
+        let sampling = Sampling { temperature: 0.0, top_p: 1.0, key };
+        Self { max_new_tokens, sampling, stop_tokens: None, repeat: None }
     }
 
     /// Samples from the logits divided by `temperature`. At 0, the likeliest token is taken.
     pub fn temperature(self, temperature: f64) -> Self {
-        Self { sampler: Sampler { temperature, ..self.sampler }, ..self }
+        Self { sampling: Sampling { temperature, ..self.sampling }, ..self }
     }
 
     /// Samples only among the fewest tokens that have this share of the probability.
     pub fn top_p(self, top_p: f64) -> Self {
-        Self { sampler: Sampler { top_p, ..self.sampler }, ..self }
+        Self { sampling: Sampling { top_p, ..self.sampling }, ..self }
     }
 
     /// The seed of the sampling, which all ranks must share. It gives the same tokens on any mesh.
     pub fn seed(self, seed: u64) -> Self {
-        Self { sampler: Sampler { seed, ..self.sampler }, ..self }
+        Self { sampling: Sampling { key: RandomKey { seed, stream: 0 }, ..self.sampling }, ..self }
     }
 
     /// Stops after any of these tokens, in place of the model's own.
@@ -85,7 +86,7 @@ impl Generate {
 
     /// Checks the options and the prompt, as [`run`](Self::run) does, before any weight is at hand.
     pub fn check(&self, config: &Config, prompt: &[u32]) -> Result<()> {
-        self.sampler.check()?;
+        self.sampling.check()?;
         ensure!(self.repeat != Some(0), "repeat must be at least 1");
         ensure!(!prompt.is_empty(), "the prompt is empty; it needs at least one token");
         config
@@ -135,6 +136,19 @@ impl Generate {
         prompt.len().saturating_add(self.max_new_tokens.saturating_sub(1)).min(config.context)
     }
 
+    /// The `step`-th token from one row of logits, and its log probability under the model.
+    fn choose(&self, logits: &Tensor, step: usize) -> Result<(u32, f32)> {
+        let key = RandomKey { stream: step as u64, ..self.sampling.key };
+        let (token, logprob) =
+            logits.reshape(&[1, logits.numel()])?.sample(&[Sampling { key, ..self.sampling }])?;
+        let logprob = logprob.to_vec::<f32>()?[0];
+        ensure!(
+            logprob.is_finite(),
+            "the model's logits are not finite: its weights are damaged, or overflow this dtype"
+        );
+        Ok((token.to_vec::<i64>()?[0] as u32, logprob))
+    }
+
     fn once(
         &self,
         model: &LanguageModel,
@@ -166,7 +180,7 @@ impl Generate {
             } else {
                 next_logits(model, input, cache)?
             };
-            let (token, logprob) = self.sampler.choose(&logits, step)?;
+            let (token, logprob) = self.choose(&logits, step)?;
             seconds.push(start.elapsed().as_secs_f64());
             tokens.push(token);
             logprobs.push(logprob);

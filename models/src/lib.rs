@@ -22,7 +22,7 @@
 //! | `model` | [`LanguageModel`], one type for all families |
 //! | `llama`, `gpt2`, `attention` | the families' layers, and the KV cache |
 //! | `parallelism`, `plans` | what each mesh axis does, and each family's tensor-parallel plan |
-//! | `generate`, `sample` | continuing a prompt |
+//! | `generate` | continuing a prompt |
 //! | `train` | fine-tuning, with checkpoints and an export |
 //! | `estimate` | what a step costs on a mesh of any size |
 
@@ -38,7 +38,6 @@ mod parallelism;
 mod plans;
 mod pretrained;
 mod rope;
-mod sample;
 mod train;
 mod window;
 

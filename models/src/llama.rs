@@ -187,8 +187,8 @@ impl Mlp {
 
     fn forward(&self, x: &DTensor) -> Result<DTensor> {
         self.scope.run(x, |x| {
-            let gate = (self.activation.apply)(&self.gate_proj.forward(x)?)?;
-            self.down_proj.forward(&gate.mul(self.up_proj.forward(x)?)?)
+            let (gate, up) = (self.gate_proj.forward(x)?, self.up_proj.forward(x)?);
+            self.down_proj.forward(&self.activation.gated(&gate, &up)?)
         })
     }
 }

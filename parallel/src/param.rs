@@ -144,10 +144,7 @@ impl Param {
     /// the parameter has no value until one is set.
     #[track_caller]
     pub fn update<T>(&self, change: impl FnOnce(&mut DTensor) -> Result<T>) -> Result<T> {
-        self.will_change();
-        let mut value = self.value()?;
-        // The slot lets go meanwhile, so that the piece has one owner and no lock is held.
-        *lock(&self.slot.value) = Value::Unread(Source::Lent, value.layout().clone());
+        let mut value = self.lend()?;
         let result = change(&mut value);
         self.set_value(&value)?;
         result
@@ -237,6 +234,16 @@ impl Param {
         let layout = layout.with(changes.iter().cloned()).map_err(|e| e.about(self.name()))?;
         ensure!(!layout.is_pending(), "{self:?} can be cut or replicated, but not {layout}");
         Ok(layout)
+    }
+
+    /// Gives up the stored value until the next [`set_value`](Self::set_value), so that its piece has
+    /// one owner and no lock is held.
+    #[track_caller]
+    pub(crate) fn lend(&self) -> Result<DTensor> {
+        self.will_change();
+        let value = self.value()?;
+        *lock(&self.slot.value) = Value::Unread(Source::Lent, value.layout().clone());
+        Ok(value)
     }
 
     /// How often its value has been set or updated.

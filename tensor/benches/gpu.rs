@@ -83,8 +83,19 @@ fn main() -> Result<()> {
     time("attention of one query", || last.attention(&kv, &kv, &all))?;
 
     let grad = x.to_dtype(F32)?;
-    let (mut param, mut first, mut second) = (grad.clone(), grad.clone(), grad.clone());
-    let (beta1, beta2, eps, weight_decay) = (0.9, 0.999, 1e-8, 0.01);
-    let step = AdamWStep { lr: 1e-3, beta1, beta2, eps, weight_decay, step: 9, grad_scale: 1.0 };
-    time("adamw", || Tensor::adamw(&mut param, &mut first, &mut second, &grad, &step))
+    let mut state = [(); 3].map(|()| grad.clone());
+    let step = AdamWStep { betas: [0.9, 0.99], eps: 1e-8, grad_scale: 1.0 };
+    time("adamw", || {
+        Tensor::adamw(
+            &mut [AdamWUpdate {
+                state: state.each_mut(),
+                rounded: None,
+                grad: &grad,
+                lr: 1e-3,
+                weight_decay: 0.1,
+                count: 9,
+            }],
+            &step,
+        )
+    })
 }

@@ -121,20 +121,24 @@ fn main() -> Result<()> {
     time("softmax", x.bytes(), "B", || x.softmax(false))?;
     time("norm", x.bytes(), "B", || x.norm(&weight, None, 1e-5, false))?;
     time("norm backward", x.bytes(), "B", || x.norm_backward(&weight, &x, 1e-5, false))?;
-    time("sum of squares", x.bytes(), "B", || x.sum_of_squares())?;
+    time("sum of squares", x.bytes(), "B", || Tensor::sum_of_squares(&[&x], F32))?;
     time("column sums", x.bytes(), "B", || x.reduce(Reduction::Sum, &[0], F32))?;
     time("argmax", x.bytes(), "B", || x.reshape(&[16, 16384])?.topk(1, 1, true))?;
     time("transpose", x.bytes(), "B", || x.transpose(0, 1)?.contiguous())?;
     time("cast to bf16", x.bytes(), "B", || x.to_dtype(BF16))?;
-    let (mut param, mut first, mut second) = (x.clone(), x.clone(), x.unary(Unary::Abs)?);
-    let step = AdamWStep {
-        lr: 1e-3,
-        beta1: 0.9,
-        beta2: 0.99,
-        eps: 1e-8,
-        weight_decay: 0.1,
-        step: 9,
-        grad_scale: 1.0,
-    };
-    time("adamw", x.bytes(), "B", || Tensor::adamw(&mut param, &mut first, &mut second, &x, &step))
+    let mut state = [x.clone(), x.clone(), x.unary(Unary::Abs)?];
+    let step = AdamWStep { betas: [0.9, 0.99], eps: 1e-8, grad_scale: 1.0 };
+    time("adamw", x.bytes(), "B", || {
+        Tensor::adamw(
+            &mut [AdamWUpdate {
+                state: state.each_mut(),
+                rounded: None,
+                grad: &x,
+                lr: 1e-3,
+                weight_decay: 0.1,
+                count: 9,
+            }],
+            &step,
+        )
+    })
 }

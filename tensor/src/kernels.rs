@@ -3,8 +3,8 @@
 use std::ops::Range;
 
 use crate::{
-    AdamWStep, Attention, Binary, Device, Distribution, Error, ErrorKind, RandomKey, Reduction,
-    Result, Scalar, Tensor, Unary, usage,
+    Attention, Binary, Device, Distribution, Error, ErrorKind, RandomKey, Reduction, Result,
+    Scalar, Tensor, Unary, usage,
 };
 
 /// The primitives that a device supplies. Operators have checked the arguments and made the results.
@@ -41,7 +41,10 @@ pub(crate) trait Kernels: Sync {
 
     /// Folds the middle dim of the contiguous `x` `[outer, n, inner]` into `outer * inner` results
     /// of any dtype. The arithmetic is in floats if either dtype is a float.
-    fn reduce(&self, out: &Tensor, fold: Fold, x: &Tensor) -> Result<()>;
+    fn reduce(&self, out: &Tensor, op: Reduction, x: &Tensor) -> Result<()>;
+
+    /// [`Tensor::sum_of_squares`] of one or more contiguous floats, of any dtypes.
+    fn sum_of_squares(&self, out: &Tensor, parts: &[Tensor]) -> Result<()>;
 
     /// Running sums along the last dim of the contiguous `x`.
     fn cumsum(&self, out: &Tensor, x: &Tensor, reverse: bool) -> Result<()>;
@@ -99,7 +102,8 @@ pub(crate) trait Kernels: Sync {
         grad: &Tensor,
     ) -> Result<()>;
 
-    /// [`Tensor::rope`]. The tables are contiguous, and the last dim of `x` has stride 1.
+    /// [`Tensor::rope`]. The tables are contiguous. `out` is a permutation of a contiguous tensor,
+    /// and its last dim, like that of `x`, has stride 1.
     fn rope(&self, out: &Tensor, x: &Tensor, tables: [&Tensor; 2], inverse: bool) -> Result<()>;
 
     /// [`Tensor::attention`] of `[q, k, v]` into `[out, lse]`. `out` is a `[b, h, s, d]` view of
@@ -137,9 +141,14 @@ pub(crate) trait Kernels: Sync {
         offsets: &[Vec<u64>],
     ) -> Result<()>;
 
-    /// Updates `[param, first, second]` in place. `grad` is contiguous, in the dtype of the
-    /// parameter or of its moments.
-    fn adamw(&self, state: [&Tensor; 3], grad: &Tensor, step: &AdamWStep) -> Result<()>;
+    /// [`Tensor::sample`] of contiguous logits, into `[tokens, logprobs]`. `settings` has the four
+    /// `I64` words of each row's `Sampling`.
+    fn sample(&self, out: [&Tensor; 2], logits: &Tensor, settings: &Tensor) -> Result<()>;
+
+    /// Updates parameters of one dtype in place. The `F64` `factors` start with five for all: eps, the
+    /// factor on the gradients, `1 - beta1`, `beta2` and `1 - beta2`. Three for each follow: the step
+    /// size, the factor on the root of the second moment, and that on the value.
+    fn adamw(&self, updates: &[AdamWTensors<'_>], factors: &Tensor) -> Result<()>;
 }
 
 /// The right side of a binary operator.
@@ -149,11 +158,11 @@ pub(crate) enum Operand<'a> {
     Scalar(Scalar),
 }
 
-/// How [`Kernels::reduce`] folds elements.
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Fold {
-    Plain(Reduction),
-    SumOfSquares,
+/// The contiguous tensors of an `AdamWUpdate`.
+pub(crate) struct AdamWTensors<'a> {
+    pub state: [&'a Tensor; 3],
+    pub rounded: Option<&'a Tensor>,
+    pub grad: Tensor,
 }
 
 /// What [`Kernels::softmax`] gives for a row.

@@ -42,7 +42,7 @@ pub use error::{Error, ErrorKind, Result};
 pub use half::{bf16, f16};
 pub use memory::{Memory, MemoryGuard};
 #[doc(hidden)]
-pub use ops::{AdamWStep, Attention, RandomKey};
+pub use ops::{AdamWStep, AdamWUpdate, Attention, RandomKey, Sampling};
 pub use ops::{Distribution, Reduction};
 pub use pointwise::{Binary, Unary};
 pub use tensor::Tensor;

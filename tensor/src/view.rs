@@ -109,6 +109,13 @@ impl Tensor {
         Ok(self.view(dims(shape), strides))
     }
 
+    /// The dims in the order in which they lie in memory.
+    pub(crate) fn dims_outermost_first(&self) -> Dims {
+        let mut order: Dims = (0..self.ndim()).collect();
+        order.sort_by_key(|&dim| std::cmp::Reverse(self.strides[dim]));
+        order
+    }
+
     /// This tensor if it [is contiguous](Self::is_contiguous), else a copy that is.
     pub fn contiguous(&self) -> Result<Self> {
         self.dense().map(Cow::into_owned)

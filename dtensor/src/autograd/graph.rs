@@ -15,7 +15,7 @@ type Formula = Box<dyn FnOnce(Vec<Option<DTensor>>) -> Result<Vec<Option<DTensor
 
 pub(super) type Receiver = Box<dyn Fn(Vec<Option<DTensor>>) -> Result<()> + Send + Sync>;
 
-/// The layout and dtype in which each of a node's values was made.
+/// The layout in which each of a node's values was made, and the dtype of its gradient.
 type Outputs = SmallVec<[(Layout, DType); 1]>;
 
 /// One output of a node.
@@ -54,8 +54,9 @@ thread_local! {
 
 impl Node {
     fn new(backward: Backward, outputs: &[DTensor], action: Action) -> Arc<Self> {
-        let outputs = outputs.iter().map(|output| (output.layout().reduced(), output.dtype()));
-        Self::for_layouts(backward, outputs.collect(), action)
+        let dtype = |output: &DTensor| backward.dtype.unwrap_or(output.dtype());
+        let outputs = outputs.iter().map(|x| (x.layout().reduced(), dtype(x))).collect();
+        Self::for_layouts(backward, outputs, action)
     }
 
     pub fn for_layouts(backward: Backward, outputs: Outputs, action: Action) -> Arc<Self> {
@@ -105,6 +106,10 @@ impl Edge {
         }
     }
 
+    pub(super) fn dtype(&self) -> DType {
+        self.node.outputs[self.output].1
+    }
+
     /// Whether a gradient sent here could reach another rank.
     pub(crate) fn is_shared_with_other_ranks(&self) -> bool {
         self.node.shared_with_other_ranks
@@ -119,13 +124,14 @@ pub struct Backward {
     keeps_pending: bool,
     always: bool,
     forced: bool,
+    dtype: Option<DType>,
 }
 
 impl Backward {
     /// A node that sends gradients to `inputs`.
     pub fn new(inputs: &[&DTensor]) -> Self {
         let inputs = inputs.iter().map(|input| input.edge().cloned()).collect();
-        Self { inputs, keeps_pending: false, always: false, forced: false }
+        Self { inputs, keeps_pending: false, always: false, forced: false, dtype: None }
     }
 
     /// Gradients reach the formula cut as the outputs are, but a pending sum stays pending.
@@ -186,6 +192,11 @@ impl Backward {
     pub(crate) fn leading_to(mut self, earlier: impl IntoIterator<Item = Edge>) -> Self {
         self.inputs.extend(earlier.into_iter().map(Some));
         self
+    }
+
+    /// Gradients reach the formula as `dtype`, and not in the dtypes of the outputs.
+    pub(super) fn taking(self, dtype: DType) -> Self {
+        Self { dtype: Some(dtype), ..self }
     }
 
     /// Makes a node even if no input of this rank needs one, because another rank's may.

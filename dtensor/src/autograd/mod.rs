@@ -15,7 +15,7 @@ mod sink;
 use std::cell::RefCell;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use shardwise_tensor::{Call, Result, ensure, usage};
+use shardwise_tensor::{Call, DType, Result, ensure, usage};
 
 use crate::{DTensor, scoped};
 
@@ -186,10 +186,18 @@ impl DTensor {
     /// result, and before all that made this value.
     #[must_use]
     pub fn on_backward(&self, hook: impl FnOnce() -> Result<()> + Send + 'static) -> DTensor {
-        Backward::new(&[self]).keep_pending().attach_one(self.detach(), |gradient| {
+        let backward = Backward::new(&[self]).keep_pending().taking(self.gradient_dtype());
+        backward.attach_one(self.detach(), |gradient| {
             hook()?;
             Ok(vec![Some(gradient)])
         })
+    }
+
+    /// The dtype in which this tensor's gradient is wanted: its own, or that one's accumulator. A
+    /// formula that sums in the latter anyway can then save a rounding and a pass over memory.
+    pub(crate) fn gradient_dtype(&self) -> DType {
+        let (wanted, own) = (self.edge().map(Edge::dtype), self.dtype());
+        wanted.filter(|&dtype| dtype == own.accumulator()).unwrap_or(own)
     }
 
     /// Where this tensor's gradient would go, if history is being recorded.

@@ -33,8 +33,9 @@ use crate::{DTensor, Layout};
 pub struct Sink(Arc<Node>);
 
 impl Sink {
-    /// A sink for values of these layouts and dtypes. `receive` gets an entry for each: `None` if
-    /// no gradient came, else one that is cut as the value is, with any pending sum left pending.
+    /// A sink for values of these layouts, with gradients of these dtypes: a value's own, or its
+    /// accumulator. `receive` gets an entry for each: `None` if no gradient came, else one that is
+    /// cut as the value is, with any pending sum left pending.
     pub fn new(
         leaves: impl IntoIterator<Item = (Layout, DType)>,
         receive: impl Fn(Vec<Option<DTensor>>) -> Result<()> + Send + Sync + 'static,
@@ -49,7 +50,8 @@ impl Sink {
     pub fn track(&self, index: usize, value: &DTensor) -> Result<DTensor> {
         let _call = Call::enter("Sink::track");
         let fits = |(layout, dtype): &(Layout, DType)| {
-            layout.shape() == value.shape() && *dtype == value.dtype() && dtype.is_float()
+            let dtypes = [value.dtype(), value.dtype().accumulator()];
+            layout.shape() == value.shape() && dtypes.contains(dtype) && dtype.is_float()
         };
         ensure!(
             self.0.outputs.get(index).is_some_and(fits),

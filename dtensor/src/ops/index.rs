@@ -47,7 +47,7 @@ impl DTensor {
     pub fn index_add(&self, dim: isize, indices: &DTensor, values: &DTensor) -> Result<DTensor> {
         let _call = Call::enter("index_add");
         indices.sizes::<1>()?;
-        self.add(Self::scattered(self.layout(), self.dim(dim)?, indices, values)?)
+        self.add(Self::scattered(self.layout(), values.dtype(), self.dim(dim)?, indices, values)?)
     }
 
     /// This tensor with each element of `values` added along `dim` where `indices` says.
@@ -60,7 +60,7 @@ impl DTensor {
             indices.summary(),
             values.summary()
         );
-        self.add(Self::scattered(self.layout(), self.dim(dim)?, indices, values)?)
+        self.add(Self::scattered(self.layout(), values.dtype(), self.dim(dim)?, indices, values)?)
     }
 
     /// Zeroes the elements above the `diagonal`-th diagonal of the last two dims.
@@ -97,19 +97,21 @@ impl DTensor {
             piece.gather(dim, &here)?
         };
         let (from, indices) = (operands.inputs()[0].layout().clone(), &operands.inputs()[1]);
+        let wanted = self.gradient_dtype();
         Ok(operands.output(piece)?.with_gradient(&[self], [indices], move |_, [indices], g| {
-            Self::scattered(&from, dim, indices, g)
+            Self::scattered(&from, wanted, dim, indices, g)
         }))
     }
 
     /// Zeros cut like `layout`, with `values` added where `indices` say: the adjoint of `read`.
     pub(super) fn scattered(
         layout: &Layout,
+        dtype: DType,
         dim: usize,
         indices: &DTensor,
         values: &DTensor,
     ) -> Result<DTensor> {
-        let zeros = DTensor::constant(layout, 0.into(), values.dtype())?;
+        let zeros = DTensor::constant(layout, 0.into(), dtype)?;
         let (table, listed, picked) = terms(zeros.ndim(), dim, indices);
         let signature = format!("{table},{listed},{picked}->{table}");
         let operands = Rule::new(&signature)

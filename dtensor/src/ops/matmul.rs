@@ -50,9 +50,12 @@ impl DTensor {
         let flops = 2 * operands.piece(0).numel() * operands.piece(1).shape()[0];
         let operands = operands.flops(flops);
         let (x, w) = (&operands.inputs()[0], &operands.inputs()[1]);
-        Ok(operands.output(piece)?.with_gradient(&[x, w], [x, w], |input, [x, w], g| match input {
-            0 => g.to_dtype(w.dtype())?.times_matrix(w),
-            _ => weight_gradient(&g.to_dtype(x.dtype())?, x),
+        let wanted = w.gradient_dtype();
+        Ok(operands.output(piece)?.with_gradient(&[x, w], [x, w], move |input, [x, w], g| {
+            match input {
+                0 => g.to_dtype(w.dtype())?.times_matrix(w),
+                _ => weight_gradient(&g.to_dtype(x.dtype())?, x, wanted),
+            }
         }))
     }
 
@@ -62,9 +65,12 @@ impl DTensor {
         let flops = 2 * operands.piece(0).numel() * operands.piece(1).shape()[1];
         let operands = operands.flops(flops);
         let (x, w) = (&operands.inputs()[0], &operands.inputs()[1]);
-        Ok(operands.output(piece)?.with_gradient(&[x, w], [x, w], |input, [x, w], g| match input {
-            0 => g.linear(w),
-            _ => weight_gradient(x, g),
+        let wanted = w.gradient_dtype();
+        Ok(operands.output(piece)?.with_gradient(&[x, w], [x, w], move |input, [x, w], g| {
+            match input {
+                0 => g.linear(w),
+                _ => weight_gradient(x, g, wanted),
+            }
         }))
     }
 
@@ -81,10 +87,10 @@ impl DTensor {
     }
 }
 
-fn weight_gradient(gradient: &DTensor, x: &DTensor) -> Result<DTensor> {
+fn weight_gradient(gradient: &DTensor, x: &DTensor, dtype: DType) -> Result<DTensor> {
     let operands = align(WEIGHT_GRADIENT, "weight_gradient", gradient, x)?;
     let (gradient, x) = (rows(operands.piece(0))?, rows(operands.piece(1))?);
-    let piece = gradient.transpose(0, 1)?.matmul(&x, x.dtype())?;
+    let piece = gradient.transpose(0, 1)?.matmul(&x, dtype)?;
     operands.flops(2 * gradient.numel() * x.shape()[1]).output(piece)
 }
 

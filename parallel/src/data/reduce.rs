@@ -75,6 +75,11 @@ impl Reducer {
         self.units.get()?[index?].upgrade()
     }
 
+    /// The dtype in which the gradients of a weight that is stored as `stored` are summed.
+    pub fn dtype(&self, stored: DType) -> DType {
+        self.dtype.unwrap_or(stored)
+    }
+
     pub fn pause(&self) -> Paused<'_> {
         self.pauses.fetch_add(1, Relaxed);
         Paused(self)
@@ -131,7 +136,7 @@ impl Reducer {
         unit.held_back.store(paused, Relaxed);
         let mut cargo = Vec::new();
         for (index, (member, new)) in unit.members.iter().zip(new).enumerate() {
-            let (total, dtype) = (&member.slot.gradient, self.dtype.unwrap_or(member.slot.dtype));
+            let (total, dtype) = (&member.slot.gradient, self.dtype(member.slot.dtype));
             let mut new = new.map(|new| terms_as(&new, dtype)).transpose()?;
             let is_unreduced = |gradient: &DTensor| self.is_pending(gradient.layout());
             let has_backlog = total.get().as_ref().is_some_and(is_unreduced);

@@ -178,7 +178,10 @@ impl Unit {
         }
         let leaf = |member: &Member| {
             let stored = member.slot.dtype;
-            let dtype = self.gather.as_ref().map_or(stored, |gather| gather.dtype(stored));
+            let used = self.gather.as_ref().map_or(stored, |gather| gather.dtype(stored));
+            // What will be summed in f32 is asked for in f32, which products give for nothing.
+            let is_widened = self.reducer.dtype(stored) == used.accumulator();
+            let dtype = if is_widened { used.accumulator() } else { used };
             member.gathered(&member.slot.layout()).map(|layout| (layout, dtype))
         };
         let leaves: Vec<_> = self.members.iter().map(leaf).try_collect()?;

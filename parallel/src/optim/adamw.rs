@@ -1,8 +1,8 @@
-//! Adam with decoupled weight decay, in one pass over each parameter.
+//! Adam with decoupled weight decay, in one pass over all parameters.
 
-use shardwise_tensor::{AdamWStep, Call, Result, Tensor, ensure};
+use shardwise_tensor::{AdamWStep, AdamWUpdate, Call, Result, Tensor, ensure};
 
-use super::members::{Members, Update, check_rate, with_master};
+use super::members::{Members, check_rate, with_master};
 use super::{Optimizer, OptimizerState, ParamGroup};
 use crate::Param;
 
@@ -57,10 +57,20 @@ impl Optimizer for AdamW {
             "AdamW's betas must be at least 0 and below 1, not {beta1} and {beta2}"
         );
         check_rate("AdamW's eps", eps)?;
-        self.members.step(MOMENTS, |Update { value, gradient, state, lr, weight_decay, step }| {
-            let (first, second) = state.split_at_mut(1);
-            let numbers = AdamWStep { lr, beta1, beta2, eps, weight_decay, step, grad_scale };
-            Tensor::adamw(value, &mut first[0], &mut second[0], gradient, &numbers)
+        self.members.step(MOMENTS, |updates| {
+            let fused = updates.iter_mut().map(|update| {
+                let (first, second) = update.state.split_at_mut(1);
+                AdamWUpdate {
+                    state: [&mut update.value, &mut first[0], &mut second[0]],
+                    rounded: update.rounded.as_mut(),
+                    grad: &update.gradient,
+                    lr: update.lr,
+                    weight_decay: update.weight_decay,
+                    count: update.step,
+                }
+            });
+            let step = AdamWStep { betas: [beta1, beta2], eps, grad_scale };
+            Tensor::adamw(&mut fused.collect::<Vec<_>>(), &step)
         })
     }
 

@@ -114,14 +114,14 @@ impl Clip {
         let counted = meshes.into_iter().filter(|slice| is_first_slice(slice, &mesh)).collect_vec();
         let any_f64 = params.iter().any(|param| param.dtype() == DType::F64);
         let dtype = if any_f64 { DType::F64 } else { DType::F32 };
-        let mut terms = vec![Tensor::zeros(&[], dtype, mesh.device())?];
+        let mut pieces = vec![Tensor::zeros(&[0], dtype, mesh.device())?];
         for (_, gradient) in gradients(params) {
             if gradient.layout().is_first_replica() && counted.contains(gradient.mesh()) {
-                terms.push(self.term(gradient.local_tensor())?.to_dtype(dtype)?);
+                pieces.push(gradient.local_tensor().clone());
             }
         }
 
-        let mine = Tensor::pack(&terms.iter().collect_vec())?.reduce(op, &[0], dtype)?;
+        let mine = self.term(&pieces, dtype)?;
         let pending = Layout::new([], &mesh, Placement::Partial(op))?;
         let _cause = context::cause(Cause::Statistic);
         let total = DTensor::from_local_in(&mine.reshape(&[])?, &pending)?;
@@ -129,12 +129,17 @@ impl Clip {
         if op == Reduction::Sum { total.sqrt()? } else { total }.div(loss_scale)
     }
 
-    fn term(self, piece: &Tensor) -> Result<Tensor> {
-        let dims = (0..piece.ndim()).collect_vec();
-        match self.join {
-            Reduction::Sum => piece.sum_of_squares(),
-            _ => piece.unary(Unary::Abs)?.reduce(Reduction::Max, &dims, piece.dtype()),
+    /// This rank's term of the norm, or of its square.
+    fn term(self, pieces: &[Tensor], dtype: DType) -> Result<Tensor> {
+        if self.join == Reduction::Sum {
+            return Tensor::sum_of_squares(&pieces.iter().collect_vec(), dtype);
         }
+        let largest = |piece: &Tensor| {
+            piece.unary(Unary::Abs)?.reduce(Reduction::Max, &(0..piece.ndim()).collect_vec(), dtype)
+        };
+        let each: Vec<_> = pieces.iter().map(largest).try_collect()?;
+        let all = Tensor::pack(&each.iter().collect_vec())?.reduce(Reduction::Max, &[0], dtype)?;
+        all.binary_scalar(Binary::Maximum, 0.into())
     }
 }
 

@@ -77,12 +77,15 @@ struct Member {
 }
 
 /// One rank's part of one parameter's update.
-pub(super) struct Update<'a> {
-    /// In the accumulator dtype, as all the tensors are.
-    pub value: &'a mut Tensor,
-    pub gradient: &'a Tensor,
+pub(super) struct Update {
+    /// In the accumulator dtype, as the state is.
+    pub value: Tensor,
+    /// A half-precision parameter itself, which is to be the new `value`, rounded.
+    pub rounded: Option<Tensor>,
+    /// In the parameter's dtype.
+    pub gradient: Tensor,
     /// In the order of the names given to [`Members::step`].
-    pub state: &'a mut [Tensor],
+    pub state: Vec<Tensor>,
     pub lr: f64,
     pub weight_decay: f64,
     /// Counting from 1.
@@ -113,11 +116,11 @@ impl Members {
         self.list.iter().map(|member| member.param.clone()).collect()
     }
 
-    /// Runs `formula` for each parameter that has a gradient. The state `names` start as zeros.
+    /// Runs `formula` on all parameters that have a gradient. The state `names` start as zeros.
     pub fn step(
         &mut self,
         names: &[&'static str],
-        formula: impl Fn(Update) -> Result<()>,
+        formula: impl FnOnce(&mut [Update]) -> Result<()>,
     ) -> Result<()> {
         ensure!(!self.list.is_empty(), "the optimizer has no parameters");
         let rates = self.list.iter().map(|Member { options, .. }| {
@@ -128,15 +131,25 @@ impl Members {
         });
         let rates: Vec<_> = rates.try_collect()?;
         reduce_gradients(&self.parameters())?;
-        for (member, rates) in self.list.iter_mut().zip(rates) {
+        let (mut members, mut updates) = (Vec::new(), Vec::new());
+        let lent = self.list.iter_mut().zip(rates).try_for_each(|(member, rates)| {
             if let Some(gradient) = member.param.gradient().get()
                 && !member.param.is_frozen()
             {
-                let stepped = member.step(gradient.local_tensor(), rates, names, &formula);
-                stepped.map_err(|error| error.about(member.param.name()))?;
+                let update = member.lend(gradient.local_tensor(), rates, names);
+                updates.push(update.map_err(|error| error.about(member.param.name()))?);
+                members.push(member);
             }
+            Ok(())
+        });
+        // Whatever fails, each parameter gets its tensors back.
+        let mut outcome = lent.and_then(|()| formula(&mut updates));
+        let stepped = outcome.is_ok();
+        for (member, update) in members.into_iter().zip(updates) {
+            member.state.steps += u64::from(stepped);
+            outcome = outcome.and(member.take_back(update, names));
         }
-        Ok(())
+        outcome
     }
 
     pub fn state(&self, param: &Param) -> Result<OptimizerState> {
@@ -170,49 +183,50 @@ impl Members {
 }
 
 impl Member {
-    fn step(
+    /// Takes the value and the state out of their `DTensor`s, so that each piece has one owner.
+    fn lend(
         &mut self,
         gradient: &Tensor,
         (lr, weight_decay): (f64, f64),
         names: &[&'static str],
-        formula: impl Fn(Update) -> Result<()>,
-    ) -> Result<()> {
+    ) -> Result<Update> {
         let (param, kept) = (&self.param, &mut self.state.tensors);
         let (layout, wide) = (param.layout().reduced(), param.dtype().accumulator());
         if self.revision != param.revision() {
             kept.remove(MASTER);
         }
-        // The state leaves its `DTensor`s meanwhile, so that each piece has one owner.
-        let names = with_master(names, param);
-        let take = |&name: &&'static str| {
-            let tensor = match kept.remove(name) {
+        let piece = |name| {
+            let tensor = match kept.get(name) {
                 Some(tensor) => tensor.to_layout(&layout)?,
                 None if name == MASTER => widened(param)?,
                 None => DTensor::full_in(&layout, 0.0, wide)?,
             };
             Ok(tensor.local_tensor().clone())
         };
-        let mut pieces: Vec<Tensor> = names.iter().map(take).collect::<Result<_>>()?;
-
-        let (gradient, step) = (&gradient.to_dtype(wide)?, self.state.steps + 1);
-        let run = |value: &mut Tensor, state: &mut [Tensor]| {
-            formula(Update { value, gradient, state, lr, weight_decay, step })
+        let mut state: Vec<_> = with_master(names, param).into_iter().map(piece).try_collect()?;
+        let stored = param.lend()?.local_tensor().clone();
+        kept.retain(|name, _| *name != MASTER && !names.contains(name));
+        let (value, rounded) = match state.split_off(names.len()).pop() {
+            Some(master) => (master, Some(stored)),
+            None => (stored, None),
         };
-        let outcome = param.update(|value| {
-            value.update_local(|value| match pieces.split_last_mut() {
-                Some((master, state)) if value.dtype() != wide => {
-                    run(master, state)?;
-                    *value = master.to_dtype(value.dtype())?;
-                    Ok(())
-                }
-                _ => run(value, &mut pieces),
-            })
-        });
-        for (name, piece) in names.into_iter().zip(pieces) {
-            kept.insert(name, DTensor::from_pieces(&layout, wide, |_| Ok(piece))?);
+        let (gradient, step) = (gradient.clone(), self.state.steps + 1);
+        Ok(Update { value, rounded, gradient, state, lr, weight_decay, step })
+    }
+
+    fn take_back(&mut self, update: Update, names: &[&'static str]) -> Result<()> {
+        let (Update { value, rounded, state, .. }, layout) = (update, self.param.layout());
+        let whole = |piece: Tensor| DTensor::from_pieces(&layout, piece.dtype(), |_| Ok(piece));
+        let (stored, master) = match rounded {
+            Some(rounded) => (rounded, Some((MASTER, value))),
+            None => (value, None),
+        };
+        self.param.set_value(&whole(stored)?)?;
+        self.revision = self.param.revision();
+        for (name, piece) in names.iter().copied().zip(state).chain(master) {
+            self.state.tensors.insert(name, whole(piece)?);
         }
-        self.revision = param.revision();
-        outcome.map(|()| self.state.steps = step)
+        Ok(())
     }
 }
 

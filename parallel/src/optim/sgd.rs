@@ -68,19 +68,22 @@ impl Optimizer for Sgd {
     fn step_scaled(&mut self, scale: f64) -> Result<()> {
         let (_call, momentum, nesterov) = (Call::enter("Sgd::step"), self.momentum, self.nesterov);
         check_rate("the momentum", momentum)?;
-        self.members.step(
-            self.names(),
-            |Update { value, gradient, state, lr, weight_decay, .. }| {
-                let mut direction = plus(&times(gradient, scale)?, weight_decay, value)?;
-                if let [buffer] = state {
+        self.members.step(self.names(), |updates| {
+            for Update { value, rounded, gradient, state, lr, weight_decay, .. } in updates {
+                let gradient = times(&gradient.to_dtype(value.dtype())?, scale)?;
+                let mut direction = plus(&gradient, *weight_decay, value)?;
+                if let [buffer] = &mut state[..] {
                     *buffer = plus(&direction, momentum, buffer)?;
                     direction =
                         if nesterov { plus(&direction, momentum, buffer)? } else { buffer.clone() };
                 }
-                *value = plus(value, -lr, &direction)?;
-                Ok(())
-            },
-        )
+                *value = plus(value, -*lr, &direction)?;
+                if let Some(rounded) = rounded {
+                    *rounded = value.to_dtype(rounded.dtype())?;
+                }
+            }
+            Ok(())
+        })
     }
 
     fn parameters(&self) -> Vec<Param> {

@@ -4,7 +4,7 @@ use shardwise_dtensor::{DTensor, Placement, no_grad};
 use shardwise_mesh::context::Phase;
 use shardwise_mesh::{Collective, DeviceMesh, FakeWorld, Log};
 use shardwise_parallel::{
-    AdamW, ColwiseParallel, FullyShard, Linear, Module, Optimizer, Param, Plan, RmsNorm,
+    AdamW, ColwiseParallel, Embedding, FullyShard, Linear, Module, Optimizer, Param, Plan, RmsNorm,
     RowwiseParallel, Scope, SequenceParallel, Weights, fully_shard, parallelize_module, replicate,
 };
 use shardwise_tensor::{DType, Device, Result};
@@ -250,6 +250,27 @@ fn half_precision_terms_are_summed_in_the_reduce_dtype_on_every_axis() -> Result
             Ok(())
         })?;
     }
+    Ok(())
+}
+
+#[test]
+fn half_precision_gradients_reach_f32_weights_unrounded() -> Result<()> {
+    on("fsdp=1", |mesh| {
+        let options = FullyShard::new().compute_dtype(DType::BF16);
+        let terms = DTensor::from_vec(vec![256_f32, 1.0], [2, 1], mesh, "R")?;
+        let mut layer = column(&[1.0], mesh)?;
+        fully_shard(&mut layer, mesh, &options)?;
+        layer.forward(&terms)?.sum(..)?.backward()?;
+        assert_eq!(gradient(layer.weight())?, [257.0]);
+
+        let mut table = Embedding::new(Weights::random(mesh, 0), 2, 1)?;
+        fully_shard(&mut table, mesh, &options)?;
+        table
+            .forward(&DTensor::from_vec(vec![1_i64, 1], [2], mesh, "R")?)?
+            .backward_with(&terms)?;
+        assert_eq!(gradient(table.weight())?, [0.0, 257.0]);
+        Ok(())
+    })?;
     Ok(())
 }
 

@@ -5,7 +5,7 @@ use super::line::{CHUNK, Line, sized, walk};
 use super::simd::vectorized;
 use crate::kernels::Operand;
 use crate::threads::split;
-use crate::{AdamWStep, Binary, DType, Reduction, Result, Scalar, Tensor, Unary};
+use crate::{Binary, DType, Reduction, Result, Scalar, Tensor, Unary};
 
 pub(super) fn copy(out: &Tensor, x: &Tensor) -> Result<()> {
     /// A transposed source is read in strips this wide, whose cache lines last until reused.
@@ -132,13 +132,11 @@ pub(super) fn combine<L: Lane>(out: &Tensor, op: Reduction, parts: &[&Tensor]) {
 pub(super) fn adamw<R: Float>(
     [param, first, second]: [&Tensor; 3],
     grad: &Tensor,
-    step: &AdamWStep,
+    shared: &[f64],
+    own: &[f64],
 ) {
-    let (step_size, unbias) = step.corrections();
-    let [step_size, unbias, eps, scale] = [step_size, unbias, step.eps, step.grad_scale].map(R::of);
-    let [decay, take1, keep2, take2] =
-        [1.0 - step.lr * step.weight_decay, 1.0 - step.beta1, step.beta2, 1.0 - step.beta2]
-            .map(R::of);
+    let [eps, scale, take1, keep2, take2] = std::array::from_fn(|i| R::of(shared[i]));
+    let [step_size, unbias, decay] = std::array::from_fn(|i| R::of(own[i]));
     let update = |param: &mut [R], first: &mut [R], second: &mut [R], grad: &[R]| {
         let elements = param.iter_mut().zip(first).zip(second).zip(grad);
         vectorized!(for (((p, m), v), &g) in elements {

@@ -12,6 +12,7 @@ mod matmul;
 mod random;
 mod reduce;
 mod rows;
+mod sample;
 mod simd;
 
 use std::ops::Range;
@@ -20,11 +21,10 @@ use self::attention::{backward, forward};
 use self::elementwise::{adamw, binary, combine, fill, select, unary};
 use self::index::scatter_add;
 use self::lane::{in_float, in_lane};
+use self::reduce::Fold;
 use self::rows::{cross_entropy_grad, norm, norm_backward, rope, softmax};
-use crate::kernels::{Fold, Kernels, Norm, Operand, Softmax};
-use crate::{
-    AdamWStep, Attention, Binary, Distribution, RandomKey, Reduction, Result, Scalar, Tensor, Unary,
-};
+use crate::kernels::{AdamWTensors, Kernels, Norm, Operand, Softmax};
+use crate::{Attention, Binary, Distribution, RandomKey, Reduction, Result, Scalar, Tensor, Unary};
 
 pub(crate) struct Cpu;
 
@@ -62,12 +62,16 @@ impl Kernels for Cpu {
         Ok(())
     }
 
-    fn reduce(&self, out: &Tensor, fold: Fold, x: &Tensor) -> Result<()> {
+    fn reduce(&self, out: &Tensor, op: Reduction, x: &Tensor) -> Result<()> {
         if x.dtype.is_float() || out.dtype.is_float() {
-            reduce::reduce::<f64>(out, fold, x)
+            reduce::reduce::<f64>(out, Fold::Plain(op), x)
         } else {
-            reduce::reduce::<i64>(out, fold, x)
+            reduce::reduce::<i64>(out, Fold::Plain(op), x)
         }
+    }
+
+    fn sum_of_squares(&self, out: &Tensor, parts: &[Tensor]) -> Result<()> {
+        reduce::sum_of_squares(out, parts)
     }
 
     fn cumsum(&self, out: &Tensor, x: &Tensor, reverse: bool) -> Result<()> {
@@ -182,8 +186,17 @@ impl Kernels for Cpu {
         Ok(())
     }
 
-    fn adamw(&self, state: [&Tensor; 3], grad: &Tensor, step: &AdamWStep) -> Result<()> {
-        in_float!(grad.dtype, adamw(state, grad, step));
+    fn sample(&self, out: [&Tensor; 2], logits: &Tensor, settings: &Tensor) -> Result<()> {
+        sample::sample(out, logits, settings)
+    }
+
+    fn adamw(&self, updates: &[AdamWTensors<'_>], factors: &Tensor) -> Result<()> {
+        let factors = factors.to_vec::<f64>()?;
+        let (shared, each) = factors.split_at(5);
+        for (AdamWTensors { state, rounded, grad }, own) in updates.iter().zip(each.chunks(3)) {
+            in_float!(grad.dtype, adamw(*state, grad, shared, own));
+            rounded.map_or(Ok(()), |rounded| self.copy(rounded, state[0]))?;
+        }
         Ok(())
     }
 }

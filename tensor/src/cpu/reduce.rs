@@ -4,14 +4,28 @@
 use super::lane::Lane;
 use super::line::{CHUNK, Line, sized};
 use super::simd::vectorized;
-use crate::kernels::Fold;
 use crate::threads::split;
-use crate::{Binary, Device, Reduction, Result, Tensor};
+use crate::{Binary, DType, Device, Reduction, Result, Tensor};
 
 /// Longer dims are folded in segments, which threads can share.
 const SEGMENT: usize = 1 << 16;
 /// How many partial results the fold of one row keeps.
 const WIDTH: usize = 256;
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Fold {
+    Plain(Reduction),
+    SumOfSquares,
+}
+
+pub(super) fn sum_of_squares(out: &Tensor, parts: &[Tensor]) -> Result<()> {
+    let sums = Tensor::empty(&[1, parts.len(), 1], DType::F64, Device::Cpu)?;
+    for (index, part) in parts.iter().enumerate() {
+        let line = part.reshape(&[1, part.numel(), 1])?;
+        reduce::<f64>(&sums.narrow(1, index, 1)?, Fold::SumOfSquares, &line)?;
+    }
+    reduce::<f64>(out, Fold::Plain(Reduction::Sum), &sums)
+}
 
 pub(super) fn reduce<L: Lane>(out: &Tensor, fold: Fold, x: &Tensor) -> Result<()> {
     let (outer, n, inner) = (x.shape[0], x.shape[1], x.shape[2]);

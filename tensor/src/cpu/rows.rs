@@ -4,9 +4,9 @@ use std::ops::Range;
 
 use super::lane::Float;
 use super::line::{Line, sized};
-use super::reduce::reduce;
+use super::reduce::{Fold, reduce};
 use super::simd::{self, vectorized};
-use crate::kernels::{Fold, Norm, Softmax};
+use crate::kernels::{Norm, Softmax};
 use crate::threads::split;
 use crate::{Device, Reduction, Result, Tensor};
 
@@ -149,7 +149,7 @@ pub(super) fn norm_backward<R: Float>(
 
 pub(super) fn rope<R: Float>(out: &Tensor, x: &Tensor, [cos, sin]: [&Tensor; 2], inverse: bool) {
     let (positions, half) = (cos.shape[0], cos.shape[1]);
-    let (results, cos, sin) = (Line::of(out), Line::of(cos), Line::of(sin));
+    let (cos, sin) = (Line::of(cos), Line::of(sin));
     let sign = if inverse { -R::ONE } else { R::ONE };
     split_rows(x, &|rows| {
         let [outs, xs, cosines, sines] = &mut <[Vec<R>; 4]>::default();
@@ -166,7 +166,7 @@ pub(super) fn rope<R: Float>(out: &Tensor, x: &Tensor, [cos, sin]: [&Tensor; 2],
                 });
             };
             // SAFETY: each thread has its own rows of the result.
-            unsafe { results.part(row * 2 * half, 2 * half).write(outs, turn) };
+            unsafe { Line::row(out, row).write(outs, turn) };
         }
     });
 }

@@ -8,7 +8,7 @@
 //! | `library`, `report` | finding NVIDIA's libraries, and saying what was found |
 //! | `driver`, `stream`, `memory`, `upload` | GPUs, their streams and events, and their bytes |
 //! | `source`, `compile`, `launch` | the files of `kernels/`, from text to a running grid |
-//! | `primitives`, `reduce`, `attention`, `heads`, `blas` | what each primitive launches |
+//! | `primitives`, `reduce`, `attention`, `heads`, `lists`, `blas` | what each primitive launches |
 //! | `bad_index`, `gate` | errors that kernels and collectives find, which the next read reports |
 
 mod attention;
@@ -20,6 +20,7 @@ mod gate;
 mod heads;
 mod launch;
 mod library;
+mod lists;
 mod memory;
 mod primitives;
 mod reduce;

@@ -5,11 +5,11 @@ use std::ops::Range;
 use super::heads::Problem;
 use super::launch::Walk;
 use super::source::{File, lane};
-use super::{Gpu, attention, bad_index, gate, reduce};
-use crate::kernels::{Fold, Kernels, Norm, Operand, Softmax};
+use super::{Gpu, attention, bad_index, gate, lists, reduce};
+use crate::kernels::{AdamWTensors, Kernels, Norm, Operand, Softmax};
 use crate::{
-    AdamWStep, Attention, Binary, DType, Device, Distribution, RandomKey, Reduction, Result,
-    Scalar, Tensor, Unary,
+    Attention, Binary, DType, Device, Distribution, RandomKey, Reduction, Result, Scalar, Tensor,
+    Unary,
 };
 
 /// How many tensors one launch of `combine` takes, and how many runs one of `locate`.
@@ -88,8 +88,12 @@ impl Kernels for Gpu {
         Ok(())
     }
 
-    fn reduce(&self, out: &Tensor, fold: Fold, x: &Tensor) -> Result<()> {
-        reduce::reduce(self, out, fold, x)
+    fn reduce(&self, out: &Tensor, op: Reduction, x: &Tensor) -> Result<()> {
+        reduce::reduce(self, out, op, x)
+    }
+
+    fn sum_of_squares(&self, out: &Tensor, parts: &[Tensor]) -> Result<()> {
+        lists::sum_of_squares(self, out, parts)
     }
 
     fn cumsum(&self, out: &Tensor, x: &Tensor, reverse: bool) -> Result<()> {
@@ -224,16 +228,20 @@ impl Kernels for Gpu {
             .with([&partial, &moments, x, grad])
             .with([rows, len, SEGMENT])
             .over_threads(partial.numel())?;
-        self.reduce(dweight, Fold::Plain(Reduction::Sum), &partial)
+        self.reduce(dweight, Reduction::Sum, &partial)
     }
 
     fn rope(&self, out: &Tensor, x: &Tensor, tables: [&Tensor; 2], inverse: bool) -> Result<()> {
-        let leading = x.ndim() - 1;
+        // The first halves of the rows, in the order in which the result has them.
+        let (order, half) = (out.dims_outermost_first(), tables[0].shape[1]);
+        let halves = |x: &Tensor| x.narrow(x.ndim() - 1, 0, half);
+        let angles = tables[0].expand(halves(x)?.shape())?;
+        let [to, from, angles] = [halves(out)?, halves(x)?, angles].map(|x| x.permute(&order));
         self.kernel(File::Rows, x.dtype, c"rope")
             .with([out, x])
             .with(tables)
-            .with(Walk { shape: &x.shape[..leading], strides: [&x.strides[..leading]] })
-            .with(tables[0].rows())
+            .with(Walk::of([&to?, &from?, &angles?]))
+            .with(half)
             .with(inverse)
             .over_threads(out.numel() / 2)
     }
@@ -272,7 +280,7 @@ impl Kernels for Gpu {
             lengths.chain(offsets.iter().flatten().copied()).map(u64::cast_signed).collect();
         let table = Tensor::from_slice(&table, &[table.len()])?.to_device(out.device())?;
         let (start, spread) = distribution.start_and_spread();
-        self.kernel(File::Training, out.dtype, c"draw")
+        self.kernel(File::Random, out.dtype, c"draw")
             .with([out, &table])
             .with([out.numel(), offsets.len(), table.numel()])
             .with([key.seed, key.stream])
@@ -281,17 +289,14 @@ impl Kernels for Gpu {
             .over_threads(out.numel())
     }
 
-    fn adamw(&self, state: [&Tensor; 3], grad: &Tensor, step: &AdamWStep) -> Result<()> {
-        let (step_size, unbias) = step.corrections();
-        let &AdamWStep { lr, beta1, beta2, eps, weight_decay, grad_scale, .. } = step;
-        self.kernel(File::Training, state[0].dtype, c"adamw")
-            .with(state)
-            .with(grad)
-            .with(grad.dtype != state[0].dtype)
-            .with(grad.numel())
-            .with([step_size, unbias, eps, grad_scale])
-            .with([1.0 - lr * weight_decay, 1.0 - beta1, beta2, 1.0 - beta2])
-            .over_threads(grad.numel())
+    fn sample(&self, out: [&Tensor; 2], logits: &Tensor, settings: &Tensor) -> Result<()> {
+        let [rows, len] = logits.rows();
+        let launch = self.kernel(File::Random, logits.dtype, c"sample").with(out);
+        launch.with([logits, settings]).with([rows, len]).over_rows(rows, len)
+    }
+
+    fn adamw(&self, updates: &[AdamWTensors<'_>], factors: &Tensor) -> Result<()> {
+        lists::adamw(self, updates, factors)
     }
 }
 

@@ -3,7 +3,7 @@
 
 use super::Gpu;
 use super::source::{File, widest};
-use crate::kernels::{Fold, Kernels};
+use crate::kernels::Kernels;
 use crate::{DType, Reduction, Result, Tensor};
 
 /// How many terms a block folds when they are adjacent, and how many a thread folds when not.
@@ -14,16 +14,15 @@ const SHORT_ROW: usize = 32;
 /// Up to this many entries are picked one pass at a time. For more, the rows are sorted.
 const MAX_PICKS: usize = 32;
 
-pub(super) fn reduce(gpu: &Gpu, out: &Tensor, fold: Fold, x: &Tensor) -> Result<()> {
+pub(super) fn reduce(gpu: &Gpu, out: &Tensor, op: Reduction, x: &Tensor) -> Result<()> {
     if out.dtype.is_float() && !x.dtype.is_float() {
-        return reduce(gpu, out, fold, &x.to_dtype(DType::F64)?);
+        return reduce(gpu, out, op, &x.to_dtype(DType::F64)?);
     }
     let [outer, n, inner] = [0, 1, 2].map(|dim| x.shape[dim]);
     let by_rows = inner == 1 && n >= SHORT_ROW;
     let (name, segment) =
         if by_rows { (c"fold_rows", ROW_SEGMENT) } else { (c"fold_columns", COLUMN_SEGMENT) };
-    let (op, wide) =
-        (if let Fold::Plain(op) = fold { op } else { Reduction::Sum }, widest(x.dtype));
+    let wide = widest(x.dtype);
     let partial = (n > segment)
         .then(|| Tensor::empty(&[outer, n.div_ceil(segment), inner], wide, x.device()));
     let partial = partial.transpose()?;
@@ -33,7 +32,6 @@ pub(super) fn reduce(gpu: &Gpu, out: &Tensor, fold: Fold, x: &Tensor) -> Result<
         .with(to.dtype)
         .with([to, x])
         .with(op as u64)
-        .with(fold == Fold::SumOfSquares)
         .with(op.identity(wide))
         .with([outer, n, inner, segment]);
     if by_rows {
@@ -41,7 +39,7 @@ pub(super) fn reduce(gpu: &Gpu, out: &Tensor, fold: Fold, x: &Tensor) -> Result<
     } else {
         launch.over_threads(to.numel())?
     }
-    partial.map_or(Ok(()), |partial| reduce(gpu, out, Fold::Plain(op), &partial))
+    partial.map_or(Ok(()), |partial| reduce(gpu, out, op, &partial))
 }
 
 pub(super) fn top_k(gpu: &Gpu, indices: &Tensor, x: &Tensor, largest: bool) -> Result<()> {

@@ -11,12 +11,20 @@ pub(super) enum File {
     Index,
     Rows,
     Attention,
+    Random,
     Training,
 }
 
 impl File {
-    pub const ALL: [Self; 6] =
-        [Self::Elementwise, Self::Reduce, Self::Index, Self::Rows, Self::Attention, Self::Training];
+    pub const ALL: [Self; 7] = [
+        Self::Elementwise,
+        Self::Reduce,
+        Self::Index,
+        Self::Rows,
+        Self::Attention,
+        Self::Random,
+        Self::Training,
+    ];
 
     /// Whether the file's kernels are defined for `dtype`.
     pub fn takes(self, dtype: DType) -> bool {
@@ -32,7 +40,10 @@ impl File {
             Self::Attention => {
                 concat!(include_str!("kernels/heads.cu"), include_str!("kernels/attention.cu"))
             }
-            Self::Training => include_str!("kernels/training.cu"),
+            Self::Random => include_str!("kernels/random.cu"),
+            Self::Training => {
+                concat!(include_str!("kernels/lists.cu"), include_str!("kernels/training.cu"))
+            }
         }
     }
 

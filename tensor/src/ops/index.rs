@@ -65,9 +65,11 @@ impl Tensor {
     }
 
     /// This tensor with each element of `src` added where [`gather`](Self::gather) would read it.
+    /// `src` has this dtype, or one whose [accumulator](DType::accumulator) that is.
     pub fn scatter_add(&self, dim: usize, ids: &Tensor, src: &Tensor) -> Result<Self> {
         self.expect_ids(dim, ids)?;
-        src.expect("the values to add", self.dtype, ids.shape())?;
+        let narrower = Some(src.dtype).filter(|dtype| dtype.accumulator() == self.dtype);
+        src.expect("the values to add", narrower.unwrap_or(self.dtype), ids.shape())?;
         let sums =
             Self::empty(self.shape(), self.dtype.accumulator(), device_of(&[self, ids, src])?)?
                 .computed(|kernels, out| kernels.copy(out, self))?;

@@ -9,11 +9,13 @@ mod movement;
 mod random;
 mod reduce;
 mod rows;
+mod sample;
 
-pub use adamw::AdamWStep;
+pub use adamw::{AdamWStep, AdamWUpdate};
 pub use attention::Attention;
 pub use random::{Distribution, RandomKey};
 pub use reduce::Reduction;
+pub use sample::Sampling;
 
 use crate::kernels::{self, Kernels};
 use crate::{DType, Device, Result, Tensor, ensure};

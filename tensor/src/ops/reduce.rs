@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::kernels::Fold;
+use super::device_of;
 use crate::tensor::Dims;
 use crate::{Binary, DType, Result, Scalar, Tensor, ensure};
 
@@ -81,23 +81,23 @@ impl Tensor {
             let inner: usize = self.shape.iter().skip(last + 1).product();
             let grouped = [result.numel() / inner, self.numel() / result.numel(), inner];
             let x = self.permute(&order)?.contiguous()?.reshape(&grouped)?;
-            kernels.reduce(result, Fold::Plain(op), &x)
+            kernels.reduce(result, op, &x)
         })
     }
 
-    /// The sum of the elements' squares, with no dims, in the accumulator dtype.
+    /// The sum of the squares of all elements of one or more tensors, with no dims, as `out`.
     #[doc(hidden)]
-    pub fn sum_of_squares(&self) -> Result<Self> {
-        self.expect_float("sum_of_squares")?;
-        Self::empty(&[], self.dtype.accumulator(), self.device())?.computed(|kernels, out| {
-            if self.numel() == 0 {
-                return kernels.fill(out, 0.into());
-            }
+    pub fn sum_of_squares(parts: &[&Tensor], out: DType) -> Result<Self> {
+        ensure!(!parts.is_empty(), "sum_of_squares needs at least one tensor");
+        parts.iter().try_for_each(|part| part.expect_float("sum_of_squares"))?;
+        Self::empty(&[], out, device_of(parts)?)?.computed(|kernels, out| {
             // Order is of no account, so a transposed tensor needs no copy.
-            let mut order: Dims = (0..self.ndim()).collect();
-            order.sort_by_key(|&dim| std::cmp::Reverse(self.strides[dim]));
-            let x = self.permute(&order)?.contiguous()?.reshape(&[1, self.numel(), 1])?;
-            kernels.reduce(out, Fold::SumOfSquares, &x)
+            let dense = |part: &&Tensor| part.permute(&part.dims_outermost_first())?.contiguous();
+            let parts = parts.iter().filter(|part| part.numel() > 0).map(dense);
+            match &parts.collect::<Result<Vec<_>>>()?[..] {
+                [] => kernels.fill(out, 0.into()),
+                parts => kernels.sum_of_squares(out, parts),
+            }
         })
     }
 

@@ -100,7 +100,8 @@ impl Tensor {
 
     /// Rotary position embedding of `[.., s, d]`: element `i` turns with element `i + d / 2`.
     ///
-    /// The tables are `[s, d / 2]` in the accumulator dtype. `inverse` turns the other way.
+    /// The tables are `[s, d / 2]` in the accumulator dtype. `inverse` turns the other way. The
+    /// result's rows lie in the order that these do, so heads that were split off merge as a view.
     #[doc(hidden)]
     pub fn rope(&self, cos: &Tensor, sin: &Tensor, inverse: bool) -> Result<Self> {
         let len = self.row_len("rope")?;
@@ -111,7 +112,13 @@ impl Tensor {
         let table = [self.shape[self.ndim() - 2], len / 2];
         cos.expect("the table of cosines", self.dtype.accumulator(), &table)?;
         sin.expect("the table of sines", self.dtype.accumulator(), &table)?;
-        Self::empty(self.shape(), self.dtype, device_of(&[self, cos, sin])?)?.computed(|k, out| {
+        let (mut order, last) = (self.dims_outermost_first(), self.ndim() - 1);
+        order.sort_by_key(|&dim| dim == last);
+        let mut back = order.clone();
+        back.sort_by_key(|&dim| order[dim]);
+        let device = device_of(&[self, cos, sin])?;
+        let out = Self::empty(self.permute(&order)?.shape(), self.dtype, device)?;
+        out.permute(&back)?.computed(|k, out| {
             k.rope(out, &self.with_dense_rows()?, [&*cos.dense()?, &*sin.dense()?], inverse)
         })
     }

@@ -94,7 +94,14 @@ fn rows_longer_than_a_block_are_folded() -> Result<()> {
             (inputs.dense(&[5, 9001], DType::F32)?, inputs.dense(&[9001], DType::F32)?);
         let (dx, dweight) = x.norm_backward(&weight, &x.unary(Unary::Sin)?, 1e-5, true)?;
         let tall = x.reshape(&[9001, 5])?.reduce(Reduction::Sum, &[0], DType::F32)?;
-        Ok([x.softmax(true)?, x.cumsum(1, true)?, x.sum_of_squares()?, tall, dx, dweight])
+        Ok([
+            x.softmax(true)?,
+            x.cumsum(1, true)?,
+            Tensor::sum_of_squares(&[&x], DType::F32)?,
+            tall,
+            dx,
+            dweight,
+        ])
     })
 }
 
@@ -155,6 +162,24 @@ fn attention_takes_the_memory_of_its_shape_only_run() -> Result<()> {
             Result::<_>::Ok([forward, memory.peak()])
         };
         assert_eq!(peak_on(GPU)?, peak_on(Device::Meta)?);
+    }
+    Ok(())
+}
+
+#[test]
+fn a_key_samples_the_same_tokens() -> Result<()> {
+    let settings = [(0.0, 1.0), (1.0, 1.0), (0.3, 0.9), (2.0, 0.5), (1.0, 0.001), (9.0, 0.02)];
+    let how: Vec<_> = (0..36)
+        .zip(settings.into_iter().cycle())
+        .map(|(stream, (temperature, top_p))| Sampling {
+            temperature,
+            top_p,
+            key: RandomKey { seed: 5, stream },
+        })
+        .collect();
+    // In bf16, many of the logits are equal.
+    for (dtype, tokens) in [(DType::F32, 1003), (DType::BF16, 2050), (DType::F64, 3)] {
+        assert_same(16.0, |inputs, _| Ok(inputs.any(&[36, tokens], dtype)?.sample(&how)?.into()))?;
     }
     Ok(())
 }

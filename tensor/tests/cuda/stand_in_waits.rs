@@ -39,11 +39,22 @@ fn only_a_read_waits() -> Result<()> {
         let (out, lse) = heads.attention(&heads, &heads, &how)?;
         heads.attention_backward(&heads, &heads, &out, &lse, &out, &how)?;
     }
-    let (beta1, beta2, eps, weight_decay) = (0.9, 0.99, 1e-8, 0.1);
-    let step = AdamWStep { lr: 0.1, beta1, beta2, eps, weight_decay, step: 1, grad_scale: 1.0 };
+    let step = AdamWStep { betas: [0.9, 0.99], eps: 1e-8, grad_scale: 1.0 };
     let (mut param, zeros) = (x.clone(), Tensor::zeros(x.shape(), F32, IDLE_GPU)?);
-    Tensor::adamw(&mut param, &mut zeros.clone(), &mut zeros.clone(), &y, &step)?;
-    let total = param.matmul(&x.transpose(0, 1)?, F32)?.sum_of_squares()?;
+    let mut state = [(); 3].map(|()| zeros.clone());
+    Tensor::adamw(
+        &mut [AdamWUpdate {
+            state: state.each_mut(),
+            rounded: Some(&mut param),
+            grad: &y,
+            lr: 1e-3,
+            weight_decay: 0.1,
+            count: 9,
+        }],
+        &step,
+    )?;
+    param.sample(&[Sampling { temperature: 1.0, top_p: 0.5, key }; 6])?;
+    let total = Tensor::sum_of_squares(&[&param.matmul(&x.transpose(0, 1)?, F32)?], F32)?;
     let total = total.to_device(Device::Cuda(2))?;
 
     assert_eq!(waits(), 0);

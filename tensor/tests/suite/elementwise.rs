@@ -15,7 +15,6 @@ on_each_device!(
     integers_wrap_and_divide_by_zero,
     select_takes_nothing_from_the_other_side,
     combine_rounds_once_and_keeps_nan,
-    adamw_follows_pytorch,
 );
 
 fn unary(op: Unary, x: f64) -> f64 {
@@ -202,36 +201,6 @@ fn combine_rounds_once_and_keeps_nan(device: Device) -> Result<()> {
                 assert_close(&Tensor::combine(op, &parts.iter().collect::<Vec<_>>())?, &want, 8.0);
             }
         }
-    }
-    Ok(())
-}
-
-fn adamw_follows_pytorch(device: Device) -> Result<()> {
-    let mut inputs = Inputs::new(device);
-    let step = AdamWStep {
-        lr: 0.1,
-        beta1: 0.9,
-        beta2: 0.95,
-        eps: 1e-3,
-        weight_decay: 0.3,
-        step: 3,
-        grad_scale: 0.5,
-    };
-    for dtype in FLOATS {
-        let (shape, wide) = ([67, 2003], dtype.accumulator());
-        let (before, grad) = (inputs.any(&shape, dtype)?, inputs.any(&shape, dtype)?);
-        let (mut first, mut second) =
-            (inputs.any(&shape, wide)?, inputs.any(&shape, wide)?.unary(Unary::Abs)?);
-        let (p, g) = (array(&before), array(&grad) * 0.5);
-        let (m, v) = (array(&first) * 0.9 + &g * 0.1, array(&second) * 0.95 + g.pow2() * 0.05);
-        let denominator = (&v / (1.0 - 0.95f64.powi(3))).sqrt() + 1e-3;
-        let want = &p * 0.97 - &m / (1.0 - 0.9f64.powi(3)) / denominator * 0.1;
-        let mut param = before.clone();
-        Tensor::adamw(&mut param, &mut first, &mut second, &grad, &step)?;
-        assert_close(&param, &want, 16.0);
-        assert_close(&first, &m, 4.0);
-        assert_close(&second, &v, 4.0);
-        assert_close(&before, &p, 0.0);
     }
     Ok(())
 }

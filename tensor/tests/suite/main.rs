@@ -23,6 +23,8 @@ pub(crate) mod oracle;
 mod random;
 mod reduce;
 mod rows;
+mod sample;
+mod training;
 mod values;
 
 fn run(body: fn(Device) -> Result<()>) -> Result<()> {

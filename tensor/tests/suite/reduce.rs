@@ -62,8 +62,15 @@ fn long_sums_stay_accurate(device: Device) -> Result<()> {
             &(&tenth * 1_001_000.0),
             8.0,
         );
-        assert_close(&x.sum_of_squares()?, &(tenth.pow2() * 1_001_000.0), 8.0);
-        assert_eq!(x.narrow(0, 0, 0)?.sum_of_squares()?.to_vec::<f32>()?, [0.0]);
+        assert_close(
+            &Tensor::sum_of_squares(&[&x], DType::F32)?,
+            &(tenth.pow2() * 1_001_000.0),
+            8.0,
+        );
+        assert_eq!(
+            Tensor::sum_of_squares(&[&x.narrow(0, 0, 0)?], DType::F32)?.to_vec::<f32>()?,
+            [0.0]
+        );
     }
     let flags = Tensor::full(&[70_000], true, DType::Bool, device)?;
     assert_eq!(flags.reduce(Reduction::Sum, &[0], DType::I64)?.to_vec::<i64>()?, [70_000]);

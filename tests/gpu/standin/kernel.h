@@ -5,7 +5,7 @@
 namespace standin {
 
 constexpr unsigned MAX_THREADS = 1024;
-constexpr unsigned MAX_REGIONS = 64;
+constexpr unsigned MAX_REGIONS = 520;
 
 struct Index {
     unsigned x, y, z;

@@ -2,16 +2,12 @@
 
 // Folds [outer, n, inner] into [outer, segments, inner].
 struct Folding {
-    I64 op, squares;
+    I64 op;
     Scalar identity;
     I64 outer, n, inner, segment;
 
     DEVICE I64 segments() const { return (n + segment - 1) / segment; }
-
-    DEVICE W add(W total, T x) const {
-        W term = load(x);
-        return fold(op, total, squares ? term * term : term);
-    }
+    DEVICE W add(W total, T x) const { return fold(op, total, W(load(x))); }
 };
 
 // For `inner` of 1: a block for each segment.

@@ -103,15 +103,13 @@ KERNEL normalize_weight_grad(R* partial, const Moments* moments, const T* x, con
     }
 }
 
-// A thread for each pair. The walk is over the rows of `x`.
-KERNEL rope(T* out, const T* x, const R* cosines, const R* sines, Walk<1> rows, I64 positions, I64 half,
-            I64 inverse) {
-    FOR_THREADS(task, rows.count * half) {
-        I64 row = task, i = take_digit(row, half);
-        I64 rest = row, angle = take_digit(rest, positions) * half + i;
-        const T* from = x + rows.at(row).of[0] + i;
-        R a = load(from[0]), b = load(from[half]), c = cosines[angle], s = inverse ? -sines[angle] : sines[angle];
-        store(out[2 * row * half + i], a * c - b * s);
-        store(out[2 * row * half + half + i], b * c + a * s);
+// A thread for each pair. The walk is over the first halves of the rows of `out` and `x`, and over the tables.
+KERNEL rope(T* out, const T* x, const R* cosines, const R* sines, Walk<3> walk, I64 half, I64 inverse) {
+    FOR_THREADS(i, walk.count) {
+        const Offsets<3> at = walk.at(i);
+        const R a = load(x[at.of[1]]), b = load(x[at.of[1] + half]);
+        const R c = cosines[at.of[2]], s = inverse ? -sines[at.of[2]] : sines[at.of[2]];
+        store(out[at.of[0]], a * c - b * s);
+        store(out[at.of[0] + half], b * c + a * s);
     }
 }
