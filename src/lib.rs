@@ -72,7 +72,7 @@ pub use shardwise_tensor::{
     f16, usage,
 };
 #[cfg(feature = "cuda")]
-pub use shardwise_tensor::{CudaDevice, CudaLibrary, CudaReport};
+pub use shardwise_tensor::{CudaDevice, CudaKernel, CudaLibrary, CudaReport};
 
 /// Why a collective was issued, and what for, as recordings and mismatch reports give it.
 pub mod context {

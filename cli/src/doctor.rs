@@ -1,10 +1,11 @@
 //! `shardwise doctor`
 
 use std::fmt;
+use std::sync::{Mutex, PoisonError};
 
 use serde::Serialize;
 use shardwise::{
-    Backend, Binary, DType, DeviceKind, DeviceMesh, Error, ErrorKind, Launcher, MeshShape,
+    Backend, Binary, DType, Device, DeviceKind, DeviceMesh, Error, ErrorKind, Launcher, MeshShape,
     ReduceOp, Result, Tensor, Threads,
 };
 
@@ -39,6 +40,8 @@ struct Report {
     /// What to do for the backends that are not built in.
     advice: Vec<&'static str>,
     trial: Option<Found<Trial>>,
+    /// Of the GPUs that this process tried.
+    tuned_kernels: Vec<TunedKernels>,
 }
 
 #[derive(Serialize)]
@@ -80,6 +83,51 @@ struct Trial {
     ranks: usize,
 }
 
+/// How one GPU's tuned kernels compare with their plain twins.
+#[derive(Serialize)]
+struct TunedKernels {
+    device: String,
+    compared: usize,
+    differing: Vec<Difference>,
+}
+
+#[derive(Serialize)]
+struct Difference {
+    kernel: String,
+    dtype: String,
+    problem: String,
+}
+
+#[cfg(feature = "cuda")]
+fn tuned_kernels(device: Device) -> Result<Option<TunedKernels>> {
+    use shardwise::CudaKernel;
+    let Device::Cuda(ordinal) = device else { return Ok(None) };
+    let all = CudaKernel::compare_all(ordinal)?;
+    let differs = |CudaKernel { name, dtype, difference, .. }| {
+        Some(Difference { kernel: name, dtype: dtype.to_string(), problem: difference? })
+    };
+    let (compared, differing) = (all.len(), all.into_iter().filter_map(differs).collect());
+    Ok(Some(TunedKernels { device: device.to_string(), compared, differing }))
+}
+
+#[cfg(not(feature = "cuda"))]
+fn tuned_kernels(_: Device) -> Result<Option<TunedKernels>> {
+    Ok(None)
+}
+
+/// The error that names the kernels which differ, if any does.
+fn verdict(gpus: &[TunedKernels]) -> Option<Error> {
+    let gpu = gpus.iter().find(|gpu| !gpu.differing.is_empty())?;
+    let names: Vec<_> =
+        gpu.differing.iter().map(|it| format!("{} {}", it.dtype, it.kernel)).collect();
+    let message = format!(
+        "on {} these tuned kernels differ from their slower twins, which will run instead: {}",
+        gpu.device,
+        names.join(", ")
+    );
+    Some(Error::new(ErrorKind::Backend, message))
+}
+
 #[cfg(feature = "cuda")]
 fn cuda() -> Result<Cuda> {
     use shardwise::{CudaDevice, CudaLibrary, CudaReport};
@@ -117,6 +165,11 @@ fn trial(mesh: &DeviceMesh, device: DeviceKind) -> Result<Trial> {
     Ok(Trial { device: device.to_string(), backend: world.backend().to_string(), ranks })
 }
 
+/// Whether the options ask for a trial, which starts ranks.
+pub fn tries(global: &Global) -> bool {
+    global.device == DeviceKind::Cuda || global.backend.is_some()
+}
+
 pub fn run(Args {}: Args, global: &Global) -> Result<()> {
     let (launcher, cuda) = (Launcher::detect(), cuda());
     let job = launcher.as_ref().ok().and_then(Option::as_ref);
@@ -127,11 +180,19 @@ pub fn run(Args {}: Args, global: &Global) -> Result<()> {
         _ => 1,
     };
     let prints = job.is_none_or(|job| job.rank() == 0);
-    let outcome = match on_gpus || global.backend.is_some() {
-        true => global.run(&MeshShape::new([("all", ranks)])?, |mesh| trial(mesh, global.device)),
+    let compared = Mutex::new(Vec::new());
+    let on_rank = |mesh: &DeviceMesh| {
+        let (trial, kernels) = (trial(mesh, global.device)?, tuned_kernels(mesh.device())?);
+        compared.lock().unwrap_or_else(PoisonError::into_inner).extend(kernels);
+        Ok(trial)
+    };
+    let outcome = match tries(global) {
+        true => global.run(&MeshShape::new([("all", ranks)])?, on_rank),
         false => Ok(None),
     };
-    let failure = outcome.as_ref().err().cloned();
+    let mut tuned_kernels = compared.into_inner().unwrap_or_else(PoisonError::into_inner);
+    tuned_kernels.sort_by(|a, b| a.device.cmp(&b.device));
+    let failure = outcome.as_ref().err().cloned().or(verdict(&tuned_kernels));
 
     let backends = [
         (Backend::Threads, true),
@@ -149,6 +210,7 @@ pub fn run(Args {}: Args, global: &Global) -> Result<()> {
         cuda: cuda.into(),
         advice: if cfg!(feature = "mpi") { vec![] } else { vec![for_mpi] },
         trial: outcome.transpose().map(Found::from),
+        tuned_kernels,
     };
     if prints {
         global.print(&report)?;
@@ -198,6 +260,21 @@ impl fmt::Display for Report {
                 "trial",
                 &format_args!("passed on {device}, over {backend}, in a world of {ranks}"),
             )?;
+        }
+        for TunedKernels { device, compared, differing } in &self.tuned_kernels {
+            let agree = compared - differing.len();
+            match compared {
+                0 => row("tuned", &format_args!("{device} runs the plain kernels only"))?,
+                _ => row(
+                    "tuned",
+                    &format_args!(
+                        "{agree} of {compared} kernels agree with their twins on {device}"
+                    ),
+                )?,
+            }
+            for Difference { kernel, dtype, problem } in differing {
+                row("differs", &format_args!("{dtype} {kernel}: {problem}"))?;
+            }
         }
         Ok(())
     }

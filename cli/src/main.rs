@@ -57,11 +57,13 @@ fn run(Cli { command, global }: Cli) -> Result<()> {
     let starts_ranks = match &command {
         Command::Generate(_) | Command::Train(_) | Command::Bench(_) => true,
         Command::Plan(args) => args.run,
-        Command::Estimate(_) | Command::Doctor(_) | Command::Layout(_) => false,
+        Command::Doctor(_) => doctor::tries(&global),
+        Command::Estimate(_) | Command::Layout(_) => false,
     };
     ensure!(
         starts_ranks || global.trace.is_none(),
-        "--trace is for the commands that start ranks: generate, train, bench and plan --run"
+        "--trace is for the commands that start ranks: generate, train, bench, plan --run and \
+         doctor --device cuda"
     );
     match command {
         Command::Generate(args) => generate::run(args, &global),

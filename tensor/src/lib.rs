@@ -35,7 +35,7 @@ mod view;
 
 pub use call::{Call, CallGuard};
 #[cfg(feature = "cuda")]
-pub use cuda::{CudaDevice, CudaLibrary, CudaReport};
+pub use cuda::{CudaDevice, CudaKernel, CudaLibrary, CudaReport};
 pub use device::Device;
 pub use dtype::{DType, Element, Scalar};
 pub use error::{Error, ErrorKind, Result};

@@ -11,7 +11,7 @@ use super::{Buffer, Gpu, lock};
 use crate::Result;
 use crate::kernels::bad_index;
 
-/// `BadIndex` of `kernels/index.cu`: whether there was one, the first, and the size that it missed.
+/// `BadIndex` of `kernels/bad_index.cu`: whether there was one, the first, and the size that it missed.
 type Note = [i64; 3];
 
 struct Flag {

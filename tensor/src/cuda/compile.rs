@@ -1,16 +1,15 @@
-//! From source to machine code, by NVRTC, through a cache on disk.
+//! From source to machine code, by NVRTC, through the cache on disk.
 //!
 //! The result is a CUBIN rather than PTX, which a driver older than NVRTC could not read.
 
 use std::ffi::CString;
-use std::hash::{DefaultHasher, Hash, Hasher};
-use std::io::{self, Write};
-use std::path::{Path, PathBuf};
+use std::fs;
+use std::hash::Hash;
 use std::sync::Mutex;
-use std::{env, fs};
 
 use cudarc::nvrtc::{result as nvrtc, sys};
 
+use super::cache::{Entry, KERNELS};
 use super::source::File;
 use super::{Library, failure, lock};
 use crate::{DType, Result};
@@ -20,52 +19,22 @@ pub(super) fn cached(file: File, dtype: DType, architecture: u32) -> Result<Vec<
     // The threads of several GPUs want the same file at once. All but one find it in the cache.
     static COMPILING: Mutex<()> = Mutex::new(());
     let _alone = lock(&COMPILING);
-    let (program, options) = (file.program(dtype), options(architecture));
-    // The library's own file is part of the key, since its version number omits patch releases.
-    let compiler = Library::nvrtc()?.path();
-    let build = fs::metadata(compiler).map(|found| (found.len(), found.modified().ok())).ok();
-    let key = digest((&program, &options, compiler, build));
-    let name = format!("{file:?}-{dtype}-sm_{architecture}-{key:016x}").to_lowercase();
-    let entry = cache_folder().map(|folder| folder.join(name));
-    if let Some(cubin) = entry.as_deref().and_then(read) {
+    let name = format!("{file}-{dtype}-sm_{architecture}");
+    let entry = Entry::new(KERNELS, &name, build(file, dtype, architecture)?);
+    if let Some(cubin) = entry.read() {
         return Ok(cubin);
     }
-    let cubin = compile(file, dtype, architecture)?;
-    if let Some(entry) = entry {
-        // A cache that cannot be written only costs time.
-        write(&entry, &cubin).ok();
-    }
+    let (cubin, _) = compile(file, dtype, architecture, &[])?;
+    entry.write(&cubin);
     Ok(cubin)
 }
 
-/// Where compiled kernels are kept.
-pub(super) fn cache_folder() -> Option<PathBuf> {
-    let named = |variable| env::var_os(variable).filter(|path| !path.is_empty()).map(PathBuf::from);
-    let user = || named("XDG_CACHE_HOME").or_else(|| Some(env::home_dir()?.join(".cache")));
-    Some(named("SHARDWISE_CACHE_DIR").or_else(|| Some(user()?.join("shardwise")))?.join("kernels"))
-}
-
-fn digest(value: impl Hash) -> u64 {
-    let mut hasher = DefaultHasher::new();
-    value.hash(&mut hasher);
-    hasher.finish()
-}
-
-/// An entry ends with a checksum, because the driver trusts the lengths within a CUBIN.
-fn read(entry: &Path) -> Option<Vec<u8>> {
-    let bytes = fs::read(entry).ok()?;
-    let (cubin, checksum) = bytes.split_last_chunk()?;
-    (digest(cubin) == u64::from_le_bytes(*checksum)).then(|| cubin.to_vec())
-}
-
-/// An entry appears whole or not at all, so processes can share the cache without locks.
-fn write(entry: &Path, cubin: &[u8]) -> io::Result<()> {
-    let folder = entry.parent().unwrap_or(entry);
-    fs::create_dir_all(folder)?;
-    let mut draft = tempfile::NamedTempFile::new_in(folder)?;
-    draft.write_all(&[cubin, &digest(cubin).to_le_bytes()].concat())?;
-    draft.persist(entry)?;
-    Ok(())
+/// All that the machine code of `file` depends on.
+pub(super) fn build(file: File, dtype: DType, architecture: u32) -> Result<impl Hash> {
+    // The library's own file is part of it, since its version number omits patch releases.
+    let compiler = Library::nvrtc()?.path();
+    let stamp = fs::metadata(compiler).map(|found| (found.len(), found.modified().ok())).ok();
+    Ok((file.program(dtype), options(architecture), compiler, stamp))
 }
 
 /// Products are rounded before they are added. Otherwise the compiler would fuse them in some kernels
@@ -74,11 +43,17 @@ fn options(architecture: u32) -> [String; 3] {
     [format!("--gpu-architecture=sm_{architecture}"), "--std=c++17".into(), "--fmad=false".into()]
 }
 
-pub(super) fn compile(file: File, dtype: DType, architecture: u32) -> Result<Vec<u8>> {
+/// The CUBIN, and what the compiler said.
+fn compile(
+    file: File,
+    dtype: DType,
+    architecture: u32,
+    more: &[String],
+) -> Result<(Vec<u8>, String)> {
     let compiler = Library::nvrtc()?.path().display();
     let failed = |cause: &str| {
         failure(format!(
-            "{compiler} cannot compile the {file:?} kernels of {dtype} for sm_{architecture}: {cause}"
+            "{compiler} cannot compile the {file} kernels of {dtype} for sm_{architecture}: {cause}"
         ))
     };
     let text = CString::new(file.program(dtype)).map_err(|error| failed(&error.to_string()))?;
@@ -86,47 +61,31 @@ pub(super) fn compile(file: File, dtype: DType, architecture: u32) -> Result<Vec
     // SAFETY: the program is alive until it is destroyed at the end, and the buffer has the size
     // that NVRTC asks for.
     unsafe {
-        let cubin = nvrtc::compile_program(program, &options(architecture)).and_then(|()| {
+        let options = [&options(architecture), more].concat();
+        let cubin = nvrtc::compile_program(program, &options).and_then(|()| {
             let mut size = 0;
             sys::nvrtcGetCUBINSize(program, &mut size).result()?;
             let mut cubin = vec![0u8; size];
             sys::nvrtcGetCUBIN(program, cubin.as_mut_ptr().cast()).result().map(|()| cubin)
         });
-        let outcome = cubin.map_err(|error| {
-            let log = nvrtc::get_program_log(program).unwrap_or_default();
-            let log = String::from_utf8_lossy(bytemuck::cast_slice(&log));
-            failed(&format!("{:?}\n{}", error.0, log.trim_end_matches(['\0', '\n'])))
-        });
+        let log = nvrtc::get_program_log(program).unwrap_or_default();
+        let log = String::from_utf8_lossy(bytemuck::cast_slice(&log));
+        let log = log.trim_end_matches(['\0', '\n']).to_owned();
         nvrtc::destroy_program(program).ok();
-        outcome
-    }
-}
-
-/// Compiles every kernel for `sm_{architecture}`, which needs no GPU, and gives the CUBINs.
-pub fn compile_all(architecture: u32) -> Result<Vec<Vec<u8>>> {
-    let pairs =
-        File::ALL.into_iter().flat_map(|file| DType::ALL.iter().map(move |&dtype| (file, dtype)));
-    pairs
-        .filter(|&(file, dtype)| file.takes(dtype))
-        .map(|(file, dtype)| compile(file, dtype, architecture))
-        .collect()
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_damaged_entry_is_a_miss() -> io::Result<()> {
-        let folder = tempfile::tempdir()?;
-        let entry = folder.path().join("kernels/entry");
-        write(&entry, b"machine code")?;
-        assert_eq!(read(&entry).as_deref(), Some(&b"machine code"[..]));
-        let whole = fs::read(&entry)?;
-        for length in 0..whole.len() {
-            fs::write(&entry, &whole[..length])?;
-            assert_eq!(read(&entry), None);
+        match cubin {
+            Ok(cubin) => Ok((cubin, log)),
+            Err(error) => Err(failed(&format!("{:?}\n{log}", error.0))),
         }
-        Ok(())
     }
+}
+
+/// Compiles every kernel for `sm_{architecture}`, which needs no GPU. Gives each file's name with its
+/// dtype, its CUBIN, and the assembler's report of registers and spills.
+pub fn compile_all(architecture: u32) -> Result<Vec<(String, Vec<u8>, String)>> {
+    let pairs = File::all().flat_map(|file| DType::ALL.iter().map(move |&dtype| (file, dtype)));
+    let each = pairs.filter(|&(file, dtype)| file.takes(dtype)).map(|(file, dtype)| {
+        let (cubin, log) = compile(file, dtype, architecture, &["--ptxas-options=-v".into()])?;
+        Ok((format!("{file} {dtype}"), cubin, log))
+    });
+    each.collect()
 }

@@ -183,6 +183,7 @@ pub struct Gpu {
     pub(super) architecture: u32,
     pub(super) multiprocessors: usize,
     pub(super) modules: super::launch::Modules,
+    pub(super) choices: super::tuned::Choices,
     pub(super) blas: Mutex<Option<super::blas::Blas>>,
     pub(super) staging: Mutex<Staging>,
 }
@@ -225,6 +226,7 @@ impl Gpu {
             architecture: 10 * major + minor,
             multiprocessors: multiprocessors as usize,
             modules: Default::default(),
+            choices: super::tuned::Choices::new(10 * major + minor)?,
             blas: Mutex::new(None),
             staging: Mutex::new(Staging::new()?),
         })

@@ -12,12 +12,15 @@ use smallvec::SmallVec;
 use super::driver::{Handle, call};
 use super::source::File;
 use super::{Gpu, compile, lock};
-use crate::{DType, Result, Scalar, Tensor};
+use crate::{DType, Result, Scalar, Tensor, ensure};
 
 /// The most threads in a block. `KERNEL` of `kernels/common.cu` promises that as many can run.
 pub(super) const MAX_THREADS: usize = 1024;
-const WARP: usize = 32;
-/// A grid has at most this many threads for each multiprocessor. Kernels loop over the rest.
+pub(super) const WARP: usize = 32;
+/// `THREADS` of `kernels/tuned/packs.cu`.
+pub(super) const TUNED_THREADS: usize = 256;
+const MAX_BLOCKS: usize = i32::MAX as usize;
+/// A plain grid has at most this many threads for each multiprocessor. Kernels loop over the rest.
 const THREADS_PER_MULTIPROCESSOR: usize = 4096;
 
 type Name = (File, DType, &'static CStr);
@@ -33,7 +36,7 @@ pub(super) struct Modules {
 impl Gpu {
     /// Begins a launch of the kernel `name`, with `dtype` as its `T`.
     pub(super) fn kernel(&self, file: File, dtype: DType, name: &'static CStr) -> Launch<'_> {
-        Launch { gpu: self, name: (file, dtype, name), words: Words::new() }
+        Launch { gpu: self, name: (file, dtype, name), words: Words::new(), shared_bytes: 0 }
     }
 
     /// How many threads keep this GPU busy.
@@ -41,7 +44,12 @@ impl Gpu {
         self.multiprocessors * THREADS_PER_MULTIPROCESSOR
     }
 
-    fn function(&self, name @ (file, dtype, symbol): Name) -> Result<sys::CUfunction> {
+    /// Every launch of one kernel has the same `shared_bytes`.
+    fn function(
+        &self,
+        name @ (file, dtype, symbol): Name,
+        shared_bytes: usize,
+    ) -> Result<sys::CUfunction> {
         if let Some(function) = lock(&self.modules.functions).get(&name) {
             return Ok(function.0);
         }
@@ -56,9 +64,16 @@ impl Gpu {
                 *slot.insert(Handle(module))
             }
         };
-        let mut function = null_mut();
-        // SAFETY: the module is loaded in the current context.
-        unsafe { call!(cuModuleGetFunction(&mut function, module.0, symbol.as_ptr()))? };
+        let prefix: &[u8] = if file.is_tuned() { b"tuned_" } else { b"" };
+        let (symbol, mut function) = ([prefix, symbol.to_bytes_with_nul()].concat(), null_mut());
+        let limit = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+        // SAFETY: the module is loaded in the current context, and the symbol ends with a zero.
+        unsafe {
+            call!(cuModuleGetFunction(&mut function, module.0, symbol.as_ptr().cast()))?;
+            if shared_bytes > 0 {
+                call!(cuFuncSetAttribute(function, limit, shared_bytes as i32))?;
+            }
+        }
         lock(&self.modules.functions).insert(name, Handle(function));
         Ok(function)
     }
@@ -73,12 +88,22 @@ pub(super) struct Launch<'a> {
     gpu: &'a Gpu,
     name: Name,
     words: Words,
+    shared_bytes: usize,
 }
 
 impl Launch<'_> {
     pub fn with(mut self, argument: impl Argument) -> Self {
         argument.append_to(&mut self.words);
         self
+    }
+
+    pub fn is_tuned(&self) -> bool {
+        self.name.0.is_tuned()
+    }
+
+    /// Gives each block this much dynamic shared memory.
+    pub fn sharing(self, shared_bytes: usize) -> Self {
+        Self { shared_bytes, ..self }
     }
 
     /// Queues a kernel that loops with `FOR_THREADS` over `count` items.
@@ -89,16 +114,29 @@ impl Launch<'_> {
 
     /// Queues a kernel that loops with `FOR_BLOCKS` over `count` rows, which have `len` elements.
     pub fn over_rows(self, count: usize, len: usize) -> Result<()> {
-        self.over_blocks(count, len.div_ceil(8))
+        // A tuned kernel's thread takes two packs at a time.
+        let each = if self.is_tuned() { 32 / self.name.1.size() } else { 8 };
+        self.over_blocks(count, len.div_ceil(each))
     }
 
     /// Queues a kernel that loops with `FOR_BLOCKS` over `count` items. A block has a power of two
     /// of whole warps, and at least `threads` threads if a block can.
-    pub fn over_blocks(mut self, count: usize, threads: usize) -> Result<()> {
-        let threads = threads.clamp(WARP, MAX_THREADS).next_power_of_two();
+    pub fn over_blocks(self, count: usize, threads: usize) -> Result<()> {
+        let most = if self.is_tuned() { TUNED_THREADS } else { MAX_THREADS };
+        let threads = threads.clamp(WARP, most).next_power_of_two();
+        // A tuned kernel leaves it to the GPU to share out the items, so that none ends up idle.
+        let most = if self.is_tuned() { MAX_BLOCKS } else { self.gpu.capacity() / threads };
         // The driver refuses an empty grid.
-        let blocks = count.clamp(1, self.gpu.capacity() / threads);
-        let function = self.gpu.function(self.name)?;
+        self.queue(count.clamp(1, most), threads)
+    }
+
+    /// Queues a kernel with exactly this grid.
+    pub fn queue(mut self, blocks: usize, threads: usize) -> Result<()> {
+        ensure!(
+            blocks <= MAX_BLOCKS,
+            "the tensors are too large for a GPU: they need {blocks} blocks"
+        );
+        let function = self.gpu.function(self.name, self.shared_bytes)?;
         let mut bytes = size_of_val(&self.words[..]);
         let tag = |tag: u32| without_provenance_mut::<c_void>(tag as usize);
         let mut arguments = [
@@ -122,7 +160,7 @@ impl Launch<'_> {
                 threads,
                 1,
                 1,
-                0,
+                self.shared_bytes as u32,
                 stream,
                 null_mut(),
                 extra
@@ -167,38 +205,5 @@ impl Argument for Scalar {
 impl<A: Argument, const N: usize> Argument for [A; N] {
     fn append_to(self, words: &mut Words) {
         self.into_iter().for_each(|argument| argument.append_to(words));
-    }
-}
-
-/// `Walk<N>` of `kernels/common.cu`: where `N` tensors keep each element of one shape.
-pub(super) struct Walk<'a, const N: usize> {
-    pub shape: &'a [usize],
-    pub strides: [&'a [usize]; N],
-}
-
-impl<'a, const N: usize> Walk<'a, N> {
-    /// The walk over tensors of one shape.
-    pub fn of(tensors: [&'a Tensor; N]) -> Self {
-        Self { shape: tensors[0].shape(), strides: tensors.map(|tensor| &tensor.strides[..]) }
-    }
-}
-
-impl<const N: usize> Argument for Walk<'_, N> {
-    fn append_to(self, words: &mut Words) {
-        // Innermost first. Each dim costs a division, so those that all tensors cross evenly merge.
-        let (mut sizes, mut strides, mut dims) =
-            ([1; Tensor::MAX_DIMS], [[0; N]; Tensor::MAX_DIMS], 0);
-        for (dim, &size) in self.shape.iter().enumerate().rev().filter(|(_, size)| **size != 1) {
-            let steps = self.strides.map(|strides| strides[dim]);
-            if dims > 0 && steps == strides[dims - 1].map(|step| step * sizes[dims - 1]) {
-                sizes[dims - 1] *= size;
-            } else {
-                (sizes[dims], strides[dims]) = (size, steps);
-                dims += 1;
-            }
-        }
-        [sizes.iter().product(), dims.max(1)].append_to(words);
-        sizes.append_to(words);
-        strides.append_to(words);
     }
 }

@@ -2,7 +2,7 @@
 
 use super::Gpu;
 use super::launch::{Argument, Words};
-use super::source::File;
+use super::tuned::Tuned;
 use crate::kernels::{AdamWTensors, Kernels};
 use crate::{DType, Reduction, Result, Tensor};
 
@@ -51,7 +51,7 @@ pub(super) fn sum_of_squares(gpu: &Gpu, out: &Tensor, parts: &[Tensor]) -> Resul
         let alike = parts.iter().filter(|part| part.dtype == dtype);
         for items in alike.map(|part| [Some(part)]).collect::<Vec<_>>().chunks(MOST_GRADIENTS) {
             let list = List { items, most: MOST_GRADIENTS };
-            let launch = gpu.kernel(File::Training, dtype, c"sum_squares");
+            let launch = gpu.twin(Tuned::SumOfSquares, dtype, true)?;
             let own = sums.narrow(1, done, list.chunks())?;
             launch.with(&own).with(&list).over_blocks(list.chunks(), THREADS)?;
             done += list.chunks();
@@ -67,7 +67,7 @@ pub(super) fn adamw(gpu: &Gpu, updates: &[AdamWTensors<'_>], factors: &Tensor) -
         });
     for (index, items) in items.collect::<Vec<_>>().chunks(MOST_PARAMETERS).enumerate() {
         let list = List { items, most: MOST_PARAMETERS };
-        let launch = gpu.kernel(File::Training, updates[0].grad.dtype, c"adamw");
+        let launch = gpu.twin(Tuned::AdamW, updates[0].grad.dtype, true)?;
         launch
             .with(factors)
             .with(index * MOST_PARAMETERS)

@@ -7,13 +7,16 @@
 //! |---|---|
 //! | `library`, `report` | finding NVIDIA's libraries, and saying what was found |
 //! | `driver`, `stream`, `memory`, `upload` | GPUs, their streams and events, and their bytes |
-//! | `source`, `compile`, `launch` | the files of `kernels/`, from text to a running grid |
-//! | `primitives`, `reduce`, `attention`, `heads`, `lists`, `blas` | what each primitive launches |
+//! | `source`, `compile`, `cache`, `launch` | the files of `kernels/`, from text to a running grid |
+//! | `walk`, `heads`, `tiles` | the parameters and shapes that several kernels share |
+//! | `tuned` | the tuned kernels, and whether one runs or its plain twin |
+//! | `primitives`, `reduce`, `attention`, `lists`, `blas` | what each primitive launches |
 //! | `bad_index`, `gate` | errors that kernels and collectives find, which the next read reports |
 
 mod attention;
 mod bad_index;
 mod blas;
+mod cache;
 mod compile;
 mod driver;
 mod gate;
@@ -27,7 +30,10 @@ mod reduce;
 mod report;
 mod source;
 mod stream;
+mod tiles;
+mod tuned;
 mod upload;
+mod walk;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
@@ -38,6 +44,7 @@ pub use library::Library;
 pub(crate) use memory::Buffer;
 pub use report::{CudaDevice, CudaLibrary, CudaReport};
 pub use stream::{Event, Stream};
+pub use tuned::CudaKernel;
 
 use crate::{Error, ErrorKind};
 

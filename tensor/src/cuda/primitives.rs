@@ -3,8 +3,10 @@
 use std::ops::Range;
 
 use super::heads::Problem;
-use super::launch::Walk;
-use super::source::{File, lane};
+use super::source::{File, is_tuned_binary, is_tuned_unary, lane};
+use super::tuned::launches::{self, Walker};
+use super::tuned::{self, Tuned};
+use super::walk::Walk;
 use super::{Gpu, attention, bad_index, gate, lists, reduce};
 use crate::kernels::{AdamWTensors, Kernels, Norm, Operand, Softmax};
 use crate::{
@@ -14,6 +16,9 @@ use crate::{
 
 /// How many tensors one launch of `combine` takes, and how many runs one of `locate`.
 const BATCH: usize = 32;
+
+/// A shorter row has too few packs for a tuned kernel to gain anything.
+const LONG_ROW: usize = 32;
 
 impl Kernels for Gpu {
     fn transfer(&self, out: &Tensor, x: &Tensor) -> Result<()> {
@@ -26,25 +31,31 @@ impl Kernels for Gpu {
     }
 
     fn copy(&self, out: &Tensor, x: &Tensor) -> Result<()> {
-        let launch = if out.dtype != x.dtype {
-            self.kernel(File::Elementwise, x.dtype, c"cast").with(out.dtype)
-        } else if out.is_contiguous() && x.is_contiguous() {
+        let walk = Walk::of([out, x]);
+        if out.dtype != x.dtype {
+            let fits = File::TunedElementwise.takes(out.dtype);
+            return Walker::new(self, Tuned::Cast, x.dtype, walk, fits)?
+                .run(|launch, walk| launch.with(out.dtype).with([out, x]).with(walk));
+        }
+        if out.is_contiguous() && x.is_contiguous() {
             return self.copy_bytes(out, x);
-        } else {
-            self.kernel(File::Elementwise, x.dtype, c"copy")
-        };
-        launch.with([out, x]).with(Walk::of([out, x])).over_threads(out.numel())
+        }
+        if launches::transpose(self, out, x, &walk)? {
+            return Ok(());
+        }
+        Walker::new(self, Tuned::Copy, x.dtype, walk, true)?
+            .run(|launch, walk| launch.with([out, x]).with(walk))
     }
 
     fn fill(&self, out: &Tensor, value: Scalar) -> Result<()> {
         let value = if out.dtype == DType::Bool { (value.to_f64() != 0.0).into() } else { value };
-        let launch = self.kernel(File::Elementwise, out.dtype, c"fill");
-        launch.with(out).with(value).with(out.numel()).over_threads(out.numel())
+        Walker::new(self, Tuned::Fill, out.dtype, Walk::of([out]), true)?
+            .run(|launch, walk| launch.with(out).with(value).with(walk))
     }
 
     fn unary(&self, out: &Tensor, op: Unary, x: &Tensor) -> Result<()> {
-        let launch = self.kernel(File::Elementwise, x.dtype, c"unary").with(op as u64);
-        launch.with([out, x]).with(Walk::of([x])).over_threads(out.numel())
+        Walker::new(self, Tuned::Unary, x.dtype, Walk::of([x]), is_tuned_unary(op))?
+            .run(|launch, walk| launch.with(op as u64).with([out, x]).with(walk))
     }
 
     fn binary(&self, out: &Tensor, op: Binary, a: &Tensor, b: Operand<'_>) -> Result<()> {
@@ -56,18 +67,17 @@ impl Kernels for Gpu {
             }
             Operand::Scalar(scalar) => (op, None, scalar),
         };
-        self.kernel(File::Elementwise, a.dtype, c"binary")
-            .with([op as u64, op.is_comparison().into()])
-            .with([Some(out), Some(a), b])
-            .with(scalar)
-            .with(Walk::of([a, b.unwrap_or(a)]))
-            .over_threads(out.numel())
+        let walk = Walk::of([a, b.unwrap_or(a)]);
+        Walker::new(self, Tuned::Binary, a.dtype, walk, is_tuned_binary(op))?.run(|launch, walk| {
+            let launch = launch.with([op as u64, op.is_comparison().into()]);
+            launch.with([Some(out), Some(a), b]).with(scalar).with(walk)
+        })
     }
 
     fn select(&self, out: &Tensor, condition: &Tensor, a: &Tensor, b: &Tensor) -> Result<()> {
         let launch =
             self.kernel(File::Elementwise, out.dtype, c"choose").with([out, condition, a, b]);
-        launch.with(Walk::of([condition, a, b])).over_threads(out.numel())
+        launch.with(&Walk::of([condition, a, b])).over_threads(out.numel())
     }
 
     fn combine(&self, out: &Tensor, op: Reduction, parts: &[&Tensor]) -> Result<()> {
@@ -136,42 +146,36 @@ impl Kernels for Gpu {
     }
 
     fn gather(&self, out: &Tensor, x: &Tensor, dim: usize, ids: &Tensor) -> Result<()> {
-        let mut first_entries = x.strides.clone();
-        first_entries[dim] = 0;
-        self.kernel(File::Index, x.dtype, c"gather")
-            .with([out, x, ids])
-            .with(Walk { shape: out.shape(), strides: [&first_entries, &ids.strides] })
-            .with([x.shape[dim], x.strides[dim]])
-            .with(bad_index::flag(self)?)
-            .over_threads(out.numel())
+        let walk = Walk::of([&first_entries(x, dim, ids), ids]);
+        let fits = names_rows(x, dim, &walk);
+        let walker = Walker::new(self, Tuned::Gather, x.dtype, walk, fits)?;
+        let (entries, flag) = ([x.shape[dim], x.strides[dim]], bad_index::flag(self)?);
+        walker.run(|launch, walk| launch.with([out, x, ids]).with(walk).with(entries).with(flag))
     }
 
     fn scatter(&self, out: &Tensor, dim: usize, ids: &Tensor, src: &Tensor) -> Result<()> {
-        let mut first_entries = out.strides.clone();
-        first_entries[dim] = 0;
-        self.kernel(File::Index, out.dtype, c"scatter")
-            .with([out, ids, src])
-            .with(Walk {
-                shape: src.shape(),
-                strides: [&first_entries, &ids.strides, &src.strides],
-            })
-            .with([out.shape[dim], out.strides[dim]])
-            .with(bad_index::flag(self)?)
-            .over_threads(src.numel())
+        let walk = Walk::of([&first_entries(out, dim, ids), ids, src]);
+        let fits = names_rows(out, dim, &walk);
+        let walker = Walker::new(self, Tuned::Scatter, out.dtype, walk, fits)?;
+        let (entries, flag) = ([out.shape[dim], out.strides[dim]], bad_index::flag(self)?);
+        walker.run(|launch, walk| launch.with([out, ids, src]).with(walk).with(entries).with(flag))
     }
 
     fn scatter_add(&self, out: &Tensor, dim: usize, ids: &Tensor, src: &Tensor) -> Result<()> {
-        let (mut shape, count) = (src.shape.clone(), src.shape[dim]);
-        shape[dim] = 1;
-        let (lines, size) = (src.numel() / count, out.shape[dim]);
-        let shares = (self.capacity() / 2 / lines).min(size).min(count).next_power_of_two();
+        if launches::index_add(self, out, dim, ids, src)? {
+            return Ok(());
+        }
+        let (count, size) = (src.shape[dim], out.shape[dim]);
+        let (first_ids, first_terms) = (ids.narrow(dim, 0, 1)?, src.narrow(dim, 0, 1)?);
+        let lines = Walk::of([&first_entries(out, dim, &first_ids), &first_ids, &first_terms]);
+        let shares = (self.capacity() / 2 / lines.count()).min(size).min(count).next_power_of_two();
         self.kernel(File::Index, src.dtype, c"scatter_add")
             .with([out, ids, src])
-            .with(Walk { shape: &shape, strides: [&out.strides, &ids.strides, &src.strides] })
+            .with(&lines)
             .with([out, ids, src].map(|tensor| tensor.strides[dim]))
             .with([count, size, shares])
             .with(bad_index::flag(self)?)
-            .over_threads(lines * shares)
+            .over_threads(lines.count() * shares)
     }
 
     fn matmul(&self, out: &Tensor, a: &Tensor, b: &Tensor) -> Result<()> {
@@ -181,8 +185,8 @@ impl Kernels for Gpu {
     fn softmax(&self, out: &Tensor, kind: Softmax, x: &Tensor) -> Result<()> {
         let [rows, len] = x.rows();
         let launch = match kind {
-            Softmax::LogSumExp => self.kernel(File::Rows, x.dtype, c"logsumexp"),
-            _ => self.kernel(File::Rows, x.dtype, c"softmax").with(kind == Softmax::Log),
+            Softmax::LogSumExp => self.twin(Tuned::LogSumExp, x.dtype, len >= LONG_ROW)?,
+            _ => self.twin(Tuned::Softmax, x.dtype, len >= LONG_ROW)?.with(kind == Softmax::Log),
         };
         launch.with([out, x]).with([rows, len]).over_rows(rows, len)
     }
@@ -194,15 +198,24 @@ impl Kernels for Gpu {
         on_target: f64,
         everywhere: f64,
     ) -> Result<()> {
+        /// How many elements of a row a block of the tuned kernel takes.
+        const SEGMENT: usize = 8192;
+        let [rows, len] = out.rows();
+        let launch = self.twin(Tuned::CrossEntropyGrad, out.dtype, len >= LONG_ROW)?;
         let launch =
-            self.kernel(File::Rows, out.dtype, c"cross_entropy_grad").with(out).with(operands);
-        launch.with(out.rows()).with([on_target, everywhere]).over_threads(out.numel())
+            launch.with(out).with(operands).with([rows, len]).with([on_target, everywhere]);
+        match launch.is_tuned() {
+            true => launch.with(SEGMENT).over_rows(rows * len.div_ceil(SEGMENT), len),
+            false => launch.over_threads(out.numel()),
+        }
     }
 
     fn norm(&self, out: &Tensor, x: &Tensor, norm: Norm<'_>, bias: Option<&Tensor>) -> Result<()> {
         let [rows, len] = x.rows();
-        let launch =
-            self.kernel(File::Rows, x.dtype, c"normalize").with([out, x, norm.weight]).with(bias);
+        let launch = self
+            .twin(Tuned::Norm, x.dtype, len >= LONG_ROW)?
+            .with([out, x, norm.weight])
+            .with(bias);
         launch.with([rows, len]).with(norm.eps).with(norm.center).over_rows(rows, len)
     }
 
@@ -215,6 +228,9 @@ impl Kernels for Gpu {
     ) -> Result<()> {
         /// The weight's gradient is first summed over this many rows at a time.
         const SEGMENT: usize = 64;
+        if launches::norm_backward(self, [dx, dweight], x, norm, grad)? {
+            return Ok(());
+        }
         let ([rows, len], wide) = (x.rows(), x.dtype.accumulator());
         let moments = Tensor::empty(&[rows, 2], wide, x.device())?;
         self.kernel(File::Rows, x.dtype, c"normalize_grad")
@@ -237,23 +253,27 @@ impl Kernels for Gpu {
         let halves = |x: &Tensor| x.narrow(x.ndim() - 1, 0, half);
         let angles = tables[0].expand(halves(x)?.shape())?;
         let [to, from, angles] = [halves(out)?, halves(x)?, angles].map(|x| x.permute(&order));
-        self.kernel(File::Rows, x.dtype, c"rope")
-            .with([out, x])
-            .with(tables)
-            .with(Walk::of([&to?, &from?, &angles?]))
-            .with(half)
-            .with(inverse)
-            .over_threads(out.numel() / 2)
+        let walk = Walk::of([&to?, &from?, &angles?]);
+        let fits = walk.innermost() == [1; 3]
+            && half.is_multiple_of(launches::width(x.dtype))
+            && tables[1].is_aligned();
+        Walker::new(self, Tuned::Rope, x.dtype, walk, fits)?.run(|launch, walk| {
+            launch.with([out, x]).with(tables).with(walk).with(half).with(inverse)
+        })
     }
 
     fn attention(
         &self,
         out: [&Tensor; 2],
-        _: Option<&Tensor>,
+        parts: Option<&Tensor>,
         qkv: [&Tensor; 3],
         how: &Attention,
     ) -> Result<()> {
-        attention::forward(self, Problem::new(qkv[0], qkv[1], how)?, out, qkv)
+        let problem = Problem::new(qkv[0], qkv[1], how)?;
+        if tuned::attention::forward(self, problem, out, parts, qkv)? {
+            return Ok(());
+        }
+        attention::forward(self, problem, out, qkv)
     }
 
     fn attention_backward(
@@ -264,7 +284,11 @@ impl Kernels for Gpu {
         forward: [&Tensor; 3],
         how: &Attention,
     ) -> Result<()> {
-        attention::backward(self, Problem::new(qkv[0], qkv[1], how)?, grads, stats, qkv, forward)
+        let problem = Problem::new(qkv[0], qkv[1], how)?;
+        if tuned::attention::backward(self, problem, grads, stats, qkv, forward)? {
+            return Ok(());
+        }
+        attention::backward(self, problem, grads, stats, qkv, forward)
     }
 
     fn random(
@@ -300,10 +324,16 @@ impl Kernels for Gpu {
     }
 }
 
-impl Tensor {
-    /// The number of rows along the last dim, and their length.
-    pub(super) fn rows(&self) -> [usize; 2] {
-        let len = self.shape[self.ndim() - 1];
-        [self.numel() / len, len]
-    }
+/// `table` in the shape of `ids`, with entry 0 of `dim` in the place of each. It is only for a
+/// [`Walk`], since the table may have no entry.
+fn first_entries(table: &Tensor, dim: usize, ids: &Tensor) -> Tensor {
+    let mut first = Tensor { shape: ids.shape.clone(), ..table.clone() };
+    first.strides[dim] = 0;
+    first
+}
+
+/// Whether each id of a walk over [`first_entries`] and the ids names aligned packs of `table`.
+fn names_rows<const N: usize>(table: &Tensor, dim: usize, walk: &Walk<N>) -> bool {
+    walk.innermost()[..2] == [1, 0]
+        && table.strides[dim].is_multiple_of(launches::width(table.dtype))
 }

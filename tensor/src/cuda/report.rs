@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use cudarc::{cublas, nvrtc};
 
 use super::driver::{self, Hardware};
-use super::{Gpu, Library, compile};
+use super::{Gpu, Library, cache};
 use crate::Result;
 
 /// The GPUs and NVIDIA libraries that this process can use. Each error says what to install.
@@ -88,7 +88,7 @@ impl CudaReport {
                 Ok([code / 10_000, code / 100 % 100, code % 100])
             }),
             devices: Gpu::count().and_then(|count| (0..count).map(device).collect()),
-            cache: compile::cache_folder(),
+            cache: cache::folder(cache::KERNELS),
         }
     }
 }

@@ -1,9 +1,13 @@
 //! The text that NVRTC compiles: one file of `kernels/`, for one dtype.
 
+use std::fmt;
+
+use super::tiles::{HEADS, Shape};
 use crate::pointwise::CUDA_HELPERS;
 use crate::{Binary, DType, Reduction, Unary};
 
-/// A file of kernels.
+/// A file of kernels. Those of a tuned one are twins of the plain one's, and their names start with
+/// `tuned_`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) enum File {
     Elementwise,
@@ -13,37 +17,89 @@ pub(super) enum File {
     Attention,
     Random,
     Training,
+    TunedElementwise,
+    TunedIndex,
+    TunedRows,
+    TunedTraining,
+    /// For heads up to this wide.
+    TunedAttention(usize),
+}
+
+macro_rules! texts {
+    ($($name:literal),*) => { concat!($(include_str!(concat!("kernels/", $name, ".cu"))),*) };
+}
+
+/// Whether the tuned kernel has `op`. The others keep the processor busy, and not the memory.
+pub(super) fn is_tuned_unary(op: Unary) -> bool {
+    !matches!(op, Unary::Sin | Unary::Cos)
+}
+
+/// Likewise. Comparisons, which give bytes, are left out too.
+pub(super) fn is_tuned_binary(op: Binary) -> bool {
+    op != Binary::Pow && !op.is_comparison()
 }
 
 impl File {
-    pub const ALL: [Self; 7] = [
-        Self::Elementwise,
-        Self::Reduce,
-        Self::Index,
-        Self::Rows,
-        Self::Attention,
-        Self::Random,
-        Self::Training,
-    ];
+    pub fn all() -> impl Iterator<Item = Self> {
+        use File::*;
+        let plain = [Elementwise, Reduce, Index, Rows, Attention, Random, Training];
+        let tuned = [TunedElementwise, TunedIndex, TunedRows, TunedTraining];
+        plain.into_iter().chain(tuned).chain(HEADS.map(TunedAttention))
+    }
+
+    pub fn is_tuned(self) -> bool {
+        use File::*;
+        matches!(
+            self,
+            TunedElementwise | TunedIndex | TunedRows | TunedTraining | TunedAttention(_)
+        )
+    }
 
     /// Whether the file's kernels are defined for `dtype`.
     pub fn takes(self, dtype: DType) -> bool {
-        dtype.is_float() || matches!(self, Self::Elementwise | Self::Reduce | Self::Index)
+        match self {
+            Self::Elementwise | Self::Reduce | Self::Index => true,
+            Self::TunedAttention(_) => matches!(dtype, DType::BF16 | DType::F16),
+            _ if self.is_tuned() => matches!(dtype, DType::F32 | DType::BF16 | DType::F16),
+            _ => dtype.is_float(),
+        }
     }
 
+    /// The file, after those that it follows.
     fn text(self) -> &'static str {
         match self {
-            Self::Elementwise => include_str!("kernels/elementwise.cu"),
-            Self::Reduce => include_str!("kernels/reduce.cu"),
-            Self::Index => include_str!("kernels/index.cu"),
-            Self::Rows => include_str!("kernels/rows.cu"),
-            Self::Attention => {
-                concat!(include_str!("kernels/heads.cu"), include_str!("kernels/attention.cu"))
+            Self::Elementwise => texts!("elementwise"),
+            Self::Reduce => texts!("reduce"),
+            Self::Index => texts!("bad_index", "index"),
+            Self::Rows => texts!("rows"),
+            Self::Attention => texts!("heads", "attention"),
+            Self::Random => texts!("random"),
+            Self::Training => texts!("lists", "training"),
+            Self::TunedElementwise => texts!("tuned/elementwise"),
+            Self::TunedIndex => texts!("bad_index", "tuned/index"),
+            Self::TunedRows => texts!("tuned/rows"),
+            Self::TunedTraining => texts!("lists", "tuned/training"),
+            Self::TunedAttention(_) => texts!("heads", "tuned/tiles", "tuned/attention"),
+        }
+    }
+
+    /// The macros that this file alone needs.
+    fn defines(self) -> String {
+        let list = |codes: Vec<u64>| format!("{codes:?}").replace(['[', ']'], "");
+        match self {
+            Self::TunedAttention(head) => Shape::defines(head),
+            Self::TunedElementwise => {
+                let unary =
+                    Unary::ALL.iter().filter(|&&op| is_tuned_unary(op)).map(|&op| op as u64);
+                let binary =
+                    Binary::ALL.iter().filter(|&&op| is_tuned_binary(op)).map(|&op| op as u64);
+                format!(
+                    "#define UNARY {}\n#define BINARY {}\n",
+                    list(unary.collect()),
+                    list(binary.collect())
+                )
             }
-            Self::Random => include_str!("kernels/random.cu"),
-            Self::Training => {
-                concat!(include_str!("kernels/lists.cu"), include_str!("kernels/training.cu"))
-            }
+            _ => String::new(),
         }
     }
 
@@ -61,16 +117,27 @@ impl File {
         let folds = [Reduction::Sum, Reduction::Max, Reduction::Min, Reduction::Product]
             .map(|op| (op as u64, op.binary().cuda_formula(float)));
         [
-            &types,
+            types.as_str(),
             &format!("enum {{ {} }};\n", dtypes.collect::<String>()),
             CUDA_HELPERS,
             &switch("apply(long long op, R x)", unary),
             &switch("apply(long long op, R a, R b)", binary),
             &switch("fold(long long op, R a, R b)", folds.into_iter()),
-            include_str!("kernels/common.cu"),
+            &self.defines(),
+            texts!("common"),
+            if self.is_tuned() { texts!("tuned/ptx", "tuned/packs") } else { "" },
             self.text(),
         ]
         .concat()
+    }
+}
+
+impl fmt::Display for File {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::TunedAttention(head) => write!(f, "TunedAttention{head}"),
+            _ => write!(f, "{self:?}"),
+        }
     }
 }
 
@@ -91,6 +158,6 @@ fn switch(signature: &str, rows: impl Iterator<Item = (u64, Option<&'static str>
         .filter_map(|(code, formula)| Some(format!("    case {code}: return {};\n", formula?)))
         .collect();
     format!(
-        "template <class R> __device__ R {signature} {{\n  switch (op) {{\n{cases}  }}\n  return 0;\n}}\n"
+        "template <class R> __device__ __forceinline__ R {signature} {{\n  switch (op) {{\n{cases}  }}\n  return 0;\n}}\n"
     )
 }

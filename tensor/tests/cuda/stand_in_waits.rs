@@ -15,8 +15,8 @@ fn waits() -> u64 {
     count.expect("not on the stand-in")()
 }
 
-#[test]
-fn only_a_read_waits() -> Result<()> {
+/// Queues one of each kernel.
+fn work() -> Result<Tensor> {
     let mut inputs = Inputs::new(IDLE_GPU);
     let (x, weight) = (inputs.dense(&[6, 40], BF16)?, inputs.dense(&[40], BF16)?);
     let ids = inputs.ids(&[6], 6)?.locate(&[0..2, 3..6], 6, Some(-1))?;
@@ -55,10 +55,16 @@ fn only_a_read_waits() -> Result<()> {
     )?;
     param.sample(&[Sampling { temperature: 1.0, top_p: 0.5, key }; 6])?;
     let total = Tensor::sum_of_squares(&[&param.matmul(&x.transpose(0, 1)?, F32)?], F32)?;
-    let total = total.to_device(Device::Cuda(2))?;
+    total.to_device(Device::Cuda(2))
+}
 
-    assert_eq!(waits(), 0);
+#[test]
+fn only_a_read_waits() -> Result<()> {
+    // A tuned kernel's trial reads its results.
+    work()?;
+    let (before, total) = (waits(), work()?);
+    assert_eq!(waits(), before);
     total.to_vec::<f32>()?;
-    assert!(waits() > 0);
+    assert!(waits() > before);
     Ok(())
 }

@@ -59,6 +59,11 @@ fn naive([q, k, v, grad]: [ArrayD<f64>; 4], how: &Attention) -> [ArrayD<f64>; 5]
     [out, lse, dq, dk, dv]
 }
 
+fn is_on_tensor_cores(q: &Tensor) -> bool {
+    let is_plain = std::env::var("SHARDWISE_KERNELS").is_ok_and(|kernels| kernels == "plain");
+    q.device() != Device::Cpu && !is_plain && q.shape()[3].is_multiple_of(8) && q.shape()[3] <= 128
+}
+
 /// Holds forward and backward against [`naive`], which gets `clean` keys and values.
 fn assert_matches(
     [q, k, v, grad]: [&Tensor; 4],
@@ -72,14 +77,21 @@ fn assert_matches(
         DType::F16 => 3e4,
         _ => 128.0,
     };
+    // Tensor cores take the weights in half precision too. That moves a mean of values within 2 of
+    // zero by at most one rounding of 2.
+    let (mean, sum) = match q.dtype() {
+        DType::BF16 if is_on_tensor_cores(q) => (32768.0, rounded),
+        DType::F16 if is_on_tensor_cores(q) => (4096.0, rounded),
+        _ => (32.0, 128.0),
+    };
     let got = q.attention(k, v, how)?;
     assert!(got.0.transpose(1, 2)?.is_contiguous());
-    assert_close(&got.0, &out, 32.0);
+    assert_close(&got.0, &out, mean);
     assert_close(&got.1, &lse, 32.0);
     let got = q.attention_backward(k, v, &got.0, &got.1, grad, how)?;
     assert_close(&got.0, &dq, rounded);
     assert_close(&got.1, &dk, rounded);
-    assert_close(&got.2, &dv, 128.0);
+    assert_close(&got.2, &dv, sum);
     Ok(())
 }
 

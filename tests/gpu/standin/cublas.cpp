@@ -152,6 +152,8 @@ API int cublasGemmStridedBatchedEx(Handle* handle, int a_operation, int b_operat
     if (count > 1 && size_t(c_stride * c.width()) < c.bytes(1)) {
         return reject(BLAS_INVALID_VALUE, "%s: the results overlap", GEMM);
     }
+    auto held = [&](const Matrices& x) { return size_t((x.stride ? count : 1) * x.rows * x.columns * x.width()); };
+    if (is_dry()) return note_in_ledger("gemm", {held(c), held(a), held(b)}), 0;
     (a_type == F64 ? queue<double> : queue<float>)(handle->stream, a, b, c, count, alpha, beta);
     return 0;
 }

@@ -34,6 +34,11 @@ int reject(int code, const char* format, ...) {
     abort();
 }
 
+const char* broken_kernel() {
+    static const char* name = getenv("STANDIN_BROKEN");
+    return name ? name : "";
+}
+
 int device_of_context(const void* context) {
     uintptr_t index = uintptr_t(context) - uintptr_t(contexts);
     return index < MAX_DEVICES ? int(index) : -1;
@@ -80,7 +85,8 @@ API int cuDeviceGet(int* device, int ordinal) {
 }
 
 API int cuDeviceGetName(char* name, int capacity, int device) {
-    snprintf(name, capacity, "Stand-in on host memory");
+    snprintf(name, capacity, "Stand-in on host memory%s%s", is_dry() ? ", dry" : *broken_kernel() ? ", without " : "",
+             broken_kernel());
     return check_device(device);
 }
 
@@ -93,7 +99,7 @@ API int cuDeviceGetAttribute(int* value, int attribute, int device) {
     enum { MULTIPROCESSORS = 16, CAPABILITY_MAJOR = 75, CAPABILITY_MINOR = 76, MEMORY_POOLS = 115 };
     switch (attribute) {
         // With so few, small tensors already take several turns of a kernel's loop.
-        case MULTIPROCESSORS: *value = 1; break;
+        case MULTIPROCESSORS: *value = is_dry() ? 132 : 1; break;
         case CAPABILITY_MAJOR: *value = 9; break;
         case CAPABILITY_MINOR: *value = 0; break;
         case MEMORY_POOLS: *value = 1; break;

@@ -17,6 +17,9 @@ struct Region {
     bool read, written;
 };
 
+// The first regions. The buffers follow, in the order of their addresses.
+enum { STACKS, IMAGE, SHARED, BUFFERS };
+
 enum class Barrier { Block, Warp };
 
 // A module's state, which it exports as `standin_state`. It runs one kernel at a time.
@@ -24,18 +27,23 @@ struct State {
     Index thread, block, block_size, grid_size;
     // The module's own image, which holds its constants and `__shared__` variables.
     const char *image_begin, *image_end;
+    // The block's dynamic shared memory.
+    unsigned char* shared;
     unsigned region_count;
     Region regions[MAX_REGIONS];
     // Suspends the calling thread until the others of its block or warp arrive.
     void (*wait)(State*, Barrier);
-    // Ends the kernel.
+    // These end the kernel.
     void (*fault)(State*, unsigned long address, unsigned long bytes);
+    void (*misuse)(const char* what);
 };
 
 // What a module exports as `standin_kernel_NAME`.
 struct Kernel {
     void (*run)(const char* arguments);
     unsigned long argument_bytes;
+    // From its launch bounds.
+    unsigned most_threads;
 };
 
 // What a "CUBIN" starts with. A shared object of `bytes` follows.

@@ -112,6 +112,7 @@ int copy(const char* call, char* to, int to_device, const char* from, int from_d
     TRY(check_buffer(call, to, bytes, to_device));
     TRY(check_buffer(call, from, bytes, from_device));
     if (to < from + bytes && from < to + bytes) return reject(INVALID_VALUE, "%s: the ends overlap", call);
+    if (is_dry()) return note_in_ledger("memcpy", {bytes, bytes}), 0;
     submit(stream, [=] {
         if (!access(call, from, bytes, Access::Read) && !access(call, to, bytes, Access::Write)) {
             memcpy(to, from, bytes);
@@ -186,7 +187,7 @@ API int cuMemAllocAsync(void** pointer, size_t bytes, Stream* stream) {
     if (!bytes) return reject(INVALID_VALUE, "cuMemAllocAsync: asked for no bytes");
     int device = device_of(stream);
     std::unique_lock lock(heap.mutex);
-    if (bytes > DEVICE_BYTES - heap.used[device]) return OUT_OF_MEMORY;
+    if (!is_dry() && bytes > DEVICE_BYTES - heap.used[device]) return OUT_OF_MEMORY;
     void* memory = aligned_alloc(ALIGNMENT, padded(bytes));
     if (!memory) return OUT_OF_MEMORY;
     heap.used[device] += bytes;
@@ -194,7 +195,7 @@ API int cuMemAllocAsync(void** pointer, size_t bytes, Stream* stream) {
     lock.unlock();
     submit(stream, [=] {
         // All ones are NaN in every float, so a value that nobody wrote shows.
-        if (!access("cuMemAllocAsync", memory, bytes, Access::Write)) memset(memory, 0xff, bytes);
+        if (!access("cuMemAllocAsync", memory, bytes, Access::Write) && !is_dry()) memset(memory, 0xff, bytes);
         return true;
     });
     *pointer = memory;
@@ -217,6 +218,7 @@ API int cuMemFreeAsync(void* pointer, Stream* stream) {
 API int cuMemsetD8Async(char* to, unsigned char value, size_t bytes, Stream* stream) {
     TRY(check_stream(__func__, stream));
     TRY(check_buffer(__func__, to, bytes, device_of(stream)));
+    if (is_dry()) return note_in_ledger("memset", {bytes}), 0;
     submit(stream, [=] {
         if (!access("cuMemsetD8Async", to, bytes, Access::Write)) memset(to, value, bytes);
         return true;
@@ -237,6 +239,7 @@ API int cuMemcpyHtoDAsync_v2(char* to, const char* from, size_t bytes, Stream* s
     TRY(check_buffer(__func__, to, bytes, device_of(stream)));
     TRY(check_host(__func__, from));
     TRY(check_locked(__func__, from, bytes));
+    if (is_dry()) return note_in_ledger("upload", {bytes}), 0;
     submit(stream, [=] {
         if (!note_upload(from, bytes) && !access("cuMemcpyHtoDAsync", to, bytes, Access::Write)) memcpy(to, from, bytes);
         return true;
@@ -248,6 +251,7 @@ API int cuMemcpyDtoHAsync_v2(char* to, const char* from, size_t bytes, Stream* s
     TRY(check_stream(__func__, stream));
     TRY(check_buffer(__func__, from, bytes, device_of(stream)));
     TRY(check_host(__func__, to));
+    if (is_dry()) return memset(to, 0, bytes), note_in_ledger("download", {bytes}), 0;
     submit(stream, [=] {
         if (access("cuMemcpyDtoHAsync", from, bytes, Access::Read)) return true;
         on_synchronize([=, staged = std::vector<char>(from, from + bytes)] { memcpy(to, staged.data(), bytes); });

@@ -5,10 +5,13 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <algorithm>
+#include <atomic>
 #include <cstring>
 #include <fstream>
 #include <mutex>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "kernel.h"
@@ -36,6 +39,8 @@ constexpr size_t MAX_ARGUMENT_BYTES = 4096;
 // Not a power of two, or the tops of all stacks would compete for the same cache lines.
 constexpr size_t STACK_BYTES = (32 << 10) + 192;
 constexpr size_t SCRATCH_BYTES = MAX_ARGUMENT_BYTES + MAX_THREADS * STACK_BYTES;
+// What a block may have of shared memory on sm_90 without asking, and at most.
+constexpr unsigned USUAL_SHARED_BYTES = 48 << 10, MOST_SHARED_BYTES = 227 << 10;
 
 enum Status { New, AtWarp, AtBlock, Done, Faulted };
 
@@ -58,12 +63,16 @@ struct Module {
     Fiber fibers[MAX_THREADS] = {};
     unsigned stacks_in_use = 0;
     unsigned long bad_address = 0, bad_bytes = 0;
+    const char* misuse = nullptr;
+    // With a gap at each end, so that it borders on nothing that a kernel may touch.
+    alignas(128) unsigned char shared[128 + MOST_SHARED_BYTES + 128] = {};
 };
 
 struct Function {
     Module* module;
     const Kernel* kernel;
     std::string name;
+    std::atomic<unsigned> most_shared_bytes = USUAL_SHARED_BYTES;
 };
 
 thread_local Module* active __attribute__((tls_model("initial-exec")));
@@ -95,7 +104,8 @@ Status resume(Module& module, unsigned thread) {
     return fiber.status;
 }
 
-int explain_fault(const Module& module, const char* name) {
+int explain_fault(Module& module, const char* name) {
+    if (module.misuse) return reject(ILLEGAL_ADDRESS, "%s: %s", name, std::exchange(module.misuse, nullptr));
     void* address = reinterpret_cast<void*>(module.bad_address);
     TRY(check_buffer(name, address, module.bad_bytes, module.device));
     return reject(ILLEGAL_ADDRESS, "%s: %p is misaligned, or out of bounds of every argument", name, address);
@@ -106,6 +116,7 @@ int run_block(Module& module, const char* name, bool backwards) {
     auto nth = [&](unsigned i) { return backwards ? threads - 1 - i : i; };
     for (unsigned i = 0; i < threads; i++) module.fibers[i].status = New;
     module.stacks_in_use = 0;
+    memset(module.state->shared, 0xff, module.state->regions[SHARED].bytes);
     for (;;) {
         unsigned done = 0;
         for (unsigned warp = 0; warp < threads; warp += WARP) {
@@ -125,24 +136,30 @@ int run_block(Module& module, const char* name, bool backwards) {
     }
 }
 
-// Lets the kernel touch its stacks, the buffers of this device that its arguments point into, and its
-// own image. Gives the number of buffers, which are the regions from the second on.
-unsigned grant_regions(Module& module, const std::vector<uint64_t>& words) {
-    State& state = *module.state;
-    unsigned count = 0;
-    state.regions[count++] = {uintptr_t(module.scratch), SCRATCH_BYTES, false, false};
+// The buffers of a device that arguments point into, each once.
+std::vector<Extent> buffers_among(const std::vector<uint64_t>& words, int device) {
+    std::vector<Extent> buffers;
     for (uint64_t word : words) {
         Extent buffer = word >> 16 ? allocation_at(word) : Extent{};
-        if (buffer.device == module.device && count + 1 < MAX_REGIONS) {
-            state.regions[count++] = {buffer.begin, buffer.bytes, false, false};
-        }
+        if (buffer.device == device && !std::ranges::count(buffers, buffer.begin, &Extent::begin)) buffers.push_back(buffer);
     }
-    state.regions[count] = {uintptr_t(state.image_begin), size_t(state.image_end - state.image_begin), false, false};
-    state.region_count = count + 1;
-    return count - 1;
+    return buffers;
 }
 
-int run(const Function& function, unsigned blocks, unsigned threads, const std::vector<uint64_t>& words) {
+// Lets the kernel touch its stacks, its own image, its shared memory, and the buffers that it was given.
+void grant_regions(Module& module, unsigned shared_bytes, std::vector<Extent> buffers) {
+    State& state = *module.state;
+    std::ranges::sort(buffers, {}, &Extent::begin);
+    state.regions[STACKS] = {uintptr_t(module.scratch), SCRATCH_BYTES, false, false};
+    state.regions[IMAGE] = {uintptr_t(state.image_begin), size_t(state.image_end - state.image_begin), false, false};
+    state.regions[SHARED] = {uintptr_t(state.shared), shared_bytes, false, false};
+    state.regions[BUFFERS] = {};
+    state.region_count = BUFFERS;
+    for (const Extent& buffer : buffers) state.regions[state.region_count++] = {buffer.begin, buffer.bytes, false, false};
+}
+
+int run(const Function& function, unsigned blocks, unsigned threads, unsigned shared_bytes,
+        const std::vector<uint64_t>& words) {
     Module& module = *function.module;
     State& state = *module.state;
     const char* name = function.name.c_str();
@@ -150,13 +167,13 @@ int run(const Function& function, unsigned blocks, unsigned threads, const std::
     active = &module;
     module.kernel = function.kernel;
     memcpy(module.scratch, words.data(), words.size() * sizeof words[0]);
-    unsigned buffers = grant_regions(module, words);
+    grant_regions(module, shared_bytes, buffers_among(words, module.device));
     state.grid_size = {blocks, 1, 1};
     state.block_size = {threads, 1, 1};
     for (state.block.x = 0; state.block.x < blocks; state.block.x++) {
         TRY(run_block(module, name, (state.block.x + now().tick) % 2));
     }
-    for (unsigned i = 1; i <= buffers; i++) {
+    for (unsigned i = BUFFERS; i < state.region_count; i++) {
         const Region& region = state.regions[i];
         if (!region.read && !region.written) continue;
         Access how = region.written ? Access::Write : Access::Read;
@@ -188,8 +205,13 @@ API int cuModuleLoadData(Module** loaded, const char* image) {
         active->bad_bytes = bytes;
         suspend(Faulted);
     };
+    state->misuse = [](const char* what) {
+        active->misuse = what;
+        suspend(Faulted);
+    };
     *loaded = new Module{library, current_device(), state};
     (*loaded)->scratch = static_cast<char*>(scratch);
+    state->shared = (*loaded)->shared + 128;
     return 0;
 }
 
@@ -202,6 +224,16 @@ API int cuModuleGetFunction(Function** function, Module* module, const char* nam
     return 0;
 }
 
+API int cuFuncSetAttribute(Function* function, int attribute, int value) {
+    constexpr int MAX_DYNAMIC_SHARED_SIZE_BYTES = 8;
+    TRY(check_current(__func__, function->module->device));
+    if (attribute != MAX_DYNAMIC_SHARED_SIZE_BYTES || unsigned(value) > MOST_SHARED_BYTES) {
+        return reject(INVALID_VALUE, "cuFuncSetAttribute: attribute %d cannot be %d", attribute, value);
+    }
+    function->most_shared_bytes = value;
+    return 0;
+}
+
 // Takes launches of one dimension and whole warps, whose arguments come as one buffer of known size.
 API int cuLaunchKernel(Function* function, unsigned blocks, unsigned blocks_y, unsigned blocks_z, unsigned threads,
                        unsigned threads_y, unsigned threads_z, unsigned shared_bytes, Stream* stream,
@@ -209,9 +241,12 @@ API int cuLaunchKernel(Function* function, unsigned blocks, unsigned blocks_y, u
     const char* name = function->name.c_str();
     TRY(check_stream(name, stream));
     TRY(check_current(name, function->module->device));
-    bool flat = blocks_y == 1 && blocks_z == 1 && threads_y == 1 && threads_z == 1 && !shared_bytes;
-    if (!flat || !blocks || blocks >> 31 || !threads || threads > MAX_THREADS || threads % WARP) {
+    bool flat = blocks_y == 1 && blocks_z == 1 && threads_y == 1 && threads_z == 1;
+    if (!flat || !blocks || blocks >> 31 || !threads || threads > function->kernel->most_threads || threads % WARP) {
         return reject(INVALID_VALUE, "%s: bad grid of %u blocks of %u threads", name, blocks, threads);
+    }
+    if (shared_bytes > function->most_shared_bytes) {
+        return reject(INVALID_VALUE, "%s: was not allowed %u bytes of shared memory", name, shared_bytes);
     }
     enum : uintptr_t { END, BUFFER_POINTER, BUFFER_SIZE };
     auto tag = [&](int i) { return uintptr_t(extra[i]); };
@@ -224,8 +259,14 @@ API int cuLaunchKernel(Function* function, unsigned blocks, unsigned blocks_y, u
     }
     std::vector<uint64_t> words((bytes + 7) / 8);
     memcpy(words.data(), extra[1], bytes);
+    if (is_dry()) {
+        std::vector<size_t> operands;
+        for (const Extent& buffer : buffers_among(words, function->module->device)) operands.push_back(buffer.bytes);
+        return note_in_ledger(name, operands), 0;
+    }
+    if (function->name == broken_kernel()) return 0;
     submit(stream, [=, words = std::move(words)] {
-        run(*function, blocks, threads, words);
+        run(*function, blocks, threads, shared_bytes, words);
         return true;
     });
     return 0;

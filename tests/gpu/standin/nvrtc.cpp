@@ -8,6 +8,7 @@
 #include <cstring>
 #include <filesystem>
 #include <fstream>
+#include <regex>
 #include <set>
 #include <sstream>
 #include <string>
@@ -27,9 +28,10 @@ struct Program {
 };
 
 // Scripts, to which $1 is a scratch folder and $2 the folder of this library and its headers.
-const char* const EXPAND = R"(cd "$1" && g++ -E -P '-D__launch_bounds__(...)=' kernels.cpp -o expanded.cpp 2>log)";
+const char* const EXPAND = R"(cd "$1" && g++ -E -P kernels.cpp -o expanded.cpp 2>log)";
 const char* const COMPILE = R"(cd "$1" && g++ -std=c++17 -O1 -pipe -shared -fPIC -fvisibility=hidden \
-    -fno-exceptions -fno-threadsafe-statics -fno-math-errno -ffp-contract=off -fsanitize=kernel-address \
+    -fno-exceptions -fno-threadsafe-statics -fno-math-errno -ffp-contract=off -fno-strict-aliasing \
+    -fsanitize=kernel-address,alignment \
     --param asan-instrumentation-with-call-threshold=0 --param asan-stack=0 --param asan-globals=0 \
     -D__global__= -include "$2/prelude.h" expanded.cpp -o kernels.so -nodefaultlibs -lm -lc -lgcc 2>log)";
 
@@ -50,17 +52,22 @@ bool run(const char* script, const fs::path& scratch) {
            TEMP_FAILURE_RETRY(waitpid(child, &status, 0)) == child && status == 0;
 }
 
+// Exports each kernel with its launch bounds, and points `extern __shared__` arrays at the block's memory.
+std::string adapt(const std::string& expanded) {
+    static const std::regex dynamic(R"(extern __shared__ [^;]* (\w+)\[\];)");
+    static const std::regex kernel(R"(__global__\s+void\s+(?:__launch_bounds__\(([^()]*)\)\s*)?(\w+))");
+    std::string text = std::regex_replace(expanded, dynamic, "static auto& $1 = standin_here.shared;");
+    for (std::sregex_iterator found(expanded.begin(), expanded.end(), kernel), end; found != end; ++found) {
+        text += found->format((*found)[1].matched ? "STANDIN_KERNEL($2, $1)\n" : "STANDIN_KERNEL($2)\n");
+    }
+    return text;
+}
+
 bool compile(Program& program, const fs::path& scratch) {
     std::ofstream(scratch / "kernels.cpp") << program.source;
     if (!run(EXPAND, scratch)) return false;
-    std::istringstream words(read(scratch / "expanded.cpp"));
-    std::ofstream exports(scratch / "expanded.cpp", std::ios::app);
-    for (std::string word, name; words >> word;) {
-        if (word == "__global__" && words >> word >> name) {
-            exports << "STANDIN_KERNEL(" << name.substr(0, name.find('(')) << ")\n";
-        }
-    }
-    exports.close();
+    std::string adapted = adapt(read(scratch / "expanded.cpp"));
+    std::ofstream(scratch / "expanded.cpp") << adapted;
     if (!run(COMPILE, scratch)) return false;
     std::string object = read(scratch / "kernels.so");
     Image header{Image::MAGIC, object.size()};

@@ -3,7 +3,7 @@
 //   driver.cpp   devices, contexts and misuse reports     memory.cpp   allocations and copies
 //   stream.cpp   streams, events and their order          module.cpp   kernels, a fiber per thread
 //   cublas.cpp   matrix products                          nvrtc.cpp    g++ in the place of NVRTC
-//   nccl.h       collectives, with a map of its own
+//   nccl.h       collectives, with a map of its own   ledger.cpp   dry runs that count traffic
 //
 // Functions that give an `int` give a CUresult, which is 0 for success.
 #pragma once
@@ -11,6 +11,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <vector>
 
 #define API extern "C" __attribute__((visibility("default")))
 
@@ -40,6 +41,13 @@ constexpr size_t DEVICE_BYTES = size_t(8) << 30;
 // Reports a misuse and ends the process, so that no caller can swallow it. On a thread that has
 // called `standinTolerateMisuse` it returns `code` instead.
 int reject(int code, const char* format, ...) __attribute__((format(printf, 2, 3)));
+
+// Whether work is only written down, with the bytes of each of its operands, and never done.
+bool is_dry();
+void note_in_ledger(const char* name, const std::vector<size_t>& operands);
+
+// The kernel that STANDIN_BROKEN names, or "". It does nothing, as if the card or its compiler were at fault.
+const char* broken_kernel();
 
 // The device whose context is current on this thread, or -1.
 int current_device();

@@ -139,10 +139,12 @@ template <int N> struct Walk {
 
     DEVICE Offsets<N> at(I64 rest) const {
         Offsets<N> offsets = {};
-        for (int dim = 0; dim < dims; dim++) {
-            I64 index = dim + 1 < dims ? take_digit(rest, sizes[dim]) : rest;
-            for (int i = 0; i < N; i++) offsets.of[i] += index * strides[dim][i];
+        const int last = dims - 1;
+        _Pragma("unroll 1") for (int dim = 0; dim < last; dim++) {
+            const I64 index = take_digit(rest, sizes[dim]);
+            UNROLLED(i, N) offsets.of[i] += index * strides[dim][i];
         }
+        UNROLLED(i, N) offsets.of[i] += rest * strides[last][i];
         return offsets;
     }
 };

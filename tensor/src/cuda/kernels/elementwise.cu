@@ -14,8 +14,8 @@ KERNEL cast(Any out, const T* x, Walk<2> walk) {
     }
 }
 
-KERNEL fill(T* out, Scalar value, I64 count) {
-    FOR_THREADS(i, count) store(out[i], value.as<R>());
+KERNEL fill(T* out, Scalar value, Walk<1> walk) {
+    FOR_THREADS(i, walk.count) store(out[i], value.as<R>());
 }
 
 KERNEL unary(I64 op, T* out, const T* x, Walk<1> walk) {

@@ -1,0 +1,77 @@
+//! Holding a tuned kernel against its twin.
+
+use std::cell::Cell;
+
+use super::{Tuned, examples};
+use crate::cuda::Gpu;
+use crate::{DType, Device, Memory, Result, Tensor};
+
+/// Which kernels a trial lets its thread use: the plain ones, and perhaps one that is tuned.
+#[derive(Clone, Copy)]
+struct Admission {
+    tuned: Option<(Tuned, DType)>,
+    was_used: bool,
+}
+
+thread_local! {
+    static RUNNING: Cell<Option<Admission>> = const { Cell::new(None) };
+}
+
+/// Whether the trial that this thread is running wants `kernel` used, if it is running one.
+pub(super) fn admits(kernel: Tuned, dtype: DType) -> Option<bool> {
+    let running = RUNNING.get()?;
+    let admits = running.tuned == Some((kernel, dtype));
+    RUNNING.set(Some(Admission { was_used: running.was_used || admits, ..running }));
+    Some(admits)
+}
+
+/// How `kernel` differs from its twin, if it does. It is an error only if the twin can't run either.
+pub(super) fn run(gpu: &Gpu, kernel: Tuned, dtype: DType) -> Result<Option<String>> {
+    // The tensors are no part of the program that happened to need the kernel first.
+    let _uncounted = Memory::new().install();
+    let results = |tuned| {
+        RUNNING.set(Some(Admission { tuned, was_used: false }));
+        let results = examples::results(kernel, dtype, Device::Cuda(gpu.ordinal));
+        let was_used = RUNNING.replace(Some(Admission { tuned: None, was_used: false }));
+        let read = results.and_then(|results| results.iter().map(|x| read(gpu, x)).collect());
+        RUNNING.set(None);
+        read.map(|results: Vec<_>| (results, was_used.is_some_and(|run| run.was_used)))
+    };
+    let (wanted, _) = results(None)?;
+    Ok(match results(Some((kernel, dtype))) {
+        Err(error) => Some(error.message().to_owned()),
+        Ok((_, false)) => Some("its trial did not reach it".to_owned()),
+        Ok((got, true)) => {
+            got.iter().zip(&wanted).find_map(|(got, wanted)| difference(kernel, got, wanted))
+        }
+    })
+}
+
+/// Unlike a program's read, this waits for no collective and takes no pending error.
+fn read(gpu: &Gpu, x: &Tensor) -> Result<(DType, Vec<f64>)> {
+    let host = Tensor::empty(x.shape(), x.dtype, Device::Cpu)?;
+    gpu.copy_bytes(&host, &*x.dense()?)?;
+    Ok((x.dtype, host.to_dtype(DType::F64)?.to_vec()?))
+}
+
+fn difference(
+    kernel: Tuned,
+    (dtype, got): &(DType, Vec<f64>),
+    (_, wanted): &(DType, Vec<f64>),
+) -> Option<String> {
+    // As a share of the largest result: four roundings of half precision, or a few sums in f32.
+    let tolerance = match dtype {
+        _ if kernel.is_exact() => 0.0,
+        DType::BF16 => 4.0 / 256.0,
+        DType::F16 => 4.0 / 2048.0,
+        _ => 1e-5,
+    };
+    let largest = wanted.iter().filter(|x| x.is_finite()).fold(0.0, |most, x| x.abs().max(most));
+    let agrees = |(got, wanted): (&f64, &f64)| {
+        got == wanted
+            || got.is_nan() && wanted.is_nan()
+            || (got - wanted).abs() <= tolerance * largest
+    };
+    let at = got.iter().zip(wanted).position(|pair| !agrees(pair))?;
+    Some(format!("it gave {} where its twin gave {}", got[at], wanted[at]))
+}
