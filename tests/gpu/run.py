@@ -12,11 +12,10 @@ from functools import partial
 from typing import TextIO
 
 from job import Failure, together
-from steps import SHARDWISE, Step, checks, timings
+from race import Race
+from steps import SHARDWISE, Step, rounds
 
-# Seconds from the start by which the checks end, and then the timings, which run alone.
-CHECKS_END, TIMINGS_END = 340, 465
-AT_ONCE = 4
+AT_ONCE = 8
 
 
 @dataclass
@@ -61,28 +60,35 @@ def main() -> int:
     args = parser.parse_args()
     start = time.monotonic()
     gpus = find_gpus(start + 30)
+    race = Race(args.rehearse)
+    plan = rounds(len(gpus), race)
     try:
-        first, last = (
-            [step for step in steps if re.search(args.only, step.name)]
-            for steps in (checks(len(gpus), args.rehearse), timings(args.rehearse))
-        )
+        for part in plan:
+            part.steps = [step for step in part.steps if re.search(args.only, step.name)]
     except re.error as error:
         parser.error(f"--only: {error}")
-    if not first and not last:
+    if not any(part.steps for part in plan):
         parser.error(f"no step's name matches {args.only!r}")
 
+    outcomes: list[Outcome] = []
+    figures: list[str] = []
     with open(args.log, "w") as log:
-        with ThreadPoolExecutor(min(AT_ONCE, os.cpu_count() or 1)) as pool:
-            run = partial(attempt, end=start + CHECKS_END, log=log)
-            checked = list(pool.map(run, first))
-        timed = [attempt(step, start + TIMINGS_END, log) for step in last]
+        for part in plan:
+            workers = 1 if part.is_timed else min(AT_ONCE, os.cpu_count() or 1)
+            # The stand-in is far slower than a GPU.
+            end = start + part.end * (3 if args.rehearse else 1)
+            with ThreadPoolExecutor(workers) as pool:
+                done = list(pool.map(partial(attempt, end=end, log=log), part.steps))
+            outcomes += done
+            figures += [outcome.output for outcome in done if outcome.passed and part.is_timed]
+        print(race.table(), file=log)
 
-    failed = [outcome for outcome in checked + timed if not outcome.passed]
+    failed = [outcome for outcome in outcomes if not outcome.passed]
     for outcome in failed:
         print(f"\n==== {outcome.name}", *outcome.output.splitlines()[-8:], sep="\n")
-    print(*(f"\n{outcome.output}" for outcome in timed if outcome.passed), sep="")
+    print(*(f"\n{text}" for text in [*figures, race.table()]), sep="\n")
     where = "a rehearsal, which shows nothing of a GPU" if args.rehearse else gpus[0]
-    steps, seconds = len(checked + timed), time.monotonic() - start
+    steps, seconds = len(outcomes), time.monotonic() - start
     print(f"{len(failed)} of {steps} steps failed in {seconds:.0f} s ({where})")
     for outcome in failed:
         print(f"  {outcome.name}")

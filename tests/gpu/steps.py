@@ -1,4 +1,4 @@
-"""What the check does, as steps that do not depend on each other."""
+"""What the check does, as steps in rounds. The most telling come first."""
 
 import json
 import math
@@ -13,10 +13,12 @@ from pathlib import Path
 from typing import Any
 
 from job import Failure, Variables, nccl_ranks, together
+from race import Race
 
 HERE = Path(__file__).resolve().parent
 BIN, CASES = HERE / "bin", HERE / "cases"
 SHARDWISE = BIN / "shardwise"
+TWINS = [SHARDWISE, "doctor", "--device", "cuda"]
 KERNEL_TESTS = [BIN / "cuda", "--skip", "stand_in"]
 
 # Tests of tests/faults/nccl_processes.rs that run on the real NCCL, and their processes.
@@ -47,6 +49,20 @@ class Step:
     body: Callable[[float], str]
 
 
+@dataclass
+class Round:
+    # Seconds from the start of the check by which it ends. One that ends early leaves time over.
+    end: int
+    # Timings have the GPU to themselves.
+    is_timed: bool
+    steps: list[Step]
+
+
+def one_gpu() -> Variables:
+    first = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+    return {"CUDA_VISIBLE_DEVICES": first, "STANDIN_DEVICES": "1"}
+
+
 def tests(
     command: Sequence[object], each: Sequence[Variables], deadline: float, victim: int | None = None
 ) -> str:
@@ -72,10 +88,8 @@ def kernels(deadline: float) -> str:
 
 def operator_programs(samples: int, deadline: float) -> str:
     # On one GPU: there are over a thousand jobs, and NCCL is slow to start each.
-    first_gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
     variables = {
-        "CUDA_VISIBLE_DEVICES": first_gpu,
-        "STANDIN_DEVICES": "1",
+        **one_gpu(),
         "SHARDWISE_CASES": str(CASES / "operators.jsonl"),
         "SHARDWISE_TEST_DEVICE": "cuda",
         "SHARDWISE_TEST_SAMPLES": str(samples),
@@ -138,30 +152,56 @@ def tiny_models(gpus: int) -> Iterator[Step]:
                 yield Step(name, 40, body)
 
 
-def checks(gpus: int, rehearse: bool) -> Iterator[Step]:
-    """In the order in which they start. The slow sanitizers take the time that is left."""
-    yield Step("kernels against the CPU", 120, kernels)
-    samples = 1 if rehearse else 4
-    yield Step("operator programs", 200, partial(operator_programs, samples))
-    for test, ranks in NCCL_TESTS:
-        name = f"nccl, {ranks} processes: {test}"
-        yield Step(name, 75, partial(nccl_test, test, ranks, gpus))
-    yield from tiny_models(gpus)
-    if rehearse:
-        return
-    large = [*KERNEL_TESTS, "--ignored"]
-    yield Step("kernels at full size", 120, partial(tests, large, [{}]))
-    program = "compute-sanitizer"
-    program = shutil.which(program) or f"/usr/local/cuda/bin/{program}"
-    for tool in SANITIZER_TOOLS:
+def sanitized(name: str, command: Sequence[object], tools: Sequence[str]) -> Iterator[Step]:
+    program = shutil.which("compute-sanitizer") or "/usr/local/cuda/bin/compute-sanitizer"
+    for tool in tools:
         # A test is refused memory on purpose.
         options = f"--tool {tool} --error-exitcode 1 --report-api-errors no".split()
-        command = [program, *options, *KERNEL_TESTS]
-        yield Step(f"kernels under {options[1]}", 200, partial(tests, command, [{}]))
+        body = partial(together, [program, *options, *command], [one_gpu()])
+        yield Step(f"{name} under {options[1]}", 120, body)
 
 
-def timings(rehearse: bool) -> Iterator[Step]:
-    for part in ("kernels", "generation"):
-        command = [sys.executable, HERE / "timings.py", part]
-        command += ["--rehearse"] if rehearse else []
-        yield Step(f"timings of {part}", 90, partial(together, command, [{}]))
+def rounds(gpus: int, race: Race) -> list[Round]:
+    """Within each round, the steps start in the order given."""
+    rehearse = race.rehearse
+    nccl = [
+        Step(f"nccl, {ranks} processes: {test}", 75, partial(nccl_test, test, ranks, gpus))
+        for test, ranks in NCCL_TESTS
+    ]
+    plain = partial(tests, KERNEL_TESTS, [{"SHARDWISE_KERNELS": "plain"}])
+    first = [
+        Step("tuned kernels against their twins", 110, partial(together, TWINS, [one_gpu()])),
+        Step("kernels against the CPU", 110, kernels),
+        Step("workload: making the model", 90, race.prepare),
+        nccl[0],
+        Step("plain kernels against the CPU", 110, plain),
+    ]
+    timings = [sys.executable, HERE / "timings.py", *(["--rehearse"] if rehearse else [])]
+    timed = [
+        Step("workload: ours", 70, partial(race.run, "ours", None)),
+        Step("timings of kernels", 50, partial(together, timings, [{}])),
+        Step("workload: eager PyTorch", 60, partial(race.run, "eager", None)),
+    ]
+    rest = [
+        Step("operator programs", 150, partial(operator_programs, 1 if rehearse else 4)),
+        *nccl[1:],
+        *tiny_models(gpus),
+    ]
+    if not rehearse:
+        large = partial(tests, [*KERNEL_TESTS, "--ignored"], [{}])
+        rest = [
+            *sanitized("tuned kernels", TWINS, SANITIZER_TOOLS),
+            Step("kernels at full size", 120, large),
+            *rest,
+            *sanitized("all kernels", KERNEL_TESTS, SANITIZER_TOOLS),
+        ]
+    compiled = [
+        Step(f"workload: compiled PyTorch, {part}", 120, partial(race.run, "compiled", part))
+        for part in ("train", "generate")
+    ]
+    return [
+        Round(120, False, first),
+        Round(260, True, timed),
+        Round(390, False, rest),
+        Round(470, True, compiled),
+    ]

@@ -1,25 +1,38 @@
-"""Prints our times beside PyTorch's, for tensor/benches/gpu.rs and for generation."""
+"""Prints the times of tensor/benches/gpu.rs beside PyTorch's, and beside the copy bandwidth."""
 
 import argparse
-import json
+import itertools
 import subprocess
-import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
-from torch.nn import functional
+from torch.nn import attention, functional
 
-BIN = Path(__file__).resolve().parent / "bin"
+BENCH = Path(__file__).resolve().parent / "bin" / "gpu"
 
-DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16}
-Case = Callable[[], object]
+Cases = Iterator[tuple[str, Callable[[], object]]]
 
 
-def microseconds(run: Case, device: str) -> float:
+@dataclass
+class Sizes:
+    device: str
+    batch: int
+    positions: int
+    width: int
+    vocabulary: int
+
+    def random(self, *shape: int, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
+        return torch.rand(shape, dtype=dtype, device=self.device)
+
+    def in_turn(self, *shape: int) -> Callable[[], torch.Tensor]:
+        return partial(next, itertools.cycle([self.random(*shape) for _ in range(8)]))
+
+
+def microseconds(run: Callable[[], object], device: str) -> float:
     """The mean of the first burst that is long enough, as the Rust side measures it."""
 
     def burst(runs: int) -> float:
@@ -37,110 +50,82 @@ def microseconds(run: Case, device: str) -> float:
     return elapsed * 1e6 / runs
 
 
-def kernel_cases(device: str, positions: int, heads: int, size: int) -> dict[str, Case]:
-    def random(*shape: int, dtype: str = "bf16") -> torch.Tensor:
-        return torch.rand(shape, dtype=DTYPES[dtype], device=device)
-
-    width = heads * size
-    small, x, weight = (random(8, 8, dtype="f32"), random(positions, width), random(width))
-    ids = torch.randint(positions, (positions,), device=device)
-    q = random(1, heads, positions, size)
-    kv = random(1, heads // 4, positions, size)
-    attention = partial(functional.scaled_dot_product_attention, enable_gqa=True)
-    leaves = [each.clone().requires_grad_() for each in (q, kv, kv)]
-    out = attention(leaves[0], leaves[1], leaves[2], is_causal=True)
-    param = x.float().requires_grad_()
-    param.grad = x.float()
-    cases: dict[str, Case] = {
-        "small add": lambda: small + small,
-        "add": lambda: x + x,
-        "swiglu": lambda: functional.silu(x) * x,
-        "cast to f32": x.float,
-        "transpose": lambda: x.t().contiguous(),
-        "softmax": lambda: x.softmax(1),
-        "rms norm": lambda: functional.rms_norm(x, [width], weight, 1e-5),
-        "row sums": lambda: x.sum(1),
-        "column sums": lambda: x.sum(0),
-        "row maxima": lambda: x.max(1),
-        "index select": lambda: x.index_select(0, ids),
-        "index add": lambda: x.index_add(0, ids, x),
-        "attention": lambda: attention(q, kv, kv, is_causal=True),
-        "attention backward": lambda: torch.autograd.grad(out, leaves, q, retain_graph=True),
-        "attention of one query": partial(attention, q[:, :, :1], kv, kv),
-        "adamw": torch.optim.AdamW([param], fused=True).step,
-    }
-    for dtype in DTYPES:
-        rows, matrix = (random(positions, width, dtype=dtype), random(width, width, dtype=dtype))
-        cases[f"linear {dtype}"] = partial(functional.linear, rows, matrix)
-        cases[f"linear of one row {dtype}"] = partial(functional.linear, rows[:1], matrix)
-    return cases
+def gradients(out: torch.Tensor, *leaves: torch.Tensor) -> Callable[[], object]:
+    return partial(torch.autograd.grad, out, leaves, torch.rand_like(out), retain_graph=True)
 
 
-def output_of(*command: object) -> str:
-    words = [str(word) for word in command]
-    return subprocess.run(words, check=True, stdout=subprocess.PIPE, text=True).stdout
-
-
-def show(name: str, ours: float, theirs: float) -> None:
-    print(f"{name:<28}{ours:>12.1f}{theirs:>12.1f}{ours / theirs:>8.2f}", flush=True)
-
-
-def kernels(device: str, small: bool) -> None:
-    sizes = (8, 4, 8) if small else (2048, 32, 128)
-    lines = output_of(BIN / "gpu", *sizes).splitlines()
-    cases = kernel_cases(device, *sizes)
-    for name, ours in (line.split("\t") for line in lines):
-        show(name, float(ours), microseconds(cases[name], device))
-
-
-def generation(device: str, small: bool) -> None:
-    """A Llama with random weights in bf16, of about half a billion parameters."""
-    import transformers
-
-    width, layers, vocabulary, prompt, new = (
-        (64, 1, 99, 8, 4) if small else (2048, 8, 32000, 512, 64)
+def attention_cases(at: Sizes, size: int) -> Cases:
+    heads = max(at.width // 64, 4)
+    q, k, v = (
+        at.random(at.batch, at.positions, count, size).transpose(1, 2)
+        for count in (heads, heads // 4, heads // 4)
     )
-    config = transformers.AutoConfig.for_model(
-        "llama",
-        hidden_size=width,
-        intermediate_size=width * 11 // 4,
-        num_hidden_layers=layers,
-        num_attention_heads=16,
-        num_key_value_heads=4,
-        vocab_size=vocabulary,
-    )
-    maker: Any = transformers.AutoModelForCausalLM
-    with torch.device(device):
-        model = maker.from_config(config, dtype=torch.bfloat16).eval()
-    with tempfile.TemporaryDirectory() as folder:
-        model.save_pretrained(folder)
-        tokens = ",".join(map(str, range(prompt)))
-        options = (
-            f"--device cuda --dtype bf16 --json --repeat 3 --stop-tokens= --max-new-tokens {new}"
-        )
-        command = [BIN / "shardwise", "generate", "--model", folder, "--tokens", tokens]
-        ours = json.loads(output_of(*command, *options.split()))
+    attend = partial(functional.scaled_dot_product_attention, enable_gqa=True)
+    with attention.sdpa_kernel(attention.SDPBackend.FLASH_ATTENTION):
+        yield f"attention {size}", partial(attend, q, k, v, is_causal=True)
+        yield f"attention {size} of one query", partial(attend, q[:1, :, :1], k[:1], v[:1])
+        leaves = [each.detach().requires_grad_() for each in (q, k, v)]
+        yield f"attention {size} backward", gradients(attend(*leaves, is_causal=True), *leaves)
 
-    def theirs(count: int) -> float:
-        ids = torch.arange(prompt, device=device)[None]
-        lengths = {"min_new_tokens": count, "max_new_tokens": count}
-        return microseconds(partial(model.generate, ids, do_sample=False, **lengths), device)
 
-    first = theirs(1)
-    show("prefill, a token", 1e6 / ours["prefill_tokens_per_s"], first / prompt)
-    show("decode, a token", 1e6 / ours["decode_tokens_per_s"], (theirs(new) - first) / (new - 1))
+def activation_cases(at: Sizes) -> Cases:
+    rows, width = at.batch * at.positions, at.width
+    x, inner, weight = at.in_turn(rows, width), at.in_turn(rows, 4 * width), at.random(width)
+    small, matrix = at.random(8, 8, dtype=torch.float32), at.random(4 * width, width)
+    yield "small add", lambda: small + small
+    yield "add", lambda: x() + x()
+    yield "silu", lambda: functional.silu(inner())
+    yield "swiglu", lambda: functional.silu(inner()) * inner()
+    yield "cast to f32", lambda: inner().float()
+    yield "transpose", lambda: inner().t().contiguous()
+    yield "softmax", lambda: inner().softmax(1)
+    yield "rms norm", lambda: functional.rms_norm(x(), [width], weight, 1e-5)
+    leaf, scale = x().clone().requires_grad_(), weight.clone().requires_grad_()
+    normed = functional.rms_norm(leaf, [width], scale, 1e-5)
+    yield "rms norm backward", gradients(normed, leaf, scale)
+    heads = (at.batch, at.positions, width // 64, 64)
+    yield "split heads", lambda: x().view(heads).transpose(1, 2).contiguous()
+    yield "linear", lambda: functional.linear(x(), matrix)
+    yield "weight gradient in f32", lambda: (inner().t() @ x()).float()
+    yield "linear of one row", lambda: functional.linear(x()[:1], matrix)
+
+
+def parameter_cases(at: Sizes) -> Cases:
+    table = at.random(at.vocabulary, at.width, dtype=torch.float32)
+    ids = torch.randint(at.vocabulary, (at.batch * at.positions,), device=at.device)
+    yield "copy", table.clone
+    yield "cast to bf16", table.bfloat16
+    yield "embedding", partial(functional.embedding, ids, table.bfloat16())
+    yield "embedding backward", gradients(functional.embedding(ids, table.requires_grad_()), table)
+    params = [at.random(4 * at.width, at.width, dtype=torch.float32) for _ in range(16)]
+    for param in params:
+        param.grad = param.clone()
+    yield "gradient norm", partial(torch.nn.utils.get_total_norm, params)
+    yield "adamw", torch.optim.AdamW(params, fused=True).step
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=["kernels", "generation"])
-    parser.add_argument(
-        "--rehearse", action="store_true", help="tiny sizes, and PyTorch on the CPU"
+    parser.add_argument("--rehearse", action="store_true", help="tiny, with PyTorch on the CPU")
+    rehearse = parser.parse_args().rehearse
+    sizes = (1, 20, 64, 99) if rehearse else (4, 2048, 2048, 128256)
+    at = Sizes("cpu" if rehearse else "cuda", *sizes)
+    ours = subprocess.run([BENCH, *map(str, sizes)], check=True, stdout=subprocess.PIPE, text=True)
+    rows = [line.split("\t") for line in ours.stdout.splitlines()]
+    cases = itertools.chain(
+        attention_cases(at, 64), attention_cases(at, 128), activation_cases(at), parameter_cases(at)
     )
-    args = parser.parse_args()
-    print(f"{'microseconds':<28}{'Shardwise':>12}{'PyTorch':>12}{'ratio':>8}", flush=True)
-    part = kernels if args.part == "kernels" else generation
-    part("cpu" if args.rehearse else "cuda", args.rehearse)
+    theirs = {name: microseconds(run, at.device) for name, run in cases}
+
+    bandwidth = int(rows[0][2]) / float(rows[0][1])
+    print(f"A copy moves {bandwidth / 1e3:.0f} GB/s. PyTorch's attention is its flash back end.")
+    print(f"{'microseconds':<30}{'Shardwise':>11}{'PyTorch':>11}{'speed':>8}{'of a copy':>11}")
+    for name, took, moved in rows:
+        beside = (
+            f"{theirs[name]:>11.1f}{theirs[name] / float(took):>7.2f}x" if name in theirs else ""
+        )
+        share = f"{int(moved) / float(took) / bandwidth:>11.0%}" if int(moved) else ""
+        print(f"{name:<30}{took:>11}{beside:19}{share}")
 
 
 if __name__ == "__main__":

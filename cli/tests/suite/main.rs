@@ -4,6 +4,7 @@ mod doctor;
 mod estimate;
 mod generate;
 mod hub;
+mod stand_in;
 mod train;
 
 use std::fs;

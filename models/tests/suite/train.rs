@@ -185,6 +185,32 @@ fn half_precision_follows_the_curve_of_f32() -> Result<()> {
 }
 
 #[test]
+fn heads_of_64_train_in_bf16_as_on_one_cpu() -> Result<()> {
+    let config =
+        llama_with(json!({"vocab_size": 101, "hidden_size": 128, "intermediate_size": 72,
+        "num_attention_heads": 2, "num_key_value_heads": 1, "tie_word_embeddings": true}))?;
+    let tokens = Vec::from_iter((0..500).map(|at| at * at % 101));
+    for (stored, how) in [
+        (DType::F32, Parallelism::training().compute_dtype(DType::BF16)),
+        (DType::BF16, Parallelism::training()),
+    ] {
+        let train = |mesh: &DeviceMesh| {
+            let mut model = LanguageModel::new(&config, &Weights::random(mesh, 0).dtype(stored))?;
+            model.parallelize(&how)?;
+            let run = Train::new(2, 40).learning_rate(0.003).steps(5).run(&model, &tokens, drop)?;
+            Ok([run.losses, run.grad_norms].concat())
+        };
+        let wanted = train(&DeviceMesh::new(&World::solo(), [("tp", 1)])?)?;
+        for mesh in ["tp=1", "tp=2"] {
+            let got = &on_mesh(mesh, train)?[0];
+            let close = got.iter().zip(&wanted).all(|(a, b)| (a - b).abs() < 0.01 * b);
+            assert!(close && got[4] < 0.9 * got[0], "{stored} on {mesh}: {got:?}, not {wanted:?}");
+        }
+    }
+    Ok(())
+}
+
+#[test]
 fn an_f16_step_whose_gradients_overflow_is_taken_again_at_a_lower_scale() -> Result<()> {
     let norm = |dtype| {
         on_mesh("tp=2", |mesh| {

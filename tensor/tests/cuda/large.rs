@@ -1,11 +1,17 @@
 //! Sizes that fill a real GPU. Each test also runs small, which is all that the stand-in can do.
 
-use shardwise_tensor::DType::{BF16, Bool, F32, I64, U8};
+use std::sync::Mutex;
+
+use shardwise_tensor::DType::{BF16, Bool, F16, F32, I64, U8};
 use shardwise_tensor::*;
 
 use crate::GPU;
 use crate::against_cpu::assert_same;
-use crate::suite::attention::causal;
+use crate::oracle::Inputs;
+use crate::suite::attention::{assert_matches_on, causal};
+
+/// Held by a test that fills the GPU.
+static ALL_MEMORY: Mutex<()> = Mutex::new(());
 
 /// Checks that the very last element of `rows` by `len` is reached, and nothing else in its stead.
 fn last_element_is_reached(rows: usize, len: usize) -> Result<()> {
@@ -55,6 +61,47 @@ fn layer_agrees(positions: usize, heads: usize) -> Result<()> {
     })
 }
 
+/// The same through the tuned kernels, for rows of whole packs.
+fn last_pack_is_reached(rows: usize, len: usize) -> Result<()> {
+    let last = |x: &Tensor| {
+        let x = x.narrow(0, x.shape()[0] - 1, 1)?.narrow(1, x.shape()[1] - 1, 1)?;
+        Result::<_>::Ok(x.to_dtype(F32)?.to_vec::<f32>()?[0])
+    };
+    let mut x = Tensor::zeros(&[rows, len], BF16, GPU)?;
+    x.write(&[rows - 1, len - 1], &Tensor::full(&[1, 1], 64, BF16, GPU)?)?;
+    assert_eq!(Tensor::sum_of_squares(&[&x], F32)?.to_vec::<f32>()?, [4096.0]);
+    assert_eq!(last(&x.binary(Binary::Add, &x)?)?, 128.0);
+    assert_eq!(last(&x.to_dtype(F16)?)?, 64.0);
+    assert_eq!(last(&x.transpose(0, 1)?.contiguous()?)?, 64.0);
+    assert_eq!(last(&x.narrow(1, 8, len - 8)?.contiguous()?)?, 64.0);
+    assert_eq!(last(&x.index_select(0, &Tensor::full(&[1], rows - 1, I64, GPU)?)?)?, 64.0);
+    assert_eq!(last(&x.logsumexp()?)?, 64.0);
+    assert_eq!(last(&x.softmax(false)?)?, 1.0);
+    Ok(())
+}
+
+#[test]
+fn the_last_of_few_packs_is_reached() -> Result<()> {
+    last_pack_is_reached(72, 136)
+}
+
+#[test]
+#[ignore = "needs a real GPU, with 24 GiB"]
+fn packs_go_past_32_bits_on_a_real_gpu() -> Result<()> {
+    let _alone = ALL_MEMORY.lock();
+    last_pack_is_reached(65_544, 65_552)
+}
+
+#[test]
+#[ignore = "needs a real GPU"]
+fn long_flash_attention_agrees_on_a_real_gpu() -> Result<()> {
+    for (queries, size) in [(1031, 64), (1031, 128), (1, 64), (1, 128)] {
+        let how = causal(Attention::new(0.05, 4), queries, 1100 - queries as i64, GPU)?;
+        assert_matches_on(&mut Inputs::new(GPU), [1, 8, 2, queries, 1100, size], BF16, &how)?;
+    }
+    Ok(())
+}
+
 #[test]
 fn the_last_of_few_elements_is_reached() -> Result<()> {
     last_element_is_reached(67, 131)
@@ -63,6 +110,7 @@ fn the_last_of_few_elements_is_reached() -> Result<()> {
 #[test]
 #[ignore = "needs a real GPU, with 24 GiB"]
 fn indices_go_past_32_bits_on_a_real_gpu() -> Result<()> {
+    let _alone = ALL_MEMORY.lock();
     last_element_is_reached(65_539, 65_537)
 }
 

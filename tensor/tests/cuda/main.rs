@@ -10,6 +10,7 @@ mod stand_in_waits;
 #[expect(dead_code, reason = "the suite's own `run` is for the processor")]
 #[path = "../suite/main.rs"]
 mod suite;
+mod tuned;
 
 use shardwise_tensor::{Device, Result};
 use suite::oracle;

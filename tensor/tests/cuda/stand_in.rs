@@ -47,9 +47,16 @@ impl Bench {
 
     /// Compiles a kernel of one parameter, `float* x`.
     fn kernel(&self, body: &str) -> CUfunction {
-        let source =
-            CString::new(format!("extern \"C\" __global__ void test(float* x) {{ {body} }}"))
-                .unwrap();
+        self.kernel_of(1024, body)
+    }
+
+    /// The same for at most `threads`. It may use the dynamic shared memory, `shared`.
+    fn kernel_of(&self, threads: u32, body: &str) -> CUfunction {
+        let source = format!(
+            "extern __shared__ __align__(16) unsigned char shared[];
+             extern \"C\" __global__ void __launch_bounds__({threads}, 1) test(float* x) {{ {body} }}"
+        );
+        let source = CString::new(source).unwrap();
         let (mut size, mut module, mut function) = (0, null_mut(), null_mut());
         unsafe {
             let program = nvrtc::create_program(&source, None).unwrap();
@@ -64,11 +71,15 @@ impl Bench {
     }
 
     fn launch(&self, kernel: CUfunction, blocks: u32, arguments: &[u64]) {
+        self.launch_sharing(kernel, blocks, 0, arguments);
+    }
+
+    fn launch_sharing(&self, kernel: CUfunction, blocks: u32, shared: u32, arguments: &[u64]) {
         let bytes = size_of_val(arguments);
         let mut extra = [1, arguments.as_ptr() as usize, 2, &raw const bytes as usize, 0];
         let extra = extra.as_mut_ptr().cast::<*mut c_void>();
         unsafe {
-            cuLaunchKernel(kernel, blocks, 1, 1, 64, 1, 1, 0, self.stream(), null_mut(), extra)
+            cuLaunchKernel(kernel, blocks, 1, 1, 64, 1, 1, shared, self.stream(), null_mut(), extra)
         };
     }
 }
@@ -135,6 +146,46 @@ fn every_thread_must_reach_a_barrier() -> Result<()> {
     assert_rejected("missed a barrier");
     bench.launch(bench.kernel("if (threadIdx.x != 5) __shfl_xor_sync(~0u, 1, 1);"), 1, &[0]);
     assert_rejected("missed a shuffle");
+    Ok(())
+}
+
+#[test]
+fn a_block_keeps_to_its_threads_and_its_shared_memory() -> Result<()> {
+    let bench = Bench::new()?;
+    bench.launch(bench.kernel_of(32, ""), 1, &[0]);
+    assert_rejected("bad grid");
+    let kernel = bench.kernel("shared[50000] = 1;");
+    bench.launch_sharing(kernel, 1, 50_001, &[0]);
+    assert_rejected("was not allowed 50001 bytes");
+    let limit = CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+    for (bytes, words) in [(228 << 10, "cannot be"), (50_001, "")] {
+        unsafe { cuFuncSetAttribute(kernel, limit, bytes) };
+        assert_rejected(words);
+    }
+    for (bytes, words) in [(50_001, ""), (50_000, "not device memory")] {
+        bench.launch_sharing(kernel, 1, bytes, &[0]);
+        assert_rejected(words);
+    }
+    Ok(())
+}
+
+#[test]
+fn wide_accesses_are_aligned_and_copies_are_awaited() -> Result<()> {
+    let bench = Bench::new()?;
+    let x = bench.allocate(64);
+    let wide = "struct alignas(16) Wide { float of[4]; }; ((Wide*)x)[1] = *(Wide*)x;";
+    let copy = "ptx::start_copy<16>(shared + 16 * threadIdx.x, x, true);";
+    for (body, address, words) in [
+        (wide, x, ""),
+        (wide, x + 8, "misaligned"),
+        (&format!("{copy} ptx::await_copies();"), x, ""),
+        (&format!("{copy} ptx::await_copies();"), x + 8, "misaligned"),
+        (copy, x, "never awaited"),
+        ("unsigned pairs[4]; ptx::load_matrices<false>(pairs, shared + 8);", x, "misaligned"),
+    ] {
+        bench.launch_sharing(bench.kernel(body), 1, 1024, &[address]);
+        assert_rejected(words);
+    }
     Ok(())
 }
 

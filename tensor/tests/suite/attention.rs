@@ -96,7 +96,7 @@ fn assert_matches(
 }
 
 /// On random operands of a batch, q heads, kv heads, queries, keys and head size.
-fn assert_matches_on(
+pub fn assert_matches_on(
     inputs: &mut Inputs,
     [b, h, kv, s, t, d]: [usize; 6],
     dtype: DType,

@@ -13,9 +13,9 @@ bool is_dry() {
     return dry;
 }
 
-void note_in_ledger(const char* name, const std::vector<size_t>& operands) {
+void note_in_ledger(const char* name, const std::vector<size_t>& operands, uint64_t digest) {
     static FILE* ledger = fopen(getenv("STANDIN_LEDGER"), "a");
-    std::string line = name;
+    std::string line = name + (' ' + std::to_string(digest));
     for (size_t bytes : operands) line += ' ' + std::to_string(bytes);
     if (!ledger || fprintf(ledger, "%s\n", line.c_str()) < 0 || fflush(ledger)) {
         reject(INVALID_VALUE, "cannot write to STANDIN_LEDGER");

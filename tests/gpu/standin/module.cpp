@@ -262,7 +262,9 @@ API int cuLaunchKernel(Function* function, unsigned blocks, unsigned blocks_y, u
     if (is_dry()) {
         std::vector<size_t> operands;
         for (const Extent& buffer : buffers_among(words, function->module->device)) operands.push_back(buffer.bytes);
-        return note_in_ledger(name, operands), 0;
+        uint64_t digest = uint64_t(blocks) << 32 | threads;
+        for (uint64_t word : words) digest = digest * 0x100000001b3 + (word - allocation_at(word).begin);
+        return note_in_ledger(name, operands, digest), 0;
     }
     if (function->name == broken_kernel()) return 0;
     submit(stream, [=, words = std::move(words)] {

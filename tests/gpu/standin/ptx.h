@@ -41,10 +41,10 @@ inline unsigned round_pair(float first, float second) {
     return standin::narrow<BRAIN>(first) | standin::narrow<BRAIN>(second) << 16;
 }
 
-STANDIN_UNCHECKED inline void store_16(void* to, unsigned a, unsigned b, unsigned c, unsigned d) {
-    const unsigned words[] = {a, b, c, d};
-    standin_check(to, 16, 16, true);
-    __builtin_memcpy(to, words, 16);
+template <int WORDS>
+STANDIN_UNCHECKED void store_words(void* to, const unsigned (&words)[WORDS]) {
+    standin_check(to, sizeof words, sizeof words, true);
+    __builtin_memcpy(to, words, sizeof words);
 }
 
 inline void prefetch(const void*) {}

@@ -42,9 +42,10 @@ constexpr size_t DEVICE_BYTES = size_t(8) << 30;
 // called `standinTolerateMisuse` it returns `code` instead.
 int reject(int code, const char* format, ...) __attribute__((format(printf, 2, 3)));
 
-// Whether work is only written down, with the bytes of each of its operands, and never done.
+// Whether work is only written down, and never done.
 bool is_dry();
-void note_in_ledger(const char* name, const std::vector<size_t>& operands);
+// A line has the name, a digest of the grid and the arguments but for the buffers' places, and each operand's bytes.
+void note_in_ledger(const char* name, const std::vector<size_t>& operands, uint64_t digest = 0);
 
 // The kernel that STANDIN_BROKEN names, or "". It does nothing, as if the card or its compiler were at fault.
 const char* broken_kernel();

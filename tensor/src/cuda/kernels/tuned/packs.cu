@@ -62,10 +62,7 @@ template <class E, int N> struct alignas(sizeof(E) * N < 16 ? sizeof(E) * N : 16
 template <int N, class E> DEVICE bool is_aligned(const E* at) { return U64(at) % alignof(Pack<E, N>) == 0; }
 template <int N, class E> DEVICE Pack<E, N> fetch_whole(const E* from) { return *(const Pack<E, N>*)from; }
 
-template <int N, class E> DEVICE void write_whole(E* to, Pack<E, N> pack) {
-    if constexpr (sizeof pack == 16) ptx::store_16(to, pack.words[0], pack.words[1], pack.words[2], pack.words[3]);
-    else *(Pack<E, N>*)to = pack;
-}
+template <int N, class E> DEVICE void write_whole(E* to, Pack<E, N> pack) { ptx::store_words(to, pack.words); }
 template <int N, class E> DEVICE void put_whole(E* to, Values<N> x) { write_whole(to, Pack<E, N>::rounded(x)); }
 
 // In these two, the address may be any, and only the first `left` elements exist. The others read as zero.

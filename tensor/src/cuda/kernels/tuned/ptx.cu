@@ -21,9 +21,16 @@ template <bool BRAIN> DEVICE U32 round_pair(F32 first, F32 second) {
     return pair;
 }
 
-// Left to itself, the compiler splits some stores of 16 bytes into four.
-DEVICE void store_16(void* to, U32 a, U32 b, U32 c, U32 d) {
-    asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(a), "r"(b), "r"(c), "r"(d) : "memory");
+// Stores 2 or 4 words in global memory at once. Left to itself, the compiler splits some of these.
+template <int WORDS> DEVICE void store_words(void* to, const U32 (&x)[WORDS]) {
+    const U64 at = __cvta_generic_to_global(to);
+    if constexpr (WORDS == 2) {
+        asm volatile("st.global.v2.b32 [%0], {%1, %2};" ::"l"(at), "r"(x[0]), "r"(x[1]) : "memory");
+    } else {
+        static_assert(WORDS == 4);
+        asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(at), "r"(x[0]), "r"(x[1]), "r"(x[2]), "r"(x[3])
+                     : "memory");
+    }
 }
 
 // Starts to bring an address into the cache, which unlike an early load takes no register.
@@ -55,11 +62,11 @@ template <bool TRANSPOSE> DEVICE void load_matrices(U32 (&pairs)[4], const void*
 
 // A warp adds the products of 16 rows `a` and 8 columns `b`, all 16 long, to four `sums` in each lane.
 template <bool BRAIN> DEVICE void mma(F32* sums, const U32 (&a)[4], U32 b0, U32 b1) {
-#define MMA(type)                                                            \
-    asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "       \
-        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"    \
-        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])         \
-        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+#define MMA(type)                                                                 \
+    asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "   \
+                 "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+                 : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])     \
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
     if constexpr (BRAIN) MMA("bf16"); else MMA("f16");
 }
 

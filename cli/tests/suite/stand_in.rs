@@ -1,0 +1,132 @@
+//! The tuned kernels as a user meets them. These tests need `tests/gpu/stand-in`.
+
+use std::fs;
+use std::path::PathBuf;
+use std::process::Command;
+
+use itertools::Itertools;
+use serde_json::Value;
+use tempfile::TempDir;
+
+use crate::{assert_refused, printed, report, shardwise};
+
+const GENERATE: &str =
+    "generate --device cuda --dtype bf16 --model models/window --tokens 1,2,3 --stop-tokens=";
+
+/// A machine that has compiled the kernels, and tried none of them.
+struct Machine(TempDir);
+
+impl Machine {
+    fn new() -> Self {
+        let (folder, usual) =
+            (tempfile::tempdir().unwrap(), std::env::var_os("SHARDWISE_CACHE_DIR"));
+        let kernels = PathBuf::from(usual.expect("not on the stand-in")).join("kernels");
+        fs::create_dir_all(&kernels).unwrap();
+        std::os::unix::fs::symlink(kernels, folder.path().join("kernels")).unwrap();
+        Self(folder)
+    }
+
+    fn command(&self, line: &str) -> Command {
+        let mut command = shardwise(line);
+        command.env("SHARDWISE_CACHE_DIR", self.0.path()).env("STANDIN_DEVICES", "1");
+        command
+    }
+
+    /// The log probabilities of a generation, what it said, and the kernels that it used.
+    fn generate(&self, variables: &[(&str, &str)]) -> (Vec<f64>, String, Vec<String>) {
+        let witness = self.0.path().join("witness");
+        fs::write(&witness, "").unwrap();
+        let mut command = self.command(&format!("{GENERATE} --max-new-tokens 3 --json"));
+        let (stdout, stderr) =
+            printed(command.envs(variables.to_vec()).env("STANDIN_WITNESS", &witness));
+        let logprobs = serde_json::from_str::<Value>(&stdout).unwrap()["logprobs"].take();
+        let kernels = fs::read_to_string(witness).unwrap().lines().map_into().collect();
+        (serde_json::from_value(logprobs).unwrap(), stderr, kernels)
+    }
+}
+
+fn has(kernels: &[String], name: &str) -> bool {
+    kernels.iter().any(|kernel| kernel == name)
+}
+
+#[test]
+#[ignore = "needs the stand-in"]
+fn a_kernel_is_tried_once_and_then_runs_without_its_twin() {
+    let machine = Machine::new();
+    let (first, said, kernels) = machine.generate(&[]);
+    assert!(has(&kernels, "tuned_attend_split") && has(&kernels, "attend_few") && said.is_empty());
+    let (again, _, kernels) = machine.generate(&[]);
+    assert!(has(&kernels, "tuned_attend_split") && !has(&kernels, "attend_few"), "{kernels:?}");
+    assert_eq!(first, again);
+}
+
+#[test]
+#[ignore = "needs the stand-in"]
+fn a_kernel_that_differs_gives_way_to_its_twin_with_a_warning() {
+    let machine = Machine::new();
+    let (plain, _, kernels) = machine.generate(&[("SHARDWISE_KERNELS", "plain")]);
+    assert!(kernels.iter().all(|kernel| !kernel.starts_with("tuned_")), "{kernels:?}");
+    // What a sound card has shown says nothing of another model.
+    machine.generate(&[]);
+    for is_tried in [true, false] {
+        let (got, said, kernels) = machine.generate(&[("STANDIN_BROKEN", "tuned_attend_split")]);
+        assert!(got.iter().zip(&plain).all(|(a, b)| (a - b).abs() < 0.05), "{got:?} and {plain:?}");
+        assert!(
+            said.starts_with("warning: on cuda:0 the tuned bf16 kernel attend_split_64"),
+            "{said}"
+        );
+        assert_eq!(said.lines().count(), 1, "{said}");
+        assert_eq!(has(&kernels, "tuned_attend_split"), is_tried);
+        assert!(has(&kernels, "attend_few") && has(&kernels, "tuned_binary"));
+    }
+}
+
+#[test]
+#[ignore = "needs the stand-in"]
+fn doctor_names_each_kernel_that_differs() {
+    let machine = Machine::new();
+    let sound = &report(&mut machine.command("doctor --device cuda"))["tuned_kernels"][0];
+    assert!(sound["compared"].as_u64() > Some(50) && sound["differing"] == Value::Array(vec![]));
+
+    let mut doctor = machine.command("doctor --device cuda --json");
+    let output = doctor.env("STANDIN_BROKEN", "tuned_attend_key_grad").output().unwrap();
+    let found: Value = serde_json::from_slice(&output.stdout).unwrap();
+    let differing = found["tuned_kernels"][0]["differing"].as_array().unwrap();
+    let names = differing.iter().map(|kernel| kernel["kernel"].as_str().unwrap()).dedup();
+    assert_eq!(names.collect_vec(), ["attend_grad_64", "attend_grad_128"]);
+    assert!(
+        String::from_utf8(output.stderr)
+            .unwrap()
+            .contains("bf16 attend_grad_64, f16 attend_grad_64")
+    );
+    assert_eq!(output.status.code(), Some(1));
+}
+
+#[test]
+#[ignore = "needs the stand-in"]
+fn a_setting_that_names_no_kind_of_kernel_is_refused() {
+    let cause = "SHARDWISE_KERNELS is \"plian\", not plain or tuned";
+    assert_refused(Machine::new().command(GENERATE).env("SHARDWISE_KERNELS", "plian"), cause);
+}
+
+/// The work that a command queues for each step, which ends with the reads after `last_kernel`.
+fn steps(line: &str, last_kernel: &str) -> Vec<String> {
+    let (machine, ledger) = (Machine::new(), tempfile::NamedTempFile::new().unwrap());
+    printed(machine.command(line).env("STANDIN_LEDGER", ledger.path()));
+    let ledger = fs::read_to_string(ledger).unwrap();
+    ledger.split(&format!("\n{last_kernel} ")).map_into().collect()
+}
+
+#[test]
+#[ignore = "needs the stand-in"]
+fn later_steps_repeat_the_same_launches_with_the_same_numbers() {
+    let tokens =
+        steps(&format!("{GENERATE} --temperature 1 --top-p 0.5 --max-new-tokens 12"), "sample");
+    assert!(tokens.len() == 13 && tokens[2..12].iter().all_equal(), "{tokens:#?}");
+
+    let train = "train --device cuda --compute-dtype bf16 --model models/llama --data train.json \
+                 --batch 2 --seq-len 20 --steps 6";
+    let updates = steps(train, "tuned_adamw");
+    let last = &updates[updates.len() - 5..updates.len() - 1];
+    assert!(last.iter().all_equal() && last[0].contains("tuned_attend_key_grad"), "{last:#?}");
+}
