@@ -90,7 +90,10 @@ impl Tensor {
         weight.expect("the norm's weight", self.dtype, &[len])?;
         grad.expect("the gradient", self.dtype, self.shape())?;
         let device = device_of(&[self, weight, grad])?;
-        let dweight = Self::zeros(&[len], self.dtype, device)?;
+        let dweight = match self.numel() {
+            0 => Self::zeros(&[len], self.dtype, device)?,
+            _ => Self::empty(&[len], self.dtype, device)?,
+        };
         let dx = Self::empty(self.shape(), self.dtype, device)?.computed(|kernels, dx| {
             let norm = Norm { weight: &*weight.dense()?, eps, center };
             kernels.norm_backward([dx, &dweight], &*self.dense()?, norm, &*grad.dense()?)
