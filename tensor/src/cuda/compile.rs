@@ -34,7 +34,7 @@ pub(super) fn build(file: File, dtype: DType, architecture: u32) -> Result<impl 
     // The library's own file is part of it, since its version number omits patch releases.
     let compiler = Library::nvrtc()?.path();
     let stamp = fs::metadata(compiler).map(|found| (found.len(), found.modified().ok())).ok();
-    Ok((file.program(dtype), options(architecture), compiler, stamp))
+    Ok((file.program(dtype, architecture), options(architecture), compiler, stamp))
 }
 
 /// Products are rounded before they are added. Otherwise the compiler would fuse them in some kernels
@@ -56,7 +56,8 @@ fn compile(
             "{compiler} cannot compile the {file} kernels of {dtype} for sm_{architecture}: {cause}"
         ))
     };
-    let text = CString::new(file.program(dtype)).map_err(|error| failed(&error.to_string()))?;
+    let text = CString::new(file.program(dtype, architecture))
+        .map_err(|error| failed(&error.to_string()))?;
     let program = nvrtc::create_program(&text, None).map_err(|error| failed(&error.to_string()))?;
     // SAFETY: the program is alive until it is destroyed at the end, and the buffer has the size
     // that NVRTC asks for.

@@ -1,10 +1,21 @@
 //! Device memory from the stream-ordered pool, and copies of plain bytes.
 
+use std::cell::Cell;
+
 use cudarc::driver::sys::{self, CUdeviceptr, CUresult};
 
 use super::driver::{call, check};
 use super::{Gpu, failure};
 use crate::{Device, Result, Tensor};
+
+/// What both the driver and this module say when a GPU is full.
+pub(super) const OUT_OF_MEMORY: &str = "out of memory";
+
+thread_local! {
+    /// Whether this thread's new buffers are filled with NaN. The pool hands out old results
+    /// otherwise, which a kernel that writes nothing would seem to have computed.
+    pub(super) static POISONS: Cell<bool> = const { Cell::new(false) };
+}
 
 /// Bytes on a GPU. They are freed in stream order, so work that is already queued may still use them.
 pub(crate) struct Buffer {
@@ -21,20 +32,24 @@ impl Buffer {
             match unsafe { sys::cuMemAllocAsync(&mut address, bytes, gpu.stream.bound()?) } {
                 CUresult::CUDA_ERROR_OUT_OF_MEMORY => {
                     return Err(failure(format!(
-                        "cuda:{ordinal} is out of memory: cannot allocate {bytes} more bytes"
+                        "cuda:{ordinal} is {OUT_OF_MEMORY}: cannot allocate {bytes} more bytes"
                     )));
                 }
                 code => check("cuMemAllocAsync", code)?,
             }
         }
-        Ok(Self { gpu, address })
+        let buffer = Self { gpu, address };
+        if POISONS.get() && bytes > 0 { buffer.filled(0xff, bytes) } else { Ok(buffer) }
     }
 
     pub(super) fn zeroed(bytes: usize, ordinal: usize) -> Result<Self> {
-        let buffer = Self::new(bytes, ordinal)?;
+        Self::new(bytes, ordinal)?.filled(0, bytes)
+    }
+
+    fn filled(self, byte: u8, bytes: usize) -> Result<Self> {
         // SAFETY: the buffer has that many bytes.
-        unsafe { call!(cuMemsetD8Async(buffer.address, 0, bytes, buffer.gpu.stream.bound()?))? };
-        Ok(buffer)
+        unsafe { call!(cuMemsetD8Async(self.address, byte, bytes, self.gpu.stream.bound()?))? };
+        Ok(self)
     }
 
     pub(crate) fn ptr(&self) -> *mut u8 {

@@ -84,10 +84,10 @@ impl File {
     }
 
     /// The macros that this file alone needs.
-    fn defines(self) -> String {
+    fn defines(self, architecture: u32) -> String {
         let list = |codes: Vec<u64>| format!("{codes:?}").replace(['[', ']'], "");
         match self {
-            Self::TunedAttention(head) => Shape::defines(head),
+            Self::TunedAttention(head) => Shape::defines(head, architecture),
             Self::TunedElementwise => {
                 let unary =
                     Unary::ALL.iter().filter(|&&op| is_tuned_unary(op)).map(|&op| op as u64);
@@ -104,7 +104,7 @@ impl File {
     }
 
     /// The whole program. It needs no header of the CUDA toolkit.
-    pub fn program(self, dtype: DType) -> String {
+    pub fn program(self, dtype: DType, architecture: u32) -> String {
         let (float, lane) = (dtype.is_float(), lane(dtype));
         let types = format!(
             "#define ELEMENT {dtype:?}\n#define LANE {lane:?}\n#define WIDEST {:?}\n",
@@ -123,7 +123,7 @@ impl File {
             &switch("apply(long long op, R x)", unary),
             &switch("apply(long long op, R a, R b)", binary),
             &switch("fold(long long op, R a, R b)", folds.into_iter()),
-            &self.defines(),
+            &self.defines(architecture),
             texts!("common"),
             if self.is_tuned() { texts!("tuned/ptx", "tuned/packs") } else { "" },
             self.text(),

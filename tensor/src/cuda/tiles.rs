@@ -20,39 +20,27 @@ pub(super) struct Shape {
 }
 
 impl Shape {
-    pub fn forward(head: usize) -> Self {
-        Self {
-            name: "FORWARD",
-            warps: 4,
-            strips: 2,
-            step: 64,
-            resident: 2,
-            kept: 1,
-            notes: 128,
-            head,
-        }
+    pub fn forward(head: usize, architecture: u32) -> Self {
+        // Two blocks are to fit in a multiprocessor's shared memory, so that one can multiply while
+        // the other waits. That is 228 KiB from sm_90 to sm_110, 164 on sm_80, and 100 on the rest.
+        let is_roomy = (90..120).contains(&architecture) || architecture == 80 && head == 64;
+        let step = if is_roomy { 64 } else { 32 };
+        Self { name: "FORWARD", warps: 4, strips: 2, step, resident: 2, kept: 1, notes: 128, head }
     }
 
-    pub fn query_grad(head: usize) -> Self {
-        let resident = if head == 64 { 3 } else { 2 };
-        Self { name: "QUERY_GRAD", strips: 1, resident, kept: 2, notes: 64, ..Self::forward(head) }
+    pub fn query_grad(head: usize, architecture: u32) -> Self {
+        let (forward, resident) = (Self::forward(head, architecture), 2 + usize::from(head == 64));
+        Self { name: "QUERY_GRAD", strips: 1, resident, kept: 2, notes: 64, ..forward }
     }
 
-    pub fn key_grad(head: usize) -> Self {
-        Self { name: "KEY_GRAD", strips: 1, kept: 2, ..Self::forward(head) }
+    pub fn key_grad(head: usize, architecture: u32) -> Self {
+        let forward = Self::forward(head, architecture);
+        Self { name: "KEY_GRAD", strips: 1, kept: 2, notes: 2 * forward.step, ..forward }
     }
 
-    pub fn decode(head: usize) -> Self {
-        Self {
-            name: "DECODE",
-            warps: 1,
-            strips: 1,
-            step: 32,
-            resident: 1,
-            kept: 1,
-            notes: 16,
-            head,
-        }
+    pub fn decode(head: usize, architecture: u32) -> Self {
+        let forward = Self::forward(head, architecture);
+        Self { name: "DECODE", warps: 1, strips: 1, step: 32, resident: 1, notes: 16, ..forward }
     }
 
     pub fn rows(&self) -> usize {
@@ -69,9 +57,10 @@ impl Shape {
     }
 
     /// What the kernels for heads of up to `head` must be told.
-    pub fn defines(head: usize) -> String {
+    pub fn defines(head: usize, architecture: u32) -> String {
         let shapes = [Self::forward, Self::query_grad, Self::key_grad, Self::decode].map(|shape| {
-            let shape @ Self { name, warps, strips, step, resident, .. } = shape(head);
+            let shape @ Self { name, warps, strips, step, resident, .. } =
+                shape(head, architecture);
             format!(
                 "#define {name} {warps}, {strips}, {step}, {resident}, {}\n",
                 shape.shared_bytes()

@@ -98,7 +98,8 @@ __attribute__((optimize("O3"))) void multiply(const Matrices& a, const Matrices&
 template <class Real>
 void queue(Stream* stream, Matrices a, Matrices b, Matrices c, long count, const void* alpha, const void* beta) {
     submit(stream, [=, alpha = *static_cast<const Real*>(alpha), beta = *static_cast<const Real*>(beta)] {
-        if (!access(GEMM, a.data, a.bytes(count), Access::Read) && !access(GEMM, b.data, b.bytes(count), Access::Read) &&
+        if (!access(GEMM, a.data, a.bytes(count), Access::Read) &&
+            !access(GEMM, b.data, b.bytes(count), Access::Read) &&
             !access(GEMM, c.data, c.bytes(count), Access::Write)) {
             multiply(a, b, c, count, alpha, beta);
         }

@@ -100,8 +100,8 @@ API int cuDeviceGetAttribute(int* value, int attribute, int device) {
     switch (attribute) {
         // With so few, small tensors already take several turns of a kernel's loop.
         case MULTIPROCESSORS: *value = is_dry() ? 132 : 1; break;
-        case CAPABILITY_MAJOR: *value = 9; break;
-        case CAPABILITY_MINOR: *value = 0; break;
+        case CAPABILITY_MAJOR: *value = architecture() / 10; break;
+        case CAPABILITY_MINOR: *value = architecture() % 10; break;
         case MEMORY_POOLS: *value = 1; break;
         default: return reject(INVALID_VALUE, "cuDeviceGetAttribute: unknown attribute %d", attribute);
     }

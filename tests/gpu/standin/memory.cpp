@@ -241,7 +241,9 @@ API int cuMemcpyHtoDAsync_v2(char* to, const char* from, size_t bytes, Stream* s
     TRY(check_locked(__func__, from, bytes));
     if (is_dry()) return note_in_ledger("upload", {bytes}), 0;
     submit(stream, [=] {
-        if (!note_upload(from, bytes) && !access("cuMemcpyHtoDAsync", to, bytes, Access::Write)) memcpy(to, from, bytes);
+        if (!note_upload(from, bytes) && !access("cuMemcpyHtoDAsync", to, bytes, Access::Write)) {
+            memcpy(to, from, bytes);
+        }
         return true;
     });
     return 0;

@@ -141,7 +141,9 @@ std::vector<Extent> buffers_among(const std::vector<uint64_t>& words, int device
     std::vector<Extent> buffers;
     for (uint64_t word : words) {
         Extent buffer = word >> 16 ? allocation_at(word) : Extent{};
-        if (buffer.device == device && !std::ranges::count(buffers, buffer.begin, &Extent::begin)) buffers.push_back(buffer);
+        if (buffer.device == device && !std::ranges::count(buffers, buffer.begin, &Extent::begin)) {
+            buffers.push_back(buffer);
+        }
     }
     return buffers;
 }
@@ -155,7 +157,9 @@ void grant_regions(Module& module, unsigned shared_bytes, std::vector<Extent> bu
     state.regions[SHARED] = {uintptr_t(state.shared), shared_bytes, false, false};
     state.regions[BUFFERS] = {};
     state.region_count = BUFFERS;
-    for (const Extent& buffer : buffers) state.regions[state.region_count++] = {buffer.begin, buffer.bytes, false, false};
+    for (const Extent& buffer : buffers) {
+        state.regions[state.region_count++] = {buffer.begin, buffer.bytes, false, false};
+    }
 }
 
 int run(const Function& function, unsigned blocks, unsigned threads, unsigned shared_bytes,
@@ -227,7 +231,8 @@ API int cuModuleGetFunction(Function** function, Module* module, const char* nam
 API int cuFuncSetAttribute(Function* function, int attribute, int value) {
     constexpr int MAX_DYNAMIC_SHARED_SIZE_BYTES = 8;
     TRY(check_current(__func__, function->module->device));
-    if (attribute != MAX_DYNAMIC_SHARED_SIZE_BYTES || unsigned(value) > MOST_SHARED_BYTES) {
+    const unsigned most = architecture() == 90 ? MOST_SHARED_BYTES : 99 << 10;
+    if (attribute != MAX_DYNAMIC_SHARED_SIZE_BYTES || unsigned(value) > most) {
         return reject(INVALID_VALUE, "cuFuncSetAttribute: attribute %d cannot be %d", attribute, value);
     }
     function->most_shared_bytes = value;

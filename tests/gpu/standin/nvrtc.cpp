@@ -95,7 +95,8 @@ API int nvrtcDestroyProgram(Program** program) {
 API int nvrtcCompileProgram(Program* program, int count, const char** options) {
     // Only a real architecture gives a CUBIN, and only unfused arithmetic rounds as it does here.
     std::set<std::string> given(options, options + count);
-    if (!given.contains("--gpu-architecture=sm_90") || !given.contains("--fmad=false")) return INVALID_OPTION;
+    const std::string target = "--gpu-architecture=sm_" + std::to_string(standin::architecture());
+    if (!given.contains(target) || !given.contains("--fmad=false")) return INVALID_OPTION;
     std::string scratch = fs::temp_directory_path() / "stand-in-XXXXXX";
     if (!mkdtemp(scratch.data())) return INTERNAL_ERROR;
     bool compiled = compile(*program, scratch);

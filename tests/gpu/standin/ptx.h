@@ -92,7 +92,9 @@ STANDIN_UNCHECKED __attribute__((noinline)) void mma(float* sums, const unsigned
         float rows[2][4], column[4];
     } own;
     for (int k = 0; k < 4; k++) {
-        for (int half = 0; half < 2; half++) own.rows[half][k] = standin::widen<BRAIN>(a[half + k / 2 * 2] >> k % 2 * 16);
+        for (int half = 0; half < 2; half++) {
+            own.rows[half][k] = standin::widen<BRAIN>(a[half + k / 2 * 2] >> k % 2 * 16);
+        }
         own.column[k] = standin::widen<BRAIN>((k < 2 ? b0 : b1) >> k % 2 * 16);
     }
     const Fragments* all = standin::of_lanes(own);

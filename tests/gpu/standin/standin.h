@@ -10,6 +10,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <cstdlib>
 #include <functional>
 #include <vector>
 
@@ -46,6 +47,12 @@ int reject(int code, const char* format, ...) __attribute__((format(printf, 2, 3
 bool is_dry();
 // A line has the name, a digest of the grid and the arguments but for the buffers' places, and each operand's bytes.
 void note_in_ledger(const char* name, const std::vector<size_t>& operands, uint64_t digest = 0);
+
+// The cards' compute capability, as in sm_90.
+inline int architecture() {
+    const char* chosen = getenv("STANDIN_ARCHITECTURE");
+    return chosen ? atoi(chosen) : 90;
+}
 
 // The kernel that STANDIN_BROKEN names, or "". It does nothing, as if the card or its compiler were at fault.
 const char* broken_kernel();

@@ -46,7 +46,9 @@ struct Runner {
     R score;
     I64 token;
 
-    DEVICE bool beats(Runner other) const { return score > other.score || (score == other.score && token < other.token); }
+    DEVICE bool beats(Runner other) const {
+        return score > other.score || (score == other.score && token < other.token);
+    }
 };
 
 DEVICE Runner from_lane(Runner x, int distance) { return {from_lane(x.score, distance), from_lane(x.token, distance)}; }

@@ -46,11 +46,11 @@ impl<'a> Flash<'a> {
     fn over_tiles(
         &self,
         launch: Launch,
-        shape: fn(usize) -> Shape,
+        shape: fn(usize, u32) -> Shape,
         heads: usize,
         rows: usize,
     ) -> Result<()> {
-        let shape = shape(self.head);
+        let shape = shape(self.head, self.gpu.architecture);
         let blocks = self.problem.batch * heads * rows.div_ceil(shape.rows());
         launch.sharing(shape.shared_bytes()).queue(blocks, shape.threads())
     }

@@ -106,7 +106,7 @@ pub(super) fn results(kernel: Tuned, dtype: DType, device: Device) -> Result<Vec
             vec![x.softmax_cross_entropy_grad(&lse, &target, &scale, 0.9, 0.01)?]
         }
         Tuned::Norm => {
-            let (x, weight) = (make.floats(&[3, 1025])?, make.floats(&[1025])?);
+            let (x, weight) = (make.floats(&[3, 1001])?, make.floats(&[1001])?);
             vec![x.norm(&weight, None, 1e-5, false)?, x.norm(&weight, Some(&weight), 1e-5, true)?]
         }
         Tuned::NormGrad => {

@@ -4,6 +4,7 @@ use std::cell::Cell;
 
 use super::{Tuned, examples};
 use crate::cuda::Gpu;
+use crate::cuda::memory::{OUT_OF_MEMORY, POISONS};
 use crate::{DType, Device, Memory, Result, Tensor};
 
 /// Which kernels a trial lets its thread use: the plain ones, and perhaps one that is tuned.
@@ -25,13 +26,16 @@ pub(super) fn admits(kernel: Tuned, dtype: DType) -> Option<bool> {
     Some(admits)
 }
 
-/// How `kernel` differs from its twin, if it does. It is an error only if the twin can't run either.
+/// How `kernel` differs from its twin, if it does. It is an error if the trial says nothing about
+/// the kernel: the twin can't run either, or the GPU is full.
 pub(super) fn run(gpu: &Gpu, kernel: Tuned, dtype: DType) -> Result<Option<String>> {
     // The tensors are no part of the program that happened to need the kernel first.
     let _uncounted = Memory::new().install();
     let results = |tuned| {
         RUNNING.set(Some(Admission { tuned, was_used: false }));
+        POISONS.set(true);
         let results = examples::results(kernel, dtype, Device::Cuda(gpu.ordinal));
+        POISONS.set(false);
         let was_used = RUNNING.replace(Some(Admission { tuned: None, was_used: false }));
         let read = results.and_then(|results| results.iter().map(|x| read(gpu, x)).collect());
         RUNNING.set(None);
@@ -39,6 +43,7 @@ pub(super) fn run(gpu: &Gpu, kernel: Tuned, dtype: DType) -> Result<Option<Strin
     };
     let (wanted, _) = results(None)?;
     Ok(match results(Some((kernel, dtype))) {
+        Err(error) if error.message().contains(OUT_OF_MEMORY) => return Err(error),
         Err(error) => Some(error.message().to_owned()),
         Ok((_, false)) => Some("its trial did not reach it".to_owned()),
         Ok((got, true)) => {

@@ -1,8 +1,9 @@
 // Flash attention: the twins of ../attention.cu for BF16 and F16. This follows tiles.cu.
 //
 // The host defines each kernel's `Shape`, and makes sure that the scale is above zero, that the size of a head is a
-// multiple of 8, and that each row starts on a multiple of 16 bytes. Every element of a result is written by one thread,
-// so nothing needs zeroing and no sum depends on timing. The price is seven products in backward, where atomics need five.
+// multiple of 8, and that each row starts on a multiple of 16 bytes. Every element of a result is written by one
+// thread, so nothing needs zeroing and no sum depends on timing. The price is seven products in backward, where atomics
+// need five.
 
 constexpr F32 LN_2 = 0.6931471805599453f;
 
@@ -168,7 +169,8 @@ KERNEL_OF(QueryGrad::THREADS, QueryGrad::RESIDENT) tuned_attend_query_grad(
         mix(sums, slopes, L::staged(stage, 0));
         await_tiles();
     }
-    L::kept(0).send(mine(q_grad), sums, [&](int own) { return mask.of_rows[S::row(own)].is_empty() ? 0 : F32(p.scale); });
+    auto factor = [&](int own) { return mask.of_rows[S::row(own)].is_empty() ? 0 : F32(p.scale); };
+    L::kept(0).send(mine(q_grad), sums, factor);
 }
 
 using KeyGrad = Shape<KEY_GRAD>;
@@ -244,8 +246,8 @@ KERNEL_OF(KeyGrad::THREADS, KeyGrad::RESIDENT) tuned_attend_key_grad(
 using Decode = Shape<DECODE>;
 
 // For few queries and many keys: a warp for each split of one kv head's keys. Its rows are the group's heads, for one
-// query after another. With one split it writes the result. With more it leaves `parts` [b, h, s, splits, size + 1], each
-// of which ends with its logsumexp.
+// query after another. With one split it writes the result. With more it leaves `parts` [b, h, s, splits, size + 1],
+// each of which ends with its logsumexp.
 KERNEL_OF(Decode::THREADS, Decode::RESIDENT) tuned_attend_split(
     Problem p, I64 splits, F32* parts, F32* lse, Heads out, Heads q, Heads k, Heads v) {
     using S = Decode;
@@ -282,7 +284,9 @@ KERNEL_OF(Decode::THREADS, Decode::RESIDENT) tuned_attend_split(
             if (lane() % 4 == 0) lse[at] = softmax.lse(own);
         } else {
             F32* to = parts + (at * splits + split) * (p.size + 1);
-            UNROLLED(i, HEAD / 4) if (i / 2 * 8 < p.size) to[values.column(i)] = factor == 0 ? 0 : values.at(own, i) * factor;
+            UNROLLED(i, HEAD / 4) if (i / 2 * 8 < p.size) {
+                to[values.column(i)] = factor == 0 ? 0 : values.at(own, i) * factor;
+            }
             if (lane() % 4 == 0) to[p.size] = softmax.lse(own);
         }
     }

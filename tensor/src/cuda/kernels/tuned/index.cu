@@ -21,8 +21,8 @@ KERNEL_OF(THREADS, 6) tuned_scatter(T* out, const I64* ids, const T* src, Walk<3
 }
 
 // `out[ids[t]] += src[t]` for rows of `len`, which are whole, aligned packs. Atomic additions would land in any order,
-// so a hash gives each id to one block, which adds its rows in the order of `t`. It goes through the ids in batches, and
-// each warp lists the block's own within one stretch of the batch.
+// so a hash gives each id to one block, which adds its rows in the order of `t`. It goes through the ids in batches,
+// and each warp lists the block's own within one stretch of the batch.
 KERNEL_OF(512, 2) tuned_index_add(F32* out, const I64* ids, const T* src, I64 count, I64 len, I64 size, BadIndex* bad) {
     constexpr int BATCH = 8192, DEPTH = 4;
     __shared__ unsigned short listed[BATCH];

@@ -175,7 +175,8 @@ KERNEL_OF(THREADS, 4) tuned_rope(T* out, const T* x, const F32* cosines, const F
         return Several<Pack<T, WIDE>, 2>{fetch_whole<WIDE>(x + at.of[1]), fetch_whole<WIDE>(x + at.of[1] + half)};
     };
     walk_packs<1>(walk, read, [&](I64, Offsets<3> at, auto packs) {
-        Values<WIDE> c = fetch_whole<WIDE>(cosines + at.of[2]).unpack(), s = fetch_whole<WIDE>(sines + at.of[2]).unpack();
+        Values<WIDE> c = fetch_whole<WIDE>(cosines + at.of[2]).unpack();
+        Values<WIDE> s = fetch_whole<WIDE>(sines + at.of[2]).unpack();
         Values<WIDE> a = packs.of[0].unpack(), b = packs.of[1].unpack();
         UNROLLED(j, WIDE) {
             const F32 sine = inverse ? -s[j] : s[j], turned = a[j] * c[j] - b[j] * sine;

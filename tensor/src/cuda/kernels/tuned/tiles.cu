@@ -117,7 +117,8 @@ template <class S> DEVICE Sums<S, S::STEP> multiply(Tile<S::ROWS> a, Tile<S::STE
         UNROLLED(n, S::STEP / 16) {
             const Square right = b.by_rows(n, k);
             UNROLLED(m, S::STRIPS) UNROLLED(i, 2) {
-                ptx::mma<IS_BRAIN<T>>(sums.of[m] + 8 * n + 4 * i, left[m].pairs, right.pairs[2 * i], right.pairs[2 * i + 1]);
+                ptx::mma<IS_BRAIN<T>>(
+                    sums.of[m] + 8 * n + 4 * i, left[m].pairs, right.pairs[2 * i], right.pairs[2 * i + 1]);
             }
         }
     }
@@ -133,7 +134,8 @@ template <class S> DEVICE void mix(Sums<S, HEAD>& sums, const Sums<S, S::STEP>& 
     UNROLLED(k, S::STEP / 16) UNROLLED(n, HEAD / 16) {
         const Square right = b.template by_columns<true>(k, n);
         UNROLLED(m, S::STRIPS) UNROLLED(i, 2) {
-            ptx::mma<IS_BRAIN<T>>(sums.of[m] + 8 * n + 4 * i, left[k][m].pairs, right.pairs[2 * i], right.pairs[2 * i + 1]);
+            ptx::mma<IS_BRAIN<T>>(
+                sums.of[m] + 8 * n + 4 * i, left[k][m].pairs, right.pairs[2 * i], right.pairs[2 * i + 1]);
         }
     }
 }
