@@ -11,7 +11,7 @@ use crate::lock;
 /// Stops a job from any thread, before, during or after its initialisation.
 ///
 /// Waits end at once with [`ErrorKind::Aborted`]. A rank that is computing gets the error from its
-/// next collective or read.
+/// next operator, collective or read.
 #[derive(Clone, Default)]
 pub struct Abort(Arc<Inner>);
 

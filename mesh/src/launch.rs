@@ -1,9 +1,10 @@
 //! Starting this process's ranks, and gathering how they ended.
 
 use std::any::Any;
+use std::io::{self, Write};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, mpsc};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 use std::{env, process, thread};
 
 use itertools::Itertools;
@@ -13,6 +14,7 @@ use crate::backend::{self, Checks, Job, Settings};
 use crate::board::{Board, Seat};
 use crate::group::name_ranks;
 use crate::launcher::variable;
+use crate::stopwatch::{self, Stopwatch};
 use crate::world::{Connection, check_size};
 use crate::{Abort, Backend, DeviceKind, FakeWorld, World};
 
@@ -95,7 +97,8 @@ impl Launch {
 
     /// How long any wait may last, in every group and during initialisation.
     ///
-    /// The default is the seconds in `SHARDWISE_TIMEOUT`, or ten minutes.
+    /// The default is the seconds in `SHARDWISE_TIMEOUT`, or ten minutes. Time for which the process
+    /// is suspended does not count.
     pub fn timeout(self, timeout: Duration) -> Self {
         Self { timeout: Some(timeout), ..self }
     }
@@ -240,15 +243,20 @@ impl Launch {
     fn supervise(&self, board: &Board, mut running: Vec<usize>, endings: &mpsc::Receiver<usize>) {
         let mut over_since = None;
         while !running.is_empty() {
-            match endings.recv_timeout(Duration::from_millis(100)) {
+            stopwatch::tick();
+            match endings.recv_timeout(stopwatch::TICK) {
                 Ok(rank) => running.retain(|&other| other != rank),
                 Err(mpsc::RecvTimeoutError::Disconnected) => return,
                 Err(mpsc::RecvTimeoutError::Timeout) => {
                     let errors = running.iter().map(|&rank| board.admits(rank).err());
                     if let Some([error, ..]) = errors.collect::<Option<Vec<_>>>().as_deref()
-                        && over_since.get_or_insert_with(Instant::now).elapsed() >= self.grace
+                        && over_since.get_or_insert_with(Stopwatch::start).elapsed() >= self.grace
                     {
-                        eprintln!("error: {error}\n{} did not stop; exiting", name_ranks(&running));
+                        let frozen = name_ranks(&running);
+                        let _ = writeln!(
+                            io::stderr(),
+                            "error: {error}\n{frozen} did not stop; exiting"
+                        );
                         process::exit(1);
                     }
                 }

@@ -9,6 +9,7 @@
 //! | `device_mesh` | ranks arranged along named axes |
 //! | `group`, `collective` | the collectives: validation, signatures, handles |
 //! | `board` | where calls meet: sequence numbers, mismatches, dead ranks, deadlocks, deadlines |
+//! | `stopwatch` | the clock of those deadlines |
 //! | `backend` | what moves and reduces the buffers |
 //! | `record`, [`context`] | what a rank did and why: counts, tables, traces |
 //! | `verify` | checks a program's schedule without running its ranks together |
@@ -25,6 +26,7 @@ mod launcher;
 #[cfg(feature = "cuda")]
 mod meeting;
 mod record;
+mod stopwatch;
 mod verify;
 mod world;
 

@@ -210,9 +210,22 @@ impl World {
     /// # Ok::<(), shardwise_tensor::Error>(())
     /// ```
     pub fn record<T>(&self, body: impl FnOnce() -> Result<T>) -> Result<(T, Log)> {
-        let recording = self.0.recorder.begin();
+        self.record_at_most(usize::MAX, body).map(|(value, log, _)| (value, log))
+    }
+
+    /// [`record`](Self::record) in bounded memory: of more than `events` events, the first and the
+    /// last are kept. Also gives how many were left out between them.
+    ///
+    /// Nothing is left out while another recording is under way, within this one or around it.
+    pub fn record_at_most<T>(
+        &self,
+        events: usize,
+        body: impl FnOnce() -> Result<T>,
+    ) -> Result<(T, Log, usize)> {
+        let recording = self.0.recorder.begin(events);
         let value = body()?;
-        Ok((value, Log::new(self, recording.events())))
+        let (events, left_out) = recording.events();
+        Ok((value, Log::new(self, events), left_out))
     }
 
     /// Whether a [`record`](Self::record) is under way.
@@ -382,7 +395,9 @@ impl World {
     }
 
     /// Fails if the job was stopped, or has gone on without this rank.
-    fn admitted(&self) -> Result<()> {
+    #[inline]
+    #[doc(hidden)]
+    pub fn admitted(&self) -> Result<()> {
         match self.connection() {
             Some(to) => to.seat.board().admits(self.rank()),
             None => self.0.abort.check(),

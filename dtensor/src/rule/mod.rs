@@ -86,6 +86,8 @@ impl<'a> Rule<'a> {
         let _call = Call::enter(name);
         DTensor::check_same_mesh(name, inputs)?;
         let decision = memo::decide(self, name, inputs)?;
+        // A rank that only computes must notice an abort too.
+        inputs.iter().take(1).try_for_each(|input| input.mesh().world().admitted())?;
         let (Decision { binding, choice, agrees, .. }, mut aligned) = (&*decision, SmallVec::new());
         for (index, &input) in inputs.iter().enumerate() {
             aligned.push(match agrees {

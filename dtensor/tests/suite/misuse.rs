@@ -70,3 +70,12 @@ fn ranks_whose_buffers_look_alike_but_whose_tensors_differ_are_told() {
         }
     }
 }
+
+#[test]
+fn a_rank_that_only_computes_notices_an_abort() -> Result<()> {
+    let world = shardwise_mesh::World::solo();
+    let x = DTensor::ones([2], &DeviceMesh::new(&world, [("a", 1)])?, "R")?;
+    world.abort_handle().abort("enough");
+    assert!(x.add(&x).is_err_and(|error| error.message().contains("enough")));
+    Ok(())
+}

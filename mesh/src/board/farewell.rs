@@ -1,12 +1,13 @@
 //! How the processes of a job part.
 
 use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use shardwise_tensor::{Error, Result};
 
 use super::{Board, Fate};
 use crate::lock;
+use crate::stopwatch::Stopwatch;
 
 /// How long the others are waited for once the job has failed. It lets ranks that meet the same
 /// error end together, in good order.
@@ -21,11 +22,11 @@ impl Board {
         &self,
         mut staying: impl FnMut() -> Result<Vec<usize>>,
     ) -> Result<Vec<usize>> {
-        let (start, mut failed_since) = (Instant::now(), None);
+        let (start, mut failed_since) = (Stopwatch::start(), None);
         loop {
             let staying = staying()?;
             let overdue = self.failure().is_some()
-                && failed_since.get_or_insert_with(Instant::now).elapsed() >= FAREWELL;
+                && failed_since.get_or_insert_with(Stopwatch::start).elapsed() >= FAREWELL;
             if staying.is_empty() || overdue {
                 return Ok(staying);
             }

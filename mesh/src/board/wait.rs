@@ -13,6 +13,7 @@ use super::channel::Round;
 use super::{Board, Fate, Fault, Notice, Roll, Stall};
 use crate::group::name_ranks;
 use crate::lock;
+use crate::stopwatch::Stopwatch;
 
 /// How long a wait keeps its core. Being woken costs tens of microseconds, which is as long as a
 /// small model computes between two collectives.
@@ -36,7 +37,7 @@ impl Board {
         peers: &[usize],
         mut ready: impl FnMut() -> Result<Option<T>>,
     ) -> Result<T> {
-        let start = Instant::now();
+        let start = Stopwatch::start();
         loop {
             if let Some(value) = ready()? {
                 return Ok(value);
@@ -114,7 +115,7 @@ impl Board {
     }
 
     fn sleep_on(&self, rank: usize, round: &Round, stalls: bool) -> Result<()> {
-        let start = Instant::now();
+        let start = Stopwatch::start();
         let patience = if self.remote.get().is_some() { REMOTE_STALL } else { STALL };
         let mut stalled = false;
         round.expect_sleeper();
@@ -164,7 +165,7 @@ impl Board {
             self.remote.get().is_none(),
             "only ranks that are threads of one process can regroup; restart from a checkpoint"
         );
-        let start = Instant::now();
+        let start = Stopwatch::start();
         let regroupings = lock(&self.roll).survivors.len();
         self.apply(Notice::Left { rank, fate: Fate::Regrouping });
         let mut roll = lock(&self.roll);

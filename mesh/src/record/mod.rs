@@ -116,6 +116,9 @@ struct Tape {
     /// How many events came before those that are kept.
     erased: usize,
     events: Vec<Event>,
+    /// The most events that the outermost recording keeps, and how many it has cut from its middle.
+    limit: usize,
+    cut: usize,
     /// When anything last happened.
     latest: Duration,
 }
@@ -136,9 +139,11 @@ impl Recorder {
         self.recordings.load(Ordering::Relaxed) > 0
     }
 
-    pub fn begin(&self) -> Recording<'_> {
+    pub fn begin(&self, limit: usize) -> Recording<'_> {
         let mut tape = lock(&self.tape);
-        self.recordings.fetch_add(1, Ordering::Relaxed);
+        if self.recordings.fetch_add(1, Ordering::Relaxed) == 0 {
+            tape.limit = limit;
+        }
         tape.tick();
         Recording { recorder: self, start: tape.events.len() }
     }
@@ -150,6 +155,7 @@ impl Recorder {
             let (phase, module) = (context::current_phase(), context::current_module());
             let call = Call::current();
             let event = OperatorEvent { name, inputs, output, flops, phase, module, call, times };
+            self.make_room(&mut tape);
             tape.events.push(Event::Operator(event));
         }
     }
@@ -159,7 +165,8 @@ impl Recorder {
             return None;
         }
         let mut tape = lock(&self.tape);
-        let (id, now) = (EventId(tape.erased + tape.events.len()), tape.tick());
+        self.make_room(&mut tape);
+        let (id, now) = (EventId(tape.erased + tape.cut + tape.events.len()), tape.tick());
         tape.events.push(Event::Collective(CollectiveEvent {
             kind: call.pattern.kind(),
             op: match call.pattern {
@@ -186,9 +193,16 @@ impl Recorder {
     pub fn end(&self, EventId(id): EventId) {
         let tape = &mut *lock(&self.tape);
         let now = tape.tick();
-        let event = id.checked_sub(tape.erased).and_then(|at| tape.events.get_mut(at));
-        if let Some(Event::Collective(event)) = event {
+        if let Some(Event::Collective(event)) = tape.find(id) {
             event.times.end = now;
+        }
+    }
+
+    /// A full tape loses the older half of what follows its first events.
+    fn make_room(&self, tape: &mut Tape) {
+        let (first, length) = (tape.limit / 2, tape.events.len());
+        if length >= tape.limit.max(1) && self.recordings.load(Ordering::Relaxed) == 1 {
+            tape.cut += tape.events.drain(first..length - tape.limit / 4).count();
         }
     }
 }
@@ -204,17 +218,26 @@ impl Tape {
         self.latest
     }
 
+    fn find(&mut self, id: usize) -> Option<&mut Event> {
+        let (at, first) = (id.checked_sub(self.erased)?, self.limit / 2);
+        let at =
+            if at < first { at } else { at.checked_sub(self.cut).filter(|&at| at >= first)? };
+        self.events.get_mut(at)
+    }
+
     fn erase(&mut self) -> Vec<Event> {
-        self.erased += self.events.len();
+        self.erased += self.events.len() + std::mem::take(&mut self.cut);
         std::mem::take(&mut self.events)
     }
 }
 
 impl Recording<'_> {
-    pub fn events(self) -> Vec<Event> {
+    /// Its events, and how many were left out.
+    pub fn events(self) -> (Vec<Event>, usize) {
         let mut tape = lock(&self.recorder.tape);
         let alone = self.start == 0 && self.recorder.recordings.load(Ordering::Relaxed) == 1;
-        if alone { tape.erase() } else { tape.events[self.start..].to_vec() }
+        let cut = tape.cut;
+        if alone { (tape.erase(), cut) } else { (tape.events[self.start..].to_vec(), 0) }
     }
 }
 

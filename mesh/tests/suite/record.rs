@@ -144,3 +144,19 @@ fn a_trace_that_cannot_be_written_names_its_path() -> Result<()> {
     assert_fails(written, ErrorKind::Io, "no/trace.json");
     Ok(())
 }
+
+#[test]
+fn a_bounded_recording_keeps_its_start_its_end_and_whole_inner_ones() -> Result<()> {
+    let world = World::fake(0, 2)?;
+    let gather = |rows: usize| world.all().all_gather(&floats(&vec![0.; rows]))?.wait().map(drop);
+    let (inner, log, left_out) = world.record_at_most(8, || {
+        (0..50).try_for_each(gather)?;
+        let ((), inner) = world.record(|| (50..70).try_for_each(gather))?;
+        (70..100).try_for_each(gather).map(|()| inner)
+    })?;
+    let rows = Vec::from_iter(log.collectives().map(|event| event.shape[0]));
+    assert!(rows.starts_with(&[0, 1, 2, 3]) && rows.ends_with(&[97, 98, 99]) && rows.len() <= 8);
+    assert_eq!((inner.total(), rows.len() + left_out), (20, 100));
+    assert!(log.collectives().all(|event| !event.times.is_empty()));
+    Ok(())
+}

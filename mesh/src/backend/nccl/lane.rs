@@ -3,7 +3,7 @@
 use std::collections::{HashMap, VecDeque};
 use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex, OnceLock};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use shardwise_tensor::Result;
 use shardwise_tensor::internal::{Event, Stream};
@@ -12,6 +12,7 @@ use super::communicators::Communicators;
 use super::plan::{Buffers, Call};
 use crate::board::Ticket;
 use crate::group::Members;
+use crate::stopwatch::Stopwatch;
 
 /// How long the oldest flight may last before the rank looks for a cycle of streams through it.
 const JAM: Duration = Duration::from_millis(500);
@@ -41,7 +42,7 @@ pub(super) struct Lane {
     /// Whether NCCL is putting the next one there.
     is_launching: bool,
     /// When the first of them became the first.
-    since: Instant,
+    since: Stopwatch,
     /// Whether the board has been told that the first is slow.
     is_jammed: bool,
     /// The number of each group's last flight to have left.
@@ -55,7 +56,7 @@ impl Lane {
             flights: VecDeque::new(),
             launched: 0,
             is_launching: false,
-            since: Instant::now(),
+            since: Stopwatch::start(),
             is_jammed: false,
             passed: HashMap::new(),
         }
@@ -71,7 +72,7 @@ impl Lane {
 
     pub fn push(&mut self, flight: Arc<Flight>) {
         if self.flights.is_empty() {
-            self.since = Instant::now();
+            self.since = Stopwatch::start();
         }
         self.flights.push_back(flight);
     }
@@ -87,7 +88,7 @@ impl Lane {
             && let Some(flight) = self.flights.pop_front()
         {
             self.passed.insert(flight.ticket.members().clone(), flight.ticket.number());
-            (self.since, self.is_jammed) = (Instant::now(), false);
+            (self.since, self.is_jammed) = (Stopwatch::start(), false);
             self.launched -= 1;
             ended.push(flight);
         }
