@@ -96,7 +96,7 @@ def generate(mesh: str, dtype: str = "f32", length: int = 256, folder: Path = MO
 
 def train(mesh: str) -> Any:
     work = ["--batch", TRAIN_BATCH, "--seq-len", TRAIN_LENGTH, "--steps", 4]
-    return ours("train", mesh, "--model", MODEL, "--data", MODEL / "train.json", *work)
+    return ours("train", mesh, "--no-save", "--model", MODEL, "--data", MODEL / "train.json", *work)
 
 
 def llama_cpp() -> Any:

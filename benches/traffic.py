@@ -91,7 +91,7 @@ def main() -> None:
         write_model(folder)
         generate = ["generate", "--dtype", "bf16", "--tokens", ",".join(["1"] * LENGTH)]
         train = ["train", "--compute-dtype", "bf16", "--data", str(folder / "train.json")]
-        train += ["--batch", str(BATCH), "--seq-len", str(LENGTH)]
+        train += ["--no-save", "--batch", str(BATCH), "--seq-len", str(LENGTH)]
         runs = {"decode": [*generate, "--max-new-tokens"], "training": [*train, "--steps"]}
         for title, options in runs.items():
             # The first run makes the tuned kernels' trials. The others differ by one step.

@@ -39,8 +39,9 @@
 //! | `cuda` | NVIDIA GPUs and NCCL. Their libraries are loaded at run time, so it builds anywhere |
 //! | `mpi` | CPU ranks in several processes. It links the system's MPI |
 //!
-//! Programs that use what is documented here keep working in later versions. Hidden items, and the
-//! `shardwise-*` crates that this one is made of, may change.
+//! A program that follows the manual (the README, `docs/` and `examples/`) keeps working in later
+//! versions, or gets an upgrade step in `CHANGELOG.md`. Checkpoints of every release open in all
+//! later ones. Anything else may change, as may the `shardwise-*` crates that this one is made of.
 
 #[cfg(any(test, doctest))]
 mod manual;
@@ -61,10 +62,10 @@ pub use shardwise_models as models;
 pub use shardwise_parallel::{
     AdamW, Checkpoint, Clip, ColwiseParallel, DataParallel, Embedding, ExpertParallel,
     ExpertTensorParallel, Experts, Export, FullyShard, Init, LayerKind, LayerNorm, Linear, Module,
-    Optimizer, OptimizerState, Param, ParamGroup, Plan, PrepareModuleInput, PrepareModuleOutput,
-    ReplicateOptions, Restore, RmsNorm, RowwiseParallel, Save, Schedule, Scope, SequenceParallel,
-    Sgd, Site, Style, Visitor, Weights, clip_grad_norm, fully_shard, move_module, move_optimizer,
-    parallelize_module, reduce_gradients, replicate, replicate_with,
+    Optimizer, OptimizerState, OutputFolder, Param, ParamGroup, Plan, PrepareModuleInput,
+    PrepareModuleOutput, ReplicateOptions, Restore, RmsNorm, RowwiseParallel, Save, Schedule,
+    Scope, SequenceParallel, Sgd, Site, Style, Visitor, Weights, clip_grad_norm, fully_shard,
+    move_module, move_optimizer, parallelize_module, reduce_gradients, replicate, replicate_with,
 };
 pub use shardwise_tensor::{
     Binary, Call, CallGuard, DType, Device, Distribution, Element, Error, ErrorKind, Memory,

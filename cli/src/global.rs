@@ -27,6 +27,9 @@ pub struct Global {
     /// Write a Chrome trace of all ranks, which Perfetto opens
     #[arg(long, global = true, value_name = "FILE")]
     pub trace: Option<PathBuf>,
+    /// Let --trace and --export replace what they would otherwise leave alone
+    #[arg(long, global = true)]
+    pub overwrite: bool,
 }
 
 impl Global {
@@ -52,7 +55,7 @@ impl Global {
         if let Some(threads) = self.threads {
             launch = launch.threads(threads);
         }
-        let trace = self.trace.as_deref().map(Trace::new);
+        let trace = self.trace.as_deref().map(|path| Trace::new(path, self.overwrite));
         let results = interrupt::guarding(|abort| {
             launch.abort_on(abort).run(|world| {
                 let body = || body(&DeviceMesh::new(&world, shape)?);

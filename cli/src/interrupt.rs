@@ -1,36 +1,86 @@
-//! Ctrl-C stops a running job through its abort handle. With no job to stop, or a second time, it
-//! ends the process.
+//! Ctrl-C and SIGTERM. The first signal stops a running job, at once or when it has saved its
+//! work. With no job to stop, or a second time, a signal ends the process.
 
-use std::process;
-use std::sync::LazyLock;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::{LazyLock, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::time::{Duration, Instant};
+use std::{process, thread};
 
 use shardwise::{Abort, Error, ErrorKind, Result};
+use signal_hook::consts::{SIGINT, SIGTERM};
+use signal_hook::iterator::Signals;
 
-/// The exit status that shells give a process that SIGINT ended.
-pub const STATUS: u8 = 130;
+use crate::output;
 
+/// `timeout` and some launchers signal a process and then its group, which counts as once.
+const ECHO: Duration = Duration::from_millis(20);
+
+/// What the next signal does.
+#[derive(Clone, Copy, PartialEq)]
+enum Response {
+    Exit,
+    Abort,
+    Stop,
+}
+
+static RESPONSE: Mutex<Response> = Mutex::new(Response::Exit);
+static FIRST: OnceLock<(i32, Instant)> = OnceLock::new();
 static ABORT: LazyLock<Abort> = LazyLock::new(Abort::new);
-static JOB_RUNS: AtomicBool = AtomicBool::new(false);
+
+/// What a signal sets in place of aborting the job, after [`defer`].
+pub static STOP: LazyLock<Abort> = LazyLock::new(Abort::new);
+
+fn response() -> MutexGuard<'static, Response> {
+    RESPONSE.lock().unwrap_or_else(PoisonError::into_inner)
+}
 
 pub fn install() -> Result<()> {
-    let handler = || match JOB_RUNS.swap(false, SeqCst) {
-        true => ABORT.abort("interrupted"),
-        false => process::exit(STATUS.into()),
+    let listen = |mut signals: Signals| {
+        thread::Builder::new().spawn(move || signals.forever().for_each(respond)).map(drop)
     };
-    ctrlc::set_handler(handler)
-        .map_err(|cause| Error::new(ErrorKind::Backend, format!("can't handle Ctrl-C: {cause}")))
+    (Signals::new([SIGINT, SIGTERM]).and_then(listen))
+        .map_err(|cause| Error::new(ErrorKind::Backend, format!("can't handle signals: {cause}")))
+}
+
+fn respond(signal: i32) {
+    if FIRST.set((signal, Instant::now())).is_err() {
+        if FIRST.get().is_some_and(|(_, first)| first.elapsed() < ECHO) {
+            return;
+        }
+        process::exit(status_after(signal).into());
+    }
+    let response = *response();
+    match response {
+        Response::Exit => process::exit(status_after(signal).into()),
+        Response::Abort => ABORT.abort("interrupted"),
+        Response::Stop => {
+            STOP.abort("interrupted");
+            // A full pipe must not keep this thread from the second signal.
+            let _ = thread::Builder::new().spawn(|| {
+                output::note("saving at the end of this step; a second signal exits at once");
+            });
+        }
+    }
 }
 
 /// Runs `job`, which is to stop when the handle that it is given is aborted.
 pub fn guarding<T>(job: impl FnOnce(&Abort) -> T) -> T {
-    JOB_RUNS.store(true, SeqCst);
+    *response() = Response::Abort;
     let result = job(&ABORT);
-    JOB_RUNS.store(false, SeqCst);
+    *response() = Response::Exit;
     result
 }
 
-/// Whether Ctrl-C stopped a job.
-pub fn happened() -> bool {
-    ABORT.is_aborted()
+/// From now on the running job has work to lose, and looks at [`STOP`].
+pub fn defer() {
+    *response() = Response::Stop;
+}
+
+/// The exit status for the signal that came, if one did.
+pub fn status() -> Option<u8> {
+    FIRST.get().map(|&(signal, _)| status_after(signal))
+}
+
+/// As shells report a process that the signal ended.
+fn status_after(signal: i32) -> u8 {
+    128 + signal as u8
 }

@@ -5,7 +5,8 @@
 //! | `global` | the options of every subcommand, and launching ranks with them |
 //! | `output` | reports on standard output, errors on standard error |
 //! | `hub`, `tokenizer` | the files that `--model` names, and text as token ids |
-//! | `interrupt`, `trace` | Ctrl-C, and `--trace` |
+//! | `interrupt`, `trace` | Ctrl-C and SIGTERM, and `--trace` |
+//! | `paths`, `options` | outputs that would replace inputs, and options' names in errors |
 //!
 //! Each subcommand is a module with an `Args` and a `run(args, &Global) -> Result<()>`.
 
@@ -17,7 +18,9 @@ mod global;
 mod hub;
 mod interrupt;
 mod layout;
+mod options;
 mod output;
+mod paths;
 mod plan;
 mod tokenizer;
 mod trace;
@@ -83,10 +86,11 @@ fn main() -> ExitCode {
     };
     if let Ok(filter) = EnvFilter::try_from_env("SHARDWISE_LOG") {
         let logger = tracing_subscriber::fmt().with_env_filter(filter).with_writer(io::stderr);
-        logger.with_ansi(io::stderr().is_terminal()).init();
+        // It would tell of a closed standard error on standard error, and panic.
+        logger.log_internal_errors(false).with_ansi(io::stderr().is_terminal()).init();
     }
     match interrupt::install().and_then(|()| run(cli)) {
         Ok(()) => ExitCode::SUCCESS,
-        Err(error) => output::fail(&error),
+        Err(error) => output::fail(&options::in_place_of_methods(error)),
     }
 }

@@ -46,7 +46,7 @@ pub fn fail(error: &Error) -> ExitCode {
         ErrorKind::Mismatch | ErrorKind::Timeout => note(format_args!("error: {error}")),
         _ => note(format_args!("error: {}", error.message())),
     }
-    if interrupt::happened() { interrupt::STATUS.into() } else { ExitCode::FAILURE }
+    interrupt::status().map_or(ExitCode::FAILURE, ExitCode::from)
 }
 
 /// Prints the help that was asked for, or what is wrong with the arguments on one line.

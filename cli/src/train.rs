@@ -1,16 +1,17 @@
 //! `shardwise train`
 
-use std::fmt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
+use std::{env, fmt};
 
 use indicatif::{HumanBytes, ProgressBar, ProgressFinish, ProgressStyle};
 use serde::Serialize;
-use shardwise::models::{Config, Parallelism, Pretrained, Progress, Train, Training, read_tokens};
-use shardwise::{DType, MeshShape, Result, ensure};
+use shardwise::models::{Config, Parallelism, Progress, Train, Training, read_tokens};
+use shardwise::{DType, Error, ErrorKind, MeshShape, OutputFolder, Result, ensure, usage};
 
 use crate::global::Global;
 use crate::hub::{DEFAULT_MODEL, Source};
-use crate::output;
+use crate::{interrupt, output, paths};
 
 /// Fine-tune a Hugging Face model on a mesh
 #[derive(clap::Args)]
@@ -64,9 +65,16 @@ pub struct Args {
     /// The steps between checkpoints; the last step is saved too [default: 100]
     #[arg(long, value_name = "N", requires = "checkpoint")]
     save_every: Option<u64>,
-    /// Write the trained model as a folder that transformers loads
+    /// Keep this many checkpoints before the latest, in subfolders
+    #[arg(long, value_name = "N", default_value_t = 0, requires = "checkpoint")]
+    keep: usize,
+    /// Write the trained model as a folder that transformers loads [default: without --checkpoint,
+    /// a new folder here]
     #[arg(long, value_name = "DIR")]
     export: Option<PathBuf>,
+    /// Drop the trained weights. SHARDWISE_NO_SAVE=1 does so for any run that names no output
+    #[arg(long, conflicts_with_all = ["checkpoint", "export"])]
+    no_save: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
@@ -90,14 +98,59 @@ impl Args {
         }
         if let Some(folder) = &self.checkpoint {
             options = options.checkpoint(folder).save_every(self.save_every.unwrap_or(100));
+            options = options.keep(self.keep);
         }
         Ok(self.steps.into_iter().fold(options, Train::steps))
+    }
+
+    /// Where a run that names no output keeps its weights, unless it is to drop them.
+    fn unnamed_export(&self) -> Result<Option<PathBuf>> {
+        let setting = env::var_os("SHARDWISE_NO_SAVE").unwrap_or_default();
+        let drops = match setting.to_string_lossy().trim().to_lowercase().as_str() {
+            "" | "0" | "false" => self.no_save,
+            "1" | "true" => true,
+            _ => return Err(usage!("SHARDWISE_NO_SAVE is {setting:?}, not 1 or 0")),
+        };
+        let is_named = self.checkpoint.is_some() || self.export.is_some();
+        let model = self.model.canonicalize().unwrap_or_else(|_| self.model.clone());
+        let name = model.file_name().map_or("model".into(), |name| name.to_string_lossy());
+        Ok((!drops && !is_named).then(|| format!("tuned-{}", name.trim()).into()))
+    }
+
+    /// Refuses an output that names an input, but for an export over the model.
+    fn check_outputs(&self, trace: Option<&Path>) -> Result<()> {
+        let (checkpoint, export) = (self.checkpoint.as_deref(), self.export.as_deref());
+        for (option, path) in
+            [("--trace", trace), ("--checkpoint", checkpoint), ("--export", export)]
+        {
+            let is_data = path.is_some_and(|path| paths::are_same(path, &self.data));
+            ensure!(!is_data, "{option} names the file of --data, {}", self.data.display());
+        }
+        if let Some(folder) = checkpoint.filter(|folder| paths::are_same(folder, &self.model)) {
+            // A run that exported beside its checkpoint may go on from there.
+            ensure!(
+                folder.join("checkpoint.index.json").exists(),
+                "--checkpoint names the folder of --model, {}; choose another",
+                folder.display()
+            );
+        }
+        if let Some((folder, name)) = export.zip(self.data.file_name()) {
+            ensure!(
+                !(paths::is_reserved(name.as_ref())
+                    && paths::are_same(&folder.join(name), &self.data)),
+                "--export would replace the file of --data, {}",
+                self.data.display()
+            );
+        }
+        Ok(())
     }
 }
 
 pub fn run(args: Args, global: &Global) -> Result<()> {
     let source = Source::new(&args.model);
     // All that can be refused is, before the weights are downloaded.
+    args.check_outputs(global.trace.as_deref())?;
+    let unnamed = args.unnamed_export()?;
     let config = source.config()?;
     let parallelism =
         args.compute_dtype.into_iter().fold(Parallelism::training(), Parallelism::compute_dtype);
@@ -106,39 +159,66 @@ pub fn run(args: Args, global: &Global) -> Result<()> {
     let tokens = read_tokens(&args.data, |text| source.tokenizer()?.encode(text, false))?;
     options.check(&config, &tokens)?;
     let pretrained = source.pretrained()?;
-    if args.export.is_some() {
-        Pretrained::COPIED_FILES.iter().try_for_each(|name| source.file(name).map(drop))?;
+    let exports = args.export.is_some() || unnamed.is_some();
+    if exports {
+        source.file("tokenizer.json")?;
     }
 
+    let (saves, stopped_after) = (exports || args.checkpoint.is_some(), OnceLock::new());
     global.launch(&args.mesh, |mesh| {
         let mut model = pretrained.load(mesh, args.dtype)?;
         model.parallelize(&parallelism)?;
-        args.export.iter().try_for_each(|folder| pretrained.prepare_export(&model, folder))?;
-        let training = match mesh.world().rank() {
-            0 => options.run(&model, &tokens, printer()),
-            _ => options.run(&model, &tokens, drop),
-        }?;
-        args.export.iter().try_for_each(|folder| pretrained.export(&model, folder))?;
-        Ok(Report { training, args: &args })
+        let fresh = unnamed.as_ref().map(|name| OutputFolder::fresh(mesh, name)).transpose();
+        let fresh = fresh
+            .map_err(|error| usage!("{}; give --export DIR, or --no-save", error.message()))?;
+        let mut options = options.clone();
+        if let Some(folder) = args.export.as_deref().or(fresh.as_ref().map(AsRef::as_ref)) {
+            options = options.export(&pretrained, folder).overwrite(global.overwrite);
+        }
+        if saves {
+            options = options.stop_on(&interrupt::STOP);
+        }
+        let mut print =
+            (mesh.world().rank() == 0).then(|| printer(fresh.as_ref().map(AsRef::as_ref)));
+        let training = options.run(&model, &tokens, |progress| {
+            if saves && matches!(progress, Progress::Started { .. }) {
+                interrupt::defer();
+            }
+            print.iter_mut().for_each(|print| print(&progress));
+        })?;
+        if training.stopped {
+            stopped_after.get_or_init(|| training.resumed_from + training.losses.len() as u64);
+        }
+        let shown = |folder: &PathBuf| folder.display().to_string();
+        let [checkpoint, export] =
+            [&args.checkpoint, &training.export].map(|at| at.as_ref().map(shown));
+        Ok(Report { training, checkpoint, export })
+    })?;
+    stopped_after.get().map_or(Ok(()), |step| {
+        Err(Error::new(
+            ErrorKind::Aborted,
+            format!("interrupted after step {step}, which is saved"),
+        ))
     })
 }
 
 /// Writes a line for each event, and keeps a bar beneath them on a terminal.
-fn printer() -> impl FnMut(Progress) {
+fn printer(fresh: Option<&Path>) -> impl FnMut(&Progress) {
     let bar = ProgressBar::no_length().with_finish(ProgressFinish::AndClear);
     if let Ok(style) = ProgressStyle::with_template("{wide_bar} {pos}/{len}, {eta} left") {
         bar.set_style(style);
     }
     move |progress| {
-        let line = match progress {
+        let line = match *progress {
             Progress::Started { done, tokens_used, last, .. } => {
                 bar.set_length(last);
                 bar.set_position(done);
                 bar.reset_eta();
-                if done == 0 {
-                    return;
+                match (done, fresh) {
+                    (0, None) => return,
+                    (0, Some(folder)) => format!("the weights will go to {}", folder.display()),
+                    _ => format!("resuming after step {done} of {last}, at token {tokens_used}"),
                 }
-                format!("resuming after step {done} of {last}, at token {tokens_used}")
             }
             Progress::Stepped { step, loss, grad_norm, learning_rate, tokens_per_s, .. } => {
                 bar.set_position(step);
@@ -156,14 +236,14 @@ fn printer() -> impl FnMut(Progress) {
 }
 
 #[derive(Serialize)]
-struct Report<'a> {
+struct Report {
     #[serde(flatten)]
     training: Training,
-    #[serde(skip)]
-    args: &'a Args,
+    checkpoint: Option<String>,
+    export: Option<String>,
 }
 
-impl fmt::Display for Report<'_> {
+impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Training { resumed_from, losses, train_tokens_per_s, .. } = &self.training;
         if let Some((first, last)) = losses.first().zip(losses.last()) {
@@ -176,9 +256,7 @@ impl fmt::Display for Report<'_> {
         } else {
             writeln!(f, "no step was left after step {resumed_from}")?;
         }
-        if let Some(folder) = &self.args.checkpoint {
-            writeln!(f, "checkpoint: {}", folder.display())?;
-        }
-        self.args.export.iter().try_for_each(|folder| writeln!(f, "export: {}", folder.display()))
+        self.checkpoint.iter().try_for_each(|folder| writeln!(f, "checkpoint: {folder}"))?;
+        self.export.iter().try_for_each(|folder| writeln!(f, "export: {folder}"))
     }
 }

@@ -3,7 +3,6 @@
 //! Unknown keys are ignored and a null counts as absent. A setting that would change the result,
 //! and that we don't implement, is refused by name.
 
-use std::collections::BTreeMap;
 use std::path::Path;
 use std::str::FromStr;
 
@@ -44,7 +43,7 @@ const FAMILIES: [(Architecture, &str, &str); 5] = [
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Activation {
-    name: &'static str,
+    pub name: &'static str,
     pub apply: fn(&DTensor) -> Result<DTensor>,
 }
 
@@ -149,21 +148,6 @@ impl Config {
     /// The dtype in which the weights were published, if the file says.
     pub fn dtype(&self) -> Option<DType> {
         self.dtype
-    }
-
-    /// What decides the model's results, but doesn't show in the shapes of its weights. Checkpoints
-    /// store these, so a name or its format must never change.
-    pub(crate) fn settings(&self) -> BTreeMap<&'static str, String> {
-        BTreeMap::from([
-            ("number of heads", self.heads.to_string()),
-            ("activation", self.activation.name.to_owned()),
-            ("epsilon", format!("{:e}", self.eps)),
-            ("lowest rope frequency", format!("{:.2e}", self.rope.lowest_frequency())),
-            ("sliding window", self.window.as_ref().map_or("none".into(), Window::to_string)),
-            ("scaling by width", self.scale_by_width.to_string()),
-            ("scaling by layer", self.scale_by_layer.to_string()),
-            ("number of experts for a token", self.mixture.map_or(0, |m| m.per_token).to_string()),
-        ])
     }
 
     pub(crate) fn check_positions(&self, positions: usize) -> Result<()> {

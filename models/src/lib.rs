@@ -24,6 +24,7 @@
 //! | `parallelism`, `plans` | what each mesh axis does, and each family's tensor-parallel plan |
 //! | `generate` | continuing a prompt |
 //! | `train` | fine-tuning, with checkpoints and an export |
+//! | `lineage` | which weights belong to a run |
 //! | `estimate` | what a step costs on a mesh of any size |
 
 mod attention;
@@ -32,6 +33,7 @@ mod estimate;
 mod generate;
 mod gpt2;
 mod json;
+mod lineage;
 mod llama;
 mod model;
 mod parallelism;

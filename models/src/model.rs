@@ -1,14 +1,17 @@
 //! One type for the models of all families.
 
 use std::fmt;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use shardwise_dtensor::{CrossEntropy, DTensor, Layout, no_grad};
 use shardwise_mesh::DeviceMesh;
 use shardwise_parallel::{DataParallel, Embedding, Linear, Module, Scope, Visitor, Weights};
-use shardwise_tensor::{Call, Result, ensure};
+use shardwise_tensor::{Call, DType, Result, ensure};
 
 use crate::attention::Pass;
 use crate::gpt2::Gpt2;
+use crate::lineage::{self, Lineage};
 use crate::llama::Llama;
 use crate::parallelism::batch_placements;
 use crate::{Architecture, Cache, Config, Parallelism};
@@ -39,6 +42,10 @@ pub struct LanguageModel {
     scope: Scope,
     is_parallelized: bool,
     data_parallel: Option<DataParallel>,
+    pub(crate) compute_dtype: Option<DType>,
+    /// Whether its weights are from files, and no run has begun to change them.
+    is_as_loaded: AtomicBool,
+    lineage: Mutex<Lineage>,
 }
 
 enum Network {
@@ -67,6 +74,9 @@ impl LanguageModel {
             scope: Scope::new(),
             is_parallelized: false,
             data_parallel: None,
+            compute_dtype: None,
+            is_as_loaded: AtomicBool::new(!weights.names().is_empty()),
+            lineage: Mutex::default(),
         })
     }
 
@@ -86,7 +96,7 @@ impl LanguageModel {
         let _call = Call::enter("parallelize");
         ensure!(!self.is_parallelized, "the model is parallelized already");
         self.data_parallel = parallelism.apply(self)?;
-        self.is_parallelized = true;
+        (self.is_parallelized, self.compute_dtype) = (true, parallelism.compute_dtype);
         Ok(())
     }
 
@@ -94,6 +104,24 @@ impl LanguageModel {
     /// accumulated within its [`no_sync`](DataParallel::no_sync).
     pub fn data_parallel(&self) -> Option<&DataParallel> {
         self.data_parallel.as_ref()
+    }
+
+    /// Gives whether it was as its files have it. From now on it is not.
+    pub(crate) fn leave_loaded_state(&self) -> bool {
+        self.is_as_loaded.swap(false, Ordering::Relaxed)
+    }
+
+    pub(crate) fn lineage(&self) -> MutexGuard<'_, Lineage> {
+        self.lineage.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(crate) fn fingerprint(&self) -> Result<String> {
+        Ok(lineage::fingerprint(&self.mesh, Some(lineage::share(self)?))?.unwrap_or_default())
+    }
+
+    /// Counts the weights as they are now among its run's.
+    pub(crate) fn own_weights(&self) -> Result<()> {
+        self.fingerprint().map(|fingerprint| self.lineage().add(fingerprint))
     }
 
     /// Token ids of shape `[rows, length]`, cut as the mesh wants them: rows on `dp`, `fsdp` and

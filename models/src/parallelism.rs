@@ -28,7 +28,7 @@ pub struct Parallelism {
     trains: bool,
     sequence_parallel: bool,
     reshard_after_forward: bool,
-    compute_dtype: Option<DType>,
+    pub(crate) compute_dtype: Option<DType>,
 }
 
 impl Parallelism {

@@ -6,7 +6,7 @@ use std::path::{Component, Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use shardwise_mesh::DeviceMesh;
-use shardwise_parallel::Weights;
+use shardwise_parallel::{Export, Weights};
 use shardwise_tensor::{DType, Error, Result, ensure, usage};
 
 use crate::json::Object;
@@ -29,7 +29,7 @@ pub struct Pretrained {
 impl Pretrained {
     /// Reads the configuration in `folder`, and finds the weights' files.
     pub fn open(folder: impl AsRef<Path>) -> Result<Self> {
-        let folder = folder.as_ref();
+        let folder = &Export::location(folder);
         fs::read_dir(folder).map_err(|cause| Error::io(folder, cause))?;
         Self::fetch(folder.display(), |name| {
             Ok(Some(folder.join(name)).filter(|path| path.exists()))

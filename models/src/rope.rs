@@ -60,6 +60,12 @@ impl Rope {
         }))
     }
 
+    /// The geometric mean of the frequencies, or 1 if there is none.
+    pub fn mean_frequency(&self) -> f64 {
+        let logs = self.0.iter().map(|&frequency| f64::from(frequency).ln());
+        (logs.sum::<f64>() / self.0.len().max(1) as f64).exp()
+    }
+
     /// The frequency that the base and every kind of scaling change most, or 0 if there is none.
     pub fn lowest_frequency(&self) -> f32 {
         self.0.last().copied().unwrap_or(0.0)

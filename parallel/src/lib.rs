@@ -30,7 +30,7 @@ mod weights;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-pub use checkpoint::{Checkpoint, Export, Restore, Save};
+pub use checkpoint::{Checkpoint, Export, OutputFolder, Restore, Save};
 pub use data::{
     DataParallel, FullyShard, ReplicateOptions, fully_shard, replicate, replicate_with,
 };

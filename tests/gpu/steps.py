@@ -126,7 +126,7 @@ class TinyModel:
             command += ["--max-new-tokens", len(case["tokens"])]
         else:
             answers = ["losses", "grad_norms"]
-            command += ["--data", CASES / case["data"]]
+            command += ["--no-save", "--data", CASES / case["data"]]
             for key in ("steps", "batch", "seq_len", "lr"):
                 command += ["--" + key.replace("_", "-"), case[key]]
         each = nccl_ranks(self.processes, self.gpus) if self.processes > 1 else [{}]

@@ -32,6 +32,7 @@ fn shardwise(launcher: &[&str], arguments: &str, case: &Value) -> Command {
     command.args(["--kill-after=5", "200"]).args(launcher).arg(env!("CARGO_BIN_EXE_shardwise"));
     command.args(arguments.split_whitespace()).args(["--dtype", "f32", "--json", "--model"]);
     command.arg(case["model"].as_str().unwrap()).current_dir(CASES);
+    command.env("SHARDWISE_NO_SAVE", "1");
     command
 }
 

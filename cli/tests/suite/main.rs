@@ -4,6 +4,7 @@ mod doctor;
 mod estimate;
 mod generate;
 mod hub;
+mod runs;
 mod stand_in;
 mod train;
 
@@ -22,6 +23,7 @@ fn cases() -> PathBuf {
 fn shardwise(line: &str) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_shardwise"));
     command.args(line.split_whitespace()).current_dir(cases()).env("HF_HUB_OFFLINE", "1");
+    command.env("SHARDWISE_NO_SAVE", "1");
     command
 }
 

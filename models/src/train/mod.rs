@@ -1,17 +1,21 @@
 //! Fine-tuning: `trainer` is one step, `run` the loop around it, `data` the stream of tokens and
-//! the place in it, and `export` the way back to transformers.
+//! the place in it, `resume` and `settings` its checkpoints, and `export` the way back to
+//! transformers.
 
 mod data;
 mod export;
+mod resume;
 mod run;
+mod settings;
 mod trainer;
 
 use std::path::PathBuf;
 
-use shardwise_parallel::Schedule;
-use shardwise_tensor::{Result, ensure};
+use shardwise_mesh::Abort;
+use shardwise_parallel::{Module, Schedule};
+use shardwise_tensor::{DType, Result, ensure};
 
-use crate::Config;
+use crate::{Config, LanguageModel, Pretrained};
 pub use data::read_tokens;
 pub use run::{Progress, Training};
 pub use trainer::{Step, Trainer};
@@ -54,6 +58,10 @@ pub struct Train {
     loss_scaling: bool,
     checkpoint: Option<PathBuf>,
     save_every: Option<u64>,
+    keep: usize,
+    export: Option<(Pretrained, PathBuf)>,
+    overwrite: bool,
+    stop: Option<Abort>,
 }
 
 impl Train {
@@ -72,6 +80,10 @@ impl Train {
             loss_scaling: false,
             checkpoint: None,
             save_every: None,
+            keep: 0,
+            export: None,
+            overwrite: false,
+            stop: None,
         }
     }
 
@@ -121,6 +133,29 @@ impl Train {
         Self { save_every: Some(steps), ..self }
     }
 
+    /// Keeps this many checkpoints before the latest, in subfolders such as `step-100`.
+    pub fn keep(self, checkpoints: usize) -> Self {
+        Self { keep: checkpoints, ..self }
+    }
+
+    /// Ends with an [`export`](Pretrained::export) of the model, which was loaded from `source`.
+    /// All that this needs is read or tried before the first step.
+    pub fn export(self, source: &Pretrained, folder: impl Into<PathBuf>) -> Self {
+        Self { export: Some((source.clone(), folder.into())), ..self }
+    }
+
+    /// Lets the export replace another run's, or any other model.
+    pub fn overwrite(self, overwrite: bool) -> Self {
+        Self { overwrite, ..self }
+    }
+
+    /// Once `handle` is aborted on any rank, all end their step, save, and return with
+    /// [`Training::stopped`]. Without a checkpoint folder they export instead. The handle must not
+    /// be the one that aborts the job.
+    pub fn stop_on(self, handle: &Abort) -> Self {
+        Self { stop: Some(handle.clone()), ..self }
+    }
+
     /// Refuses what [`run`](Self::run) would, as far as that is known before any rank is started.
     pub fn check(&self, config: &Config, tokens: &[u32]) -> Result<()> {
         let Self { rows, length, .. } = *self;
@@ -144,6 +179,10 @@ impl Train {
             self.save_every.is_none() || self.checkpoint.is_some(),
             "saving every few steps needs a checkpoint folder"
         );
+        ensure!(
+            self.keep == 0 || self.checkpoint.is_some(),
+            "keeping earlier checkpoints needs a checkpoint folder"
+        );
         config.check_tokens(tokens)?;
         // A checkpoint may have got this far with fewer tokens.
         match self.checkpoint {
@@ -165,6 +204,10 @@ impl Train {
             length + 1
         );
         Ok(last)
+    }
+
+    fn scales_loss(&self, model: &LanguageModel) -> bool {
+        self.loss_scaling || model.parameters().iter().any(|param| param.dtype() == DType::F16)
     }
 
     fn schedule(&self, last_step: u64) -> Schedule {

@@ -1,19 +1,22 @@
-//! The training loop: where it starts, when it saves, and what it reports.
+//! The training loop: when it saves or stops, and what it reports.
 
 use std::collections::BTreeMap;
-use std::path::Path;
+use std::path::PathBuf;
 use std::time::Instant;
 
+use itertools::Itertools;
 use serde::Serialize;
 use shardwise_dtensor::no_grad;
-use shardwise_parallel::{Checkpoint, Module, Optimizer, Save};
-use shardwise_tensor::{Call, Result, ensure};
+use shardwise_mesh::{DeviceMesh, ReduceOp};
+use shardwise_parallel::Optimizer;
+use shardwise_tensor::{Call, Result, Tensor, usage};
 
-use super::data::{self, Position};
+use super::export::Exporter;
+use super::resume::Start;
 use super::trainer::number;
-use super::{Train, Trainer};
+use super::{Train, Trainer, data};
+use crate::LanguageModel;
 use crate::generate::median;
-use crate::{Config, LanguageModel};
 
 /// What a run has just done. Steps count from 1.
 #[derive(Clone, Debug)]
@@ -67,15 +70,21 @@ pub struct Training {
     pub peak_bytes: usize,
     /// The collectives of a step by name, reading the loss included.
     pub collectives_per_step: BTreeMap<&'static str, usize>,
+    /// Whether it was [stopped](Train::stop_on) before its last step.
+    pub stopped: bool,
+    /// Where it exported the weights.
+    #[serde(skip)]
+    pub export: Option<PathBuf>,
 }
 
 impl Train {
     /// Trains `model` on `tokens`. All ranks must call it, with the same tokens.
     ///
-    /// A run may resume on another mesh, and with another batch or length: it goes on from the
-    /// first token that it hasn't used. Other data is refused. So is too little data, before the
-    /// first step. A loss that is not finite is an error, also right after the last step, and such
-    /// weights are never saved.
+    /// A run may resume on another mesh, with other rates, and with another batch or length: it goes
+    /// on from the first token that it hasn't used. Other data, starting weights or settings are
+    /// refused. So are too little data, and a folder that can't take the results or that another
+    /// job has, all before the first step. A loss that is not finite is an error, also right after
+    /// the last step, and such weights are never saved.
     #[track_caller]
     pub fn run(
         &self,
@@ -86,11 +95,15 @@ impl Train {
         let (_call, world) = (Call::enter("Train::run"), model.mesh().world());
         self.check(model.config(), tokens)?;
         let mut trainer = Trainer::new(model, self)?;
-        let (done, mut used, last) = self.start(model, &mut trainer, tokens)?;
+        let export = self.export.as_ref().map(|(source, to)| Exporter::claim(source, model, to));
+        let mut exporter = export.transpose()?;
+        let Start { done, mut used, last, folder } = self.start(model, &mut trainer, tokens)?;
+        exporter.iter_mut().try_for_each(|exporter| exporter.judge(self.overwrite))?;
         progress(Progress::Started { done, tokens_used: used, last });
 
         let (schedule, mut speeds) = (self.schedule(last), Vec::new());
         let mut report = Training { resumed_from: done, ..Training::default() };
+        let mut saved = done;
         for step in done + 1..=last {
             let (started, learning_rate) = (Instant::now(), schedule.at(step - 1));
             let taken = &tokens[used..][..self.rows * (self.length + 1)];
@@ -109,109 +122,70 @@ impl Train {
                 measure()?
             };
             let tokens_per_s = (self.rows * self.length) as f64 / started.elapsed().as_secs_f64();
-            self.check_finite(loss, &format!("the loss at step {step}"))?;
-            self.check_finite(grad_norm, &format!("the gradient norm at step {step}"))?;
+            self.check_finite(loss, &format!("the loss at step {step}"), saved)?;
+            self.check_finite(grad_norm, &format!("the gradient norm at step {step}"), saved)?;
             report.losses.push(loss);
             report.grad_norms.push(grad_norm);
             speeds.extend((step > done + 1).then_some(tokens_per_s));
             progress(Progress::Stepped { step, loss, grad_norm, learning_rate, tokens_per_s });
 
-            let is_due = step == last || self.save_every.is_some_and(|every| step % every == 0);
-            if !is_due {
+            report.stopped = step < last && self.must_stop(model.mesh())?;
+            let is_due = self.save_every.is_some_and(|every| step % every == 0);
+            if !(is_due || step == last || report.stopped) {
                 continue;
             }
             // The step's own loss came before its update, which may be the one that diverged.
             let loss = number(&no_grad(|| model.loss(&inputs, &targets))?)?;
-            self.check_finite(loss, &format!("the loss after step {step}"))?;
-            if let Some(folder) = &self.checkpoint {
-                Save::new(model.mesh())
-                    .module("model", model)
-                    .optimizer("optimizer", trainer.optimizer())
-                    .value("step", &step)
-                    .value("data", &Position::after(&tokens[..used]))
-                    .value("settings", &model.config().settings())
-                    .write(folder)?;
+            self.check_finite(loss, &format!("the loss after step {step}"), saved)?;
+            if let Some(folder) = &folder {
+                self.save(folder, model, &mut trainer, (step, &tokens[..used]))?;
+                saved = step;
                 progress(Progress::Saved { step });
             }
-        }
-        Ok(Training {
-            train_tokens_per_s: median(speeds.into_iter()),
-            peak_bytes: world.memory().peak(),
-            ..report
-        })
-    }
-
-    /// Loads the weights, from the checkpoint if there is one. Gives the steps and tokens that are
-    /// behind the run, and its last step.
-    fn start(
-        &self,
-        model: &LanguageModel,
-        trainer: &mut Trainer,
-        tokens: &[u32],
-    ) -> Result<(u64, usize, u64)> {
-        let (mesh, folder) = (model.mesh(), self.checkpoint.as_deref());
-        let saved = folder.map(|folder| Checkpoint::find(mesh, folder)).transpose()?.flatten();
-        let (done, used) = match saved.as_ref().zip(folder) {
-            Some((saved, folder)) => {
-                check_settings(saved, folder, model.config())?;
-                place_in(saved, folder, tokens)?
+            if report.stopped {
+                break;
             }
-            None => (0, 0),
+        }
+        report.train_tokens_per_s = median(speeds.into_iter());
+        report.peak_bytes = world.memory().peak();
+        report.export = match (exporter, report.stopped) {
+            (Some(exporter), false) => {
+                exporter.write().and_then(|()| model.own_weights())?;
+                Some(exporter.path().to_owned())
+            }
+            (Some(exporter), true) if folder.is_none() => {
+                Some(exporter.write_unfinished(report.losses.len() as u64)?)
+            }
+            _ => None,
         };
-        let last = self.last_step(tokens, done, used)?;
-        if let Some(folder) = folder.filter(|_| done < last) {
-            Checkpoint::prepare(mesh, folder)?;
-        }
-        match saved {
-            Some(saved) => {
-                saved
-                    .restore()
-                    .module("model", model)
-                    .optimizer("optimizer", trainer.optimizer())
-                    .run()?;
-            }
-            None => model.materialize()?,
-        }
-        Ok((done, used, last))
+        Ok(report)
     }
 
-    fn check_finite(&self, value: f64, what: &str) -> Result<()> {
-        let kept =
-            self.checkpoint.as_ref().map(|at| format!(" and {} is left as it was", at.display()));
-        ensure!(
-            value.is_finite(),
+    /// Ranks hear of a signal at different times, or not at all, so they vote.
+    fn must_stop(&self, mesh: &DeviceMesh) -> Result<bool> {
+        let Some(handle) = &self.stop else { return Ok(false) };
+        let (world, axes) = (mesh.world(), (0..mesh.sizes().len()).collect_vec());
+        let vote = Tensor::from_vec(vec![u8::from(handle.is_aborted())], &[1])?;
+        let votes =
+            mesh.group_over(&axes)?.all_reduce(&vote.to_device(world.device())?, ReduceOp::Max);
+        let verdict = votes?.wait()?;
+        world.synchronize()?;
+        Ok(verdict.to_vec::<u8>()? == [1])
+    }
+
+    /// `saved` is the step that the checkpoint folder holds, or 0.
+    fn check_finite(&self, value: f64, what: &str, saved: u64) -> Result<()> {
+        if value.is_finite() {
+            return Ok(());
+        }
+        let kept = self.checkpoint.as_ref().map(|folder| match saved {
+            0 => format!(" and nothing is saved in {}", folder.display()),
+            step => format!(" and {} holds step {step}", folder.display()),
+        });
+        Err(usage!(
             "{what} is {value}, which is not finite, so training has stopped{}; a lower learning \
              rate may help",
             kept.unwrap_or_default()
-        );
-        Ok(())
+        ))
     }
-}
-
-/// Refuses the checkpoint of another model, even if its tensors would fit.
-fn check_settings(saved: &Checkpoint, folder: &Path, config: &Config) -> Result<()> {
-    let (stored, ours): (BTreeMap<String, String>, _) =
-        (saved.value("settings")?, config.settings());
-    for (name, theirs) in stored {
-        let ours = ours.get(&name[..]).unwrap_or(&theirs);
-        ensure!(
-            *ours == theirs,
-            "the checkpoint in {} is of another model: its {name} is {theirs}, not {ours}",
-            folder.display()
-        );
-    }
-    Ok(())
-}
-
-/// The steps and the tokens that are behind a checkpoint.
-fn place_in(saved: &Checkpoint, folder: &Path, tokens: &[u32]) -> Result<(u64, usize)> {
-    let (step, position): (u64, Position) = (saved.value("step")?, saved.value("data")?);
-    ensure!(
-        position.is_in(tokens) && step <= position.tokens as u64,
-        "the checkpoint in {} was trained on other data: these tokens don't start with its {}; \
-         to train its weights on new data, export them and start from the export",
-        folder.display(),
-        position.tokens
-    );
-    Ok((step, position.tokens))
 }

@@ -32,8 +32,7 @@ pub struct Step {
 impl<'a> Trainer<'a> {
     /// With the learning rate, weight decay, clipping and loss scaling of `options`.
     pub fn new(model: &'a LanguageModel, options: &Train) -> Result<Self> {
-        let params = model.parameters();
-        let scales = options.loss_scaling || params.iter().any(|param| param.dtype() == DType::F16);
+        let (params, scales) = (model.parameters(), options.scales_loss(model));
         Ok(Self {
             model,
             optimizer: AdamW::new(params, options.learning_rate).weight_decay(options.weight_decay),

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use serde::Deserialize;
 use serde_json::json;
-use shardwise_mesh::{DeviceMesh, World};
+use shardwise_mesh::{Abort, DeviceMesh, World};
 use shardwise_models::{
     LanguageModel, Parallelism, Pretrained, Progress, Train, Trainer, Training, read_tokens,
 };
@@ -315,12 +315,17 @@ fn an_export_has_the_sources_entries_and_the_trained_weights() -> Result<()> {
         let (folder, source) = (tempdir().unwrap(), case("models").join(name));
         on_mesh("fsdp=2,tp=2", |mesh| {
             let model = load(&source, mesh, DType::F32)?;
+            Pretrained::open(&source)?.export(&model, &folder)?;
             options(2).run(&model, &tokens(), drop)?;
             Pretrained::open(&source)?.export(&model, &folder)?;
             let names = |at: &Path| Weights::safetensors(mesh, [at.join("model.safetensors")]);
             assert_eq!(names(folder.path())?.names(), names(&source)?.names());
             Ok(())
         })?;
+        let other_run = |mesh: &DeviceMesh| {
+            Pretrained::open(&source)?.export(&load(&source, mesh, DType::F32)?, &folder)
+        };
+        assert_refused(on_mesh("tp=2", other_run), "another run exported");
         let next = run(folder.path(), "tp=1", &options(1), &tokens()[120..])?;
         assert_close(&narrowed(&next.losses), &reference(name).losses[2..3], name);
     }
@@ -371,5 +376,26 @@ fn the_checkpoint_of_another_model_of_the_same_shapes_is_refused() -> Result<()>
     assert_refused(train(json!({"rope_theta": 5e5}), 2), "rope frequency");
     assert_refused(train(json!({"hidden_act": "relu"}), 2), "activation is silu, not relu");
     assert_eq!(train(json!({"hidden_act": "swish"}), 2)?[0].resumed_from, 1);
+    Ok(())
+}
+
+#[test]
+fn all_ranks_stop_and_save_at_one_step_when_one_is_told_to() -> Result<()> {
+    let folder = tempdir().unwrap();
+    let runs = on_mesh("dp=2,tp=3", |mesh| {
+        let (model, stop) = (load("llama".as_ref(), mesh, DType::F32)?, Abort::new());
+        let options = options(8).checkpoint(folder.path());
+        let first = options.clone().stop_on(&stop).run(&model, &tokens(), |progress| {
+            if mesh.world().rank() == 4 && matches!(progress, Progress::Stepped { step: 3, .. }) {
+                stop.abort("enough");
+            }
+        })?;
+        Ok([first, options.run(&model, &tokens(), drop)?])
+    })?;
+    for [first, second] in runs {
+        assert!(first.stopped && !second.stopped && second.resumed_from == 3);
+        let losses = [first.losses, second.losses].concat();
+        assert_close(&narrowed(&losses), &reference("llama").losses, "stopped");
+    }
     Ok(())
 }

@@ -3,12 +3,17 @@
 //! Each save has a random id, and every file that it makes has that id in its name, so it touches
 //! no earlier file until one rename commits it. Only files with such names are ever deleted.
 
-use std::fs::{self, File, TryLockError};
+use std::fs::{self, File, Permissions};
 use std::hash::{BuildHasher, RandomState};
 use std::io::{self, Write};
-use std::path::{Path, PathBuf};
+use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
+use std::path::{Component, Path, PathBuf};
+use std::rc::Rc;
 
+use rustix::io::Errno;
 use shardwise_tensor::{Error, Result};
+
+use super::lock::Lock;
 
 const PREFIX: &str = "shardwise-";
 const DATA: &str = ".safetensors";
@@ -19,75 +24,98 @@ pub(super) const FIRST_SAVE: &str = "shardwise-first-save";
 /// A folder that this job alone is writing to. Temporary files go when it is dropped.
 pub(super) struct Folder {
     path: PathBuf,
-    handle: File,
+    _lock: Rc<Lock>,
     pub id: u64,
+    /// How many folders at the end of the path were made for it.
+    pub made: usize,
 }
 
 impl Folder {
-    /// Makes the folder if need be, locks it, and checks that it can be written to.
+    /// Makes the folder if need be, and locks it.
     pub fn take(path: &Path) -> Result<Self> {
         let take = || {
             let path = std::path::absolute(path)?;
-            let new = path.ancestors().take_while(|folder| !folder.exists()).count();
+            if path.exists() && !path.is_dir() {
+                return Err(io::Error::from(Errno::NOTDIR));
+            }
+            let made = path.ancestors().take_while(|folder| !folder.exists()).count();
             fs::create_dir_all(&path)?;
-            for parent in path.ancestors().skip(1).take(new) {
-                File::open(parent)?.sync_all()?;
-            }
-            let handle = File::open(&path)?;
-            // A file system without locks only loses this protection.
-            if let Err(TryLockError::WouldBlock) = handle.try_lock() {
-                return Err(io::Error::other("another job is saving to this folder"));
-            }
+            path.ancestors().skip(1).take(made).try_for_each(sync)?;
             let id = RandomState::new().hash_one(std::process::id());
-            let folder = Self { path, handle, id };
+            let folder = Self { _lock: Lock::take(&path)?, path, id, made };
             folder.sweep(is_temporary);
-            File::create_new(folder.temporary()).and(fs::remove_file(folder.temporary()))?;
             Ok(folder)
         };
         take().map_err(|cause| Error::io(path, cause))
     }
 
-    /// Where a file is written that is to [`commit`](Self::commit) later.
+    /// Fails unless `total` more bytes can be written, in files of up to `largest`.
+    pub fn check_room(&self, total: u64, largest: u64) -> Result<()> {
+        let check = || {
+            // Only writing shows a spent quota, or a limit on the size of files.
+            let file = write(&self.temporary(), b"\n", None)?;
+            let grown = file.set_len(largest).and(file.set_len(0));
+            fs::remove_file(self.temporary()).and(grown)?;
+            // Some file systems over a network tell no size.
+            let disk = rustix::fs::statvfs(&self.path).ok().filter(|disk| disk.f_blocks > 0);
+            match disk.map(|disk| disk.f_bavail.saturating_mul(disk.f_frsize)) {
+                Some(free) if free < total => Err(io::Error::other(format!(
+                    "its disk has {} MB free, and {} MB are to be written",
+                    free / 1_000_000,
+                    total.div_ceil(1_000_000)
+                ))),
+                _ => Ok(()),
+            }
+        };
+        check().map_err(|cause| Error::io(&self.path, cause))
+    }
+
+    /// Where a file or a subfolder is written that is to [`commit`](Self::commit) later.
     pub fn temporary(&self) -> PathBuf {
         self.path.join(format!("{PREFIX}{:016x}-0{TEMPORARY}", self.id))
     }
 
-    /// Gives the temporary file, which has been synced, its `name`. All that was made in the folder
+    /// Gives the temporary, which has been synced, its `name`. All that was made in the folder
     /// before is on the disk first.
     pub fn commit(&self, name: &str) -> Result<()> {
         let target = self.path.join(name);
         let commit = || {
-            self.handle.sync_all()?;
+            sync(&self.path)?;
             fs::rename(self.temporary(), &target)?;
-            self.handle.sync_all()
+            sync(&self.path)
         };
         commit().map_err(|cause| Error::io(&target, cause))
     }
 
-    /// Replaces the file `name` all at once.
+    /// Replaces the file `name` all at once, and keeps its mode.
     pub fn replace(&self, name: &str, bytes: &[u8]) -> Result<()> {
-        let write = || {
-            let mut file = File::create_new(self.temporary())?;
-            file.write_all(bytes)?;
-            file.sync_all()
-        };
-        write().map_err(|cause| Error::io(self.path.join(name), cause))?;
+        let target = self.path.join(name);
+        write(&self.temporary(), bytes, mode(&target))
+            .map_err(|cause| Error::io(&target, cause))?;
         self.commit(name)
     }
 
-    /// Deletes the files that `is_stale` names. What can't go now is tried again by the next save.
+    /// Deletes what `is_stale` names. What can't go now is tried again by the next save.
     pub fn sweep(&self, is_stale: impl Fn(&str) -> bool) {
         for name in listing(&self.path).iter().filter(|name| is_stale(name)) {
-            let _ = fs::remove_file(self.path.join(name));
+            let path = self.path.join(name);
+            if fs::remove_file(&path).is_err() && is_temporary(name) {
+                let _ = fs::remove_dir_all(path);
+            }
         }
+    }
+
+    /// Unlocks it, and deletes the folders that were made for it if they hold nothing.
+    pub fn remove_if_unused(self) {
+        let (path, made) = (self.path.clone(), self.made);
+        drop(self);
+        let _ = path.ancestors().take(made).try_for_each(fs::remove_dir);
     }
 }
 
 impl Drop for Folder {
     fn drop(&mut self) {
         self.sweep(is_temporary);
-        // Closing is not enough while a process that was forked meanwhile has the handle too.
-        let _ = self.handle.unlock();
     }
 }
 
@@ -129,4 +157,65 @@ pub(super) fn open(path: &Path) -> io::Result<(File, u64)> {
     let file = File::open(path)?;
     let length = file.metadata()?.len();
     Ok((file, length))
+}
+
+/// The mode of the file at `path`, for the one that replaces it.
+pub(super) fn mode(path: &Path) -> Option<Permissions> {
+    path.metadata().ok().map(|facts| facts.permissions())
+}
+
+/// A new file that is never open to more users than `mode` allows.
+pub(super) fn create(path: &Path, mode: Option<Permissions>) -> io::Result<File> {
+    let first = mode.as_ref().map_or(0o666, PermissionsExt::mode);
+    let file = File::options().write(true).create_new(true).mode(first).open(path)?;
+    // This only gives back what the umask took, and some file systems have no modes.
+    let _ = mode.map(|mode| file.set_permissions(mode));
+    Ok(file)
+}
+
+/// Returns once the new file is on the disk.
+pub(super) fn write(path: &Path, bytes: &[u8], mode: Option<Permissions>) -> io::Result<File> {
+    let mut file = create(path, mode)?;
+    file.write_all(bytes)?;
+    file.sync_all().map(|()| file)
+}
+
+/// Gives a file a second name, or a copy where there are no hard links.
+pub(super) fn link(from: &Path, to: &Path) -> io::Result<()> {
+    fs::hard_link(from, to).or_else(|_| {
+        let mut copy = create(to, mode(from))?;
+        io::copy(&mut File::open(from)?, &mut copy)?;
+        copy.sync_all()
+    })
+}
+
+/// Puts the names in a folder on the disk.
+pub(super) fn sync(folder: &Path) -> io::Result<()> {
+    File::open(folder)?.sync_all()
+}
+
+/// Whether `name` is a path below a folder.
+pub(super) fn is_inside(name: &str) -> bool {
+    let mut parts = Path::new(name).components();
+    !name.is_empty() && parts.all(|part| matches!(part, Component::Normal(_)))
+}
+
+/// `path` for 1, and then `path-2`, `path-3` and so on.
+pub(super) fn numbered(path: &Path, number: usize) -> PathBuf {
+    let mut name = path.components().as_path().as_os_str().to_owned();
+    if number > 1 {
+        name.push(format!("-{number}"));
+    }
+    name.into()
+}
+
+/// Makes the first of the [`numbered`] folders that is not there yet, and gives its number.
+pub(super) fn create_fresh(path: &Path) -> io::Result<usize> {
+    let mut number = 1;
+    loop {
+        match fs::create_dir(numbered(path, number)) {
+            Err(cause) if cause.kind() == io::ErrorKind::AlreadyExists => number += 1,
+            made => return made.map(|()| number),
+        }
+    }
 }

@@ -35,7 +35,7 @@ struct Kind {
     version: u64,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub(super) struct DataFile {
     pub bytes: u64,
     /// All that comes before the first piece.
@@ -52,7 +52,7 @@ pub(super) struct Stored {
 }
 
 /// The elements at the product of `runs`, in row-major order.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Piece {
     pub runs: Vec<Runs>,
     pub file: String,
@@ -77,6 +77,12 @@ impl Index {
     pub fn new() -> Self {
         let kind = Kind { format: FORMAT.into(), version: VERSION };
         Self { kind, values: BTreeMap::new(), files: BTreeMap::new(), tensors: BTreeMap::new() }
+    }
+
+    /// Its values, dtypes and shapes.
+    pub fn outline(&self) -> Self {
+        let tensors = self.tensors.iter().map(|(name, stored)| (name.clone(), stored.with([])));
+        Self { values: self.values.clone(), tensors: tensors.collect(), ..Self::new() }
     }
 
     /// The valid index in `folder`, or `None` if there is no index.
@@ -126,6 +132,11 @@ impl Index {
 }
 
 impl Stored {
+    /// The same tensor with just these pieces.
+    pub fn with(&self, pieces: impl IntoIterator<Item = Piece>) -> Self {
+        Self { dtype: self.dtype, shape: self.shape.clone(), pieces: pieces.into_iter().collect() }
+    }
+
     fn validate(&self, files: &BTreeMap<String, DataFile>) -> Result<()> {
         let shape = &self.shape;
         let bytes = shape.iter().try_fold(self.dtype.size(), |n, &size| n.checked_mul(size.max(1)));
@@ -160,19 +171,26 @@ impl Stored {
 
 /// Checks that each element of `shape` is in exactly one of `pieces`, none of which is empty.
 fn check_tiling<'a>(shape: &[usize], pieces: impl Iterator<Item = &'a [Runs]>) -> Result<()> {
-    let rows =
-        |piece: &[Runs]| piece.first().map_or(0..1, |runs| runs[0][0]..runs[runs.len() - 1][1]);
     let pieces = pieces.sorted_by_key(|piece| rows(piece).start).collect_vec();
     for (at, &piece) in pieces.iter().enumerate() {
         for &other in pieces[at + 1..].iter().take_while(|next| rows(next).start < rows(piece).end)
         {
-            let apart = izip!(piece, other).any(|(mine, theirs)| overlaps(mine, theirs).is_empty());
-            ensure!(apart, "its pieces {piece:?} and {other:?} overlap");
+            ensure!(!meet(piece, other), "its pieces {piece:?} and {other:?} overlap");
         }
     }
     let (held, all): (usize, usize) = (pieces.into_iter().map(numel).sum(), shape.iter().product());
     ensure!(held == all, "its pieces hold {held} of its {all} elements");
     Ok(())
+}
+
+/// The span of dim 0 within which a piece lies. It must not be empty.
+pub(super) fn rows(piece: &[Runs]) -> Range<usize> {
+    piece.first().map_or(0..1, |runs| runs[0][0]..runs[runs.len() - 1][1])
+}
+
+/// Whether two pieces share an element.
+pub(super) fn meet(one: &[Runs], other: &[Runs]) -> bool {
+    izip!(one, other).all(|(mine, theirs)| !overlaps(mine, theirs).is_empty())
 }
 
 /// Indices that two lists of runs share, and where they start within each.

@@ -6,11 +6,18 @@
 //! | `index` | the file that says which piece is where, and its validation |
 //! | `write`, `read` | safetensors files, block by block under checksums |
 //! | `folder` | what may be written or deleted, and in which order, so that a kill loses nothing |
+//! | `lock`, `output` | keeping other jobs out of a folder, for a save or for a whole run |
+//! | `keep` | earlier checkpoints |
+//! | `excerpt` | the part of the index that one rank needs |
 //! | `team` | how the ranks come to one decision, or one error |
 
+mod excerpt;
 mod export;
 mod folder;
 mod index;
+mod keep;
+mod lock;
+mod output;
 mod read;
 mod restore;
 mod save;
@@ -27,8 +34,8 @@ use shardwise_tensor::{Call, DType, Error, Result, usage};
 use crate::pattern::{self, join};
 use crate::{Module, Param};
 pub use export::Export;
-use folder::Folder;
 use index::{Index, Position};
+pub use output::OutputFolder;
 pub use restore::Restore;
 pub use save::Save;
 use team::Team;
@@ -61,6 +68,7 @@ use team::Team;
 pub struct Checkpoint {
     team: Team,
     folder: PathBuf,
+    /// Only the first rank's has files and pieces, whose number grows with the ranks that saved.
     index: Index,
 }
 
@@ -79,8 +87,12 @@ impl Checkpoint {
     pub fn find(mesh: &DeviceMesh, folder: impl AsRef<Path>) -> Result<Option<Self>> {
         let (_call, folder) = (Call::enter("Checkpoint::find"), folder.as_ref());
         let team = Team::of(mesh)?;
-        let index = team.lead(|| Index::read(folder))?;
-        Ok(index.map(|index| Self { team, folder: folder.to_owned(), index }))
+        let mut whole = None;
+        let outline = team.lead(|| {
+            whole = Index::read(folder)?;
+            Ok(whole.as_ref().map(Index::outline))
+        })?;
+        Ok(whole.or(outline).map(|index| Self { team, folder: folder.to_owned(), index }))
     }
 
     /// Makes `folder`, and fails now if a [`Save`] to it would be refused later. All ranks of `mesh`
@@ -88,8 +100,7 @@ impl Checkpoint {
     #[track_caller]
     pub fn prepare(mesh: &DeviceMesh, folder: impl AsRef<Path>) -> Result<()> {
         let (_call, folder) = (Call::enter("Checkpoint::prepare"), folder.as_ref());
-        Team::of(mesh)?
-            .lead(|| Index::check_replaceable(folder).and(Folder::take(folder).map(drop)))
+        Team::of(mesh)?.lead(|| save::take(folder)?.check_room(1, 1))
     }
 
     /// Starts a list of what to load from it.
@@ -104,6 +115,11 @@ impl Checkpoint {
         let value = values.get(name).ok_or_else(|| self.lacks(name, values.keys()))?;
         T::deserialize(value)
             .map_err(|cause| usage!("{name:?} in {}: {cause}", self.folder.display()))
+    }
+
+    /// Whether [`Save::value`] stored anything under `name`.
+    pub fn has_value(&self, name: &str) -> bool {
+        self.index.values.contains_key(name)
     }
 
     /// The generator that [`Save::generator`] stored under `name`, at the position that it had.

@@ -6,6 +6,7 @@ use itertools::Itertools;
 use shardwise_dtensor::{DTensor, Layout};
 use shardwise_tensor::{Call, DType, Result, ensure, usage};
 
+use super::excerpt::{self, Needs};
 use super::read::Reader;
 use super::{Checkpoint, STEPS, index, keyed, state_key};
 use crate::pattern::join;
@@ -77,11 +78,16 @@ impl<'a> Restore<'a> {
     /// damage on any rank is the same error on every rank, and then nothing has changed.
     #[track_caller]
     pub fn run(mut self) -> Result<()> {
-        let (_call, Checkpoint { team, folder, index }) =
+        let (_call, Checkpoint { team, folder, index: whole }) =
             (Call::enter("Restore::run"), self.checkpoint);
         let (wanted, pending) = team.agree(self.plan())?;
-        let names = wanted.iter().map(|wanted| wanted.name.clone()).collect_vec();
-        team.decide(Ok((self.wholes.clone(), names)), |lists| self.check_extras(lists))?;
+        let need = |wanted: &Wanted| (wanted.name.clone(), index::runs_of(&wanted.layout.held()));
+        let is_member = |wanted: &Wanted| wanted.layout.mesh().coordinate().is_some();
+        let needs: Needs = wanted.iter().filter(|wanted| is_member(wanted)).map(need).collect();
+        let index = &team.deal(Ok((self.wholes.clone(), needs)), |lists| {
+            self.check_extras(&lists)?;
+            Ok(excerpt::cut(whole, lists.iter().map(|(_, needs)| needs)))
+        })?;
 
         let mut reader = Reader::new(folder, index);
         let read = |Wanted { name, layout, dtype }: &Wanted| {
@@ -159,9 +165,10 @@ impl<'a> Restore<'a> {
     }
 
     /// Refuses a tensor that is stored under one of the ranks' wholes, and that no rank loads.
-    fn check_extras(&self, lists: Vec<(Vec<String>, Vec<String>)>) -> Result<()> {
+    fn check_extras(&self, lists: &[(Vec<String>, Needs)]) -> Result<()> {
         let wholes = lists.iter().flat_map(|(wholes, _)| wholes).unique().collect_vec();
-        let loaded: HashSet<_> = lists.iter().flat_map(|(_, names)| names).collect();
+        let loaded: HashSet<_> =
+            lists.iter().flat_map(|(_, needs)| needs).map(|(name, _)| name).collect();
         let is_under = |name: &str, whole: &str| {
             whole.is_empty() || name.strip_prefix(whole).is_some_and(|rest| rest.starts_with('.'))
         };

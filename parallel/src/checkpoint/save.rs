@@ -4,6 +4,8 @@
 use std::cmp::Reverse;
 use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, HashMap};
+use std::fs::Permissions;
+use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use itertools::Itertools;
@@ -17,7 +19,7 @@ use super::folder::{self, Folder};
 use super::index::{self, DataFile, Index, Piece, Position, Runs, Stored};
 use super::team::Team;
 use super::write::Writer;
-use super::{STEPS, keyed, state_key};
+use super::{STEPS, keep, keyed, state_key};
 use crate::pattern::join;
 use crate::{Module, Optimizer, Param};
 
@@ -31,6 +33,7 @@ pub struct Save<'a> {
     optimizers: Vec<(String, &'a dyn Optimizer)>,
     tensors: Vec<(String, DTensor)>,
     values: Vec<(String, Result<Value>)>,
+    kept: Option<(String, usize)>,
 }
 
 /// What one rank has.
@@ -59,7 +62,7 @@ impl<'a> Save<'a> {
     /// An empty list, for the ranks of `mesh`.
     pub fn new(mesh: &DeviceMesh) -> Self {
         let (params, optimizers, tensors, values) = Default::default();
-        Self { mesh: mesh.clone(), params, optimizers, tensors, values }
+        Self { mesh: mesh.clone(), params, optimizers, tensors, values, kept: None }
     }
 
     /// Adds each parameter of `module`, as `name.path`.
@@ -93,6 +96,13 @@ impl<'a> Save<'a> {
         self
     }
 
+    /// Keeps the checkpoint that this save replaces, in a subfolder named after its whole number
+    /// [`value`](Self::value) `label`, such as `step-100`. The last `count` of those stay, and with
+    /// a count of 0 nothing is kept or deleted.
+    pub fn keep(self, label: &str, count: usize) -> Self {
+        Self { kept: (count > 0).then(|| (label.to_owned(), count)), ..self }
+    }
+
     /// Replaces the checkpoint in `folder`, which all ranks must be able to reach. All ranks of the
     /// mesh must call it, and they all succeed or all get the same error.
     ///
@@ -102,25 +112,29 @@ impl<'a> Save<'a> {
     pub fn write(mut self, folder: impl AsRef<Path>) -> Result<()> {
         let (_call, path) = (Call::enter("Save::write"), folder.as_ref());
         let (team, mut index, mut taken) = (Team::of(&self.mesh)?, Index::new(), None);
-        let (id, shares) = team.decide(self.offer(team.size()), |offers| {
+        let (id, mode, share) = team.deal(self.offer(team.size()), |offers| {
             let shares = deal(offers, &mut index)?;
-            Index::check_replaceable(path)?;
-            let folder = taken.insert(Folder::take(path)?);
-            // What a killed save left may be why the disk is full.
-            sweep(folder, path);
+            let folder = taken.insert(take(path)?);
             if !path.join(index::NAME).exists() {
                 folder.replace(folder::FIRST_SAVE, &[])?;
             }
-            Ok((folder.id, shares))
+            self.kept.iter().try_for_each(|(label, _)| keep::set_aside(folder, path, label))?;
+            let earlier = folder::listing(path).into_iter().find(|name| folder::is_data_file(name));
+            let mode = earlier.and_then(|name| folder::mode(&path.join(name))).map(|m| m.mode());
+            Ok(shares.into_iter().map(|share| (folder.id, mode, share)).collect())
         })?;
 
-        let share = shares[team.index].iter().map(|&at| &self.tensors[at]).collect_vec();
-        let written = write_file(path, folder::data_file(id, team.index), share);
+        let share = share.into_iter().map(|at| &self.tensors[at]).collect_vec();
+        let file = folder::data_file(id, team.index);
+        let written = write_file(path, file, mode.map(Permissions::from_mode), share);
         let outcome = team.decide(written, |written| {
             taken.as_ref().map_or(Ok(()), |folder| commit(index, written, folder, path))
         });
         if let Some(folder) = taken {
             sweep(&folder, path);
+            if let (Ok(()), Some((label, count))) = (&outcome, &self.kept) {
+                keep::prune(path, label, *count);
+            }
         }
         // No rank returns before the leader has tidied up and unlocked.
         let tidied = team.lead(|| Ok(()));
@@ -140,6 +154,14 @@ impl<'a> Save<'a> {
                 self.tensors
                     .extend(state.tensors.into_iter().map(|(part, t)| (join(&key, part), t)));
             }
+        }
+        for (label, _) in self.kept.iter() {
+            let is_number = |value: &Result<Value>| value.as_ref().is_ok_and(Value::is_u64);
+            ensure!(
+                !label.contains('/')
+                    && self.values.iter().any(|v| v.0 == *label && is_number(&v.1)),
+                "checkpoints can't be kept by {label:?}, which is no value with a whole number"
+            );
         }
         let mut twice = (self.tensors.iter().map(|(name, _)| name).duplicates())
             .chain(self.values.iter().map(|(name, _)| name).duplicates());
@@ -218,13 +240,18 @@ fn deal(offers: Vec<Offer>, index: &mut Index) -> Result<Vec<Vec<usize>>> {
     Ok(shares)
 }
 
-fn write_file(folder: &Path, file: String, mut share: Vec<&(String, DTensor)>) -> Result<Written> {
+fn write_file(
+    folder: &Path,
+    file: String,
+    mode: Option<Permissions>,
+    mut share: Vec<&(String, DTensor)>,
+) -> Result<Written> {
     if share.is_empty() {
         return Ok(None);
     }
     share.sort_by_key(|(name, tensor)| (Reverse(tensor.dtype().size()), name));
     let entries = share.iter().map(|(name, t)| (&name[..], t.dtype(), t.local_tensor().shape()));
-    let mut writer = Writer::create(&folder.join(&file), entries, HashMap::new())?;
+    let mut writer = Writer::create(&folder.join(&file), entries, HashMap::new(), mode)?;
     let mut pieces = Vec::new();
     for (name, tensor) in share {
         let bytes = tensor.local_tensor().to_bytes().map_err(|error| error.about(name))?;
@@ -252,6 +279,15 @@ fn commit(mut index: Index, written: Vec<Written>, folder: &Folder, path: &Path)
     }
     index.validate()?;
     folder.replace(index::NAME, index.to_text()?.as_bytes())
+}
+
+/// Locks a folder whose checkpoint may be replaced.
+pub(super) fn take(path: &Path) -> Result<Folder> {
+    let folder = Folder::take(path)?;
+    Index::check_replaceable(path)?;
+    // What a killed save left may be why the disk is full.
+    sweep(&folder, path);
+    Ok(folder)
 }
 
 /// Deletes the data files that the index on the disk does not name, so it is safe at any moment.

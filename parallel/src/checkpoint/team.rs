@@ -63,6 +63,28 @@ impl Team {
         self.lead(|| judge(reports.iter().map(|report| decode(report)).try_collect()?))
     }
 
+    /// [`decide`](Self::decide) with a verdict of its own for each rank.
+    pub fn deal<R: Serialize + DeserializeOwned, T: Serialize + DeserializeOwned>(
+        &self,
+        report: Result<R>,
+        judge: impl FnOnce(Vec<R>) -> Result<Vec<T>>,
+    ) -> Result<T> {
+        let mut joined = Vec::new();
+        let lengths = self.decide(report, |reports| {
+            let append = |verdict| {
+                let message = self.encode(Ok(verdict))?;
+                joined.extend_from_slice(&message);
+                Ok(message.len())
+            };
+            judge(reports)?.into_iter().map(append).collect::<Result<Vec<_>>>()
+        })?;
+        let all = match self.index {
+            0 => self.tensor(&joined)?,
+            _ => self.tensor(&[0_u8])?.expand(&[lengths.iter().sum()])?,
+        };
+        decode(&self.read(&self.group.scatter_uneven(&all, &lengths, 0)?.wait()?)?)
+    }
+
     /// Succeeds if `outcome` did on every rank.
     pub fn agree<T>(&self, outcome: Result<T>) -> Result<T> {
         self.decide(outcome.as_ref().map(drop).map_err(Error::clone), |_| Ok(()))?;

@@ -1,7 +1,7 @@
 //! Writes a safetensors file, one tensor at a time.
 
 use std::collections::HashMap;
-use std::fs::File;
+use std::fs::{File, Permissions};
 use std::io::{BufWriter, Write};
 use std::path::{Path, PathBuf};
 
@@ -9,6 +9,7 @@ use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
 use shardwise_tensor::{DType, Error, Result, ensure, usage};
 
+use super::folder;
 use super::index::DataFile;
 
 pub(super) struct Writer {
@@ -24,6 +25,7 @@ impl Writer {
         path: &Path,
         entries: impl IntoIterator<Item = (&'a str, DType, &'a [usize])>,
         notes: HashMap<String, String>,
+        mode: Option<Permissions>,
     ) -> Result<Self> {
         let (mut infos, mut end) = (Vec::new(), 0);
         for (name, dtype, shape) in entries {
@@ -38,7 +40,8 @@ impl Writer {
         json.resize(json.len().next_multiple_of(8), b' ');
         let header = [&(json.len() as u64).to_le_bytes(), &json[..]].concat();
 
-        let file = BufWriter::new(File::create_new(path).map_err(|cause| Error::io(path, cause))?);
+        let file =
+            BufWriter::new(folder::create(path, mode).map_err(|cause| Error::io(path, cause))?);
         let (header_bytes, header_crc32) = (header.len() as u64, crc32fast::hash(&header));
         let facts = DataFile { bytes: 0, header_bytes, header_crc32 };
         let mut writer = Self { path: path.to_owned(), file, facts };

@@ -9,7 +9,7 @@ use std::{env, fs, thread};
 use serde_json::{Value, json};
 use shardwise_dtensor::DTensor;
 use shardwise_mesh::{DeviceMesh, World};
-use shardwise_parallel::{Checkpoint, Param, Save};
+use shardwise_parallel::{Checkpoint, OutputFolder, Param, Save};
 use shardwise_tensor::Result;
 use tempfile::tempdir;
 
@@ -213,10 +213,9 @@ fn a_strangers_index_a_later_version_and_a_busy_folder_are_left_alone() -> Resul
     save()?;
     let (files, index) = (listing(&folder), fs::read_to_string(folder.path().join(INDEX)).unwrap());
 
-    let other_job = fs::File::open(&folder).unwrap();
-    other_job.lock().unwrap();
+    let other_job = OutputFolder::claim(&DeviceMesh::new(&World::solo(), [("a", 1)])?, &folder)?;
     assert_says(save(), &["another job"]);
-    other_job.unlock().unwrap();
+    drop(other_job);
 
     edit_index(folder.path(), &index, |index| index["version"] = 2.into());
     assert_says(load(&folder, 2), &["version 2"]);
@@ -297,8 +296,9 @@ fn fifty_kills_while_saving_lose_nothing() -> Result<()> {
 
         let (last, step) = (saved.last().unwrap_or(second), load(&folder, ROWS)?);
         assert!(step == last || step == last + 1, "step {last} was saved, and {step} is there");
-        assert!(listing(&folder).len() <= 8, "leavings pile up");
-        midway += usize::from(listing(&folder).len() > 4);
+        let files = listing(&folder).into_iter().filter(|name| name != "shardwise.lock").count();
+        assert!(files <= 8, "leavings pile up");
+        midway += usize::from(files > 4);
     }
     assert!(midway > 0, "no kill met a save");
     Ok(())

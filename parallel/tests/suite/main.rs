@@ -7,6 +7,7 @@ mod experts;
 mod fully_shard;
 mod modules;
 mod optim;
+mod outputs;
 mod padding;
 mod plans;
 mod styles;

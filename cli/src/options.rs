@@ -1,0 +1,22 @@
+//! The library's messages name its methods. A user of the command is told the options instead.
+
+use shardwise::{Error, ErrorKind};
+
+/// What the library says, and what stands for it here.
+const OPTIONS: [(&str, &str); 7] = [
+    ("Export::overwrite", "--overwrite"),
+    ("Parallelism::compute_dtype", "--compute-dtype"),
+    ("Train::clip", "--clip"),
+    ("Train::loss_scaling", "f16 in --dtype or --compute-dtype"),
+    ("Train::weight_decay", "--weight-decay"),
+    ("the dtype of Pretrained::load", "--dtype"),
+    (", and integers need Weights::dtype", ""),
+];
+
+pub fn in_place_of_methods(error: Error) -> Error {
+    if error.kind() != ErrorKind::Usage {
+        return error;
+    }
+    let reword = |text: String, (method, option): &(&str, &str)| text.replace(method, option);
+    Error::new(ErrorKind::Usage, OPTIONS.iter().fold(error.message().to_owned(), reword))
+}

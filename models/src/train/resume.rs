@@ -1,0 +1,151 @@
+//! A run's checkpoints: what they store, and which of them it may go on from.
+
+use std::path::Path;
+
+use shardwise_parallel::{Checkpoint, Module, OutputFolder, Save};
+use shardwise_tensor::{Result, ensure};
+
+use super::data::Position;
+use super::settings::Settings;
+use super::{Train, Trainer};
+use crate::LanguageModel;
+use crate::lineage::Lineage;
+
+/// Where a run starts and ends.
+pub(super) struct Start {
+    /// The steps and the tokens that are behind it.
+    pub done: u64,
+    pub used: usize,
+    pub last: u64,
+    /// Its checkpoint folder, if it has one and a step to take.
+    pub folder: Option<OutputFolder>,
+}
+
+impl Train {
+    /// Loads the weights, from the checkpoint if there is one.
+    pub(super) fn start(
+        &self,
+        model: &LanguageModel,
+        trainer: &mut Trainer,
+        tokens: &[u32],
+    ) -> Result<Start> {
+        let (mesh, is_as_loaded) = (model.mesh(), model.leave_loaded_state());
+        let Some(path) = &self.checkpoint else {
+            let last = self.last_step(tokens, 0, 0)?;
+            return model.materialize().map(|()| Start { done: 0, used: 0, last, folder: None });
+        };
+        // It is claimed before it is read. A finished run only reads, so it needs no claim.
+        let claim = OutputFolder::claim(mesh, path);
+        let examine = || {
+            let saved = Checkpoint::find(mesh, path)?;
+            let place = saved.as_ref().map(|saved| self.place_in(saved, path, model, tokens));
+            let (done, used) = place.transpose()?.unwrap_or_default();
+            Ok((saved, done, used, self.last_step(tokens, done, used)?))
+        };
+        let (saved, done, used, last) =
+            examine().map_err(|error| claim.as_ref().err().cloned().unwrap_or(error))?;
+        let folder = (done < last).then_some(claim).transpose()?;
+        if let Some(folder) = &folder {
+            Checkpoint::prepare(mesh, folder)?;
+            self.check_room(folder, model, done, last)?;
+        }
+
+        let start = is_as_loaded.then(|| model.fingerprint()).transpose()?;
+        let lineage = match saved {
+            Some(saved) => restore(&saved, path, model, trainer, start)?,
+            None => model.materialize().map(|()| Lineage { start, ..model.lineage().clone() })?,
+        };
+        *model.lineage() = lineage;
+        Ok(Start { done, used, last, folder })
+    }
+
+    /// Saves the run after `step`, which has `used` these tokens.
+    pub(super) fn save(
+        &self,
+        folder: &OutputFolder,
+        model: &LanguageModel,
+        trainer: &mut Trainer,
+        (step, used): (u64, &[u32]),
+    ) -> Result<()> {
+        let lineage = model.lineage().clone();
+        Save::new(model.mesh())
+            .module("model", model)
+            .optimizer("optimizer", trainer.optimizer())
+            .value("step", &step)
+            .value("data", &Position::after(used))
+            .value("settings", &Settings::of(model, self).stored())
+            .value("lineage", &lineage)
+            .keep("step", self.keep)
+            .write(folder)
+    }
+
+    /// The steps and the tokens that are behind a checkpoint, if it is of this run.
+    fn place_in(
+        &self,
+        saved: &Checkpoint,
+        path: &Path,
+        model: &LanguageModel,
+        tokens: &[u32],
+    ) -> Result<(u64, usize)> {
+        let (folder, ours) = (path.display(), model.parameters()[0].dtype());
+        if let Some((_, dtype, _)) = saved.tensors().find(|(name, ..)| name.starts_with("model.")) {
+            ensure!(
+                dtype == ours,
+                "the checkpoint in {folder} was trained with other options: its weights are {dtype}, \
+                 not {ours} (the dtype of Pretrained::load)"
+            );
+        }
+        Settings::of(model, self).check(saved.value("settings")?, path)?;
+        let (step, position): (u64, Position) = (saved.value("step")?, saved.value("data")?);
+        ensure!(
+            position.is_in(tokens) && step <= position.tokens as u64,
+            "the checkpoint in {folder} was trained on other data: these tokens don't start with \
+             its {}; to train its weights on new data, export them and start from the export",
+            position.tokens
+        );
+        Ok((step, position.tokens))
+    }
+
+    /// A save is whole before the one that it replaces goes.
+    fn check_room(
+        &self,
+        folder: &OutputFolder,
+        model: &LanguageModel,
+        done: u64,
+        last: u64,
+    ) -> Result<()> {
+        let bytes = model.parameters().into_iter().map(|param| {
+            let (own, wide) = (param.dtype().size(), param.dtype().accumulator().size());
+            let master = if own < wide { wide } else { 0 };
+            (param.shape().iter().product::<usize>() * (own + master + 2 * wide)) as u64
+        });
+        let saves = 1 + self.save_every.map_or(0, |every| (last - 1) / every);
+        // A run that resumes may have all the others on the disk already.
+        let at_once = if done > 0 { 1 } else { saves.min((self.keep as u64).saturating_add(2)) };
+        let ranks = model.mesh().size() as u64;
+        folder.check_room(at_once.saturating_mul(ranks), bytes.sum::<u64>() / ranks)
+    }
+}
+
+/// Loads a checkpoint over a model whose weights have the fingerprint `given`.
+fn restore(
+    saved: &Checkpoint,
+    path: &Path,
+    model: &LanguageModel,
+    trainer: &mut Trainer,
+    given: Option<String>,
+) -> Result<Lineage> {
+    let stored = saved.has_value("lineage").then(|| saved.value("lineage")).transpose()?;
+    let mut lineage: Lineage = stored.unwrap_or_default();
+    saved.restore().module("model", model).optimizer("optimizer", trainer.optimizer()).run()?;
+    lineage.add(model.fingerprint()?);
+    if let Some(given) = given.filter(|given| !lineage.own.contains(given)) {
+        ensure!(
+            *lineage.start.get_or_insert_with(|| given.clone()) == given,
+            "the checkpoint in {} is of another model: it started from other weights than these; \
+             give the model that it started from, or another folder",
+            path.display()
+        );
+    }
+    Ok(lineage)
+}

@@ -1,0 +1,239 @@
+//! Whole weights in safetensors files, for other programs to load: `shards` is those files, and
+//! `install` how they take the place of earlier ones.
+
+mod install;
+mod shards;
+
+use std::cmp::Reverse;
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use itertools::Itertools;
+use shardwise_dtensor::{DTensor, Placement, no_grad};
+use shardwise_mesh::DeviceMesh;
+use shardwise_tensor::{Call, Error, Result, ensure, usage};
+
+use super::folder::{self, Folder};
+use super::team::Team;
+use install::Changes;
+use shards::{Earlier, Filling, INDEX, Part, Shards, WEIGHTS};
+
+/// A folder in the manner of Hugging Face: `model.safetensors` or several files with an index, and
+/// small files beside them.
+///
+/// The mesh's first rank writes it, and holds one whole tensor at a time.
+///
+/// ```
+/// # use shardwise_dtensor::DTensor;
+/// # use shardwise_mesh::{DeviceMesh, launch};
+/// # use shardwise_parallel::Export;
+/// # let folder = tempfile::tempdir().unwrap();
+/// launch(2, |world| {
+///     let mesh = DeviceMesh::new(&world, [("tp", 2)])?;
+///     let weight = DTensor::ones([3, 4], &mesh, "S(0)")?;
+///     Export::new(&mesh).tensor("weight", &weight).file("config.json", "{}").write(&folder)
+/// })?;
+/// # Ok::<(), shardwise_tensor::Error>(())
+/// ```
+#[must_use]
+pub struct Export {
+    mesh: DeviceMesh,
+    entries: Vec<Entry>,
+    files: Vec<(String, Vec<u8>)>,
+    shard_bytes: usize,
+    /// The files that must not stay, if a stranger's may be replaced at all.
+    overwritten: Option<Vec<String>>,
+    refuses_earlier: bool,
+}
+
+/// A tensor, and the entries that its bytes make up.
+struct Entry {
+    names: Vec<String>,
+    shape: Vec<usize>,
+    tensor: DTensor,
+}
+
+impl Export {
+    /// An empty export, for the ranks of `mesh`.
+    pub fn new(mesh: &DeviceMesh) -> Self {
+        let (entries, files, overwritten, refuses_earlier) = Default::default();
+        Self {
+            mesh: mesh.clone(),
+            entries,
+            files,
+            shard_bytes: 5_000_000_000,
+            overwritten,
+            refuses_earlier,
+        }
+    }
+
+    /// Adds a tensor.
+    pub fn tensor(mut self, name: &str, tensor: &DTensor) -> Self {
+        let (names, shape) = (vec![name.to_owned()], tensor.shape().to_vec());
+        self.entries.push(Entry { names, shape, tensor: tensor.detach() });
+        self
+    }
+
+    /// Adds each index of dim 0 as a tensor of its own, as experts are stored.
+    pub fn stack(mut self, name: impl Fn(usize) -> String, tensor: &DTensor) -> Self {
+        let (&count, shape) = tensor.shape().split_first().unwrap_or((&1, &[]));
+        let (names, shape) = ((0..count).map(name).collect(), shape.to_vec());
+        self.entries.push(Entry { names, shape, tensor: tensor.detach() });
+        self
+    }
+
+    /// Adds a file, whose name may start with a subfolder. Only the first rank's are written.
+    pub fn file(mut self, name: &str, bytes: impl Into<Vec<u8>>) -> Self {
+        self.files.push((name.to_owned(), bytes.into()));
+        self
+    }
+
+    /// The most bytes of tensors in one file, unless it holds just one; 5 GB by default.
+    pub fn shard_bytes(self, shard_bytes: usize) -> Self {
+        Self { shard_bytes, ..self }
+    }
+
+    /// Takes an earlier export for a stranger's, which is in the way.
+    pub fn refuse_earlier(self) -> Self {
+        Self { refuses_earlier: true, ..self }
+    }
+
+    /// Also replaces weights and files that no export wrote, and deletes those named in `stale`:
+    /// another model's tokenizer must not stay beside these weights.
+    pub fn overwrite(self, stale: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        Self { overwritten: Some(stale.into_iter().map(Into::into).collect()), ..self }
+    }
+
+    /// Where the files of the export in `folder` lie. That is a subfolder if the job was killed
+    /// while it moved them into place, and otherwise `folder` itself.
+    pub fn location(folder: impl AsRef<Path>) -> PathBuf {
+        install::location(folder.as_ref())
+    }
+
+    /// Makes `folder`, and fails now if [`write`](Self::write) would be refused later, or has no
+    /// room. All ranks of the mesh must call it.
+    #[track_caller]
+    pub fn prepare(&self, folder: impl AsRef<Path>) -> Result<()> {
+        let (_call, path) = (Call::enter("Export::prepare"), folder.as_ref());
+        Team::of(&self.mesh)?.lead(|| {
+            let (shards, folder) = (self.shards(), Folder::take(path)?);
+            self.changes(&shards, &Self::location(path))?;
+            let small = self.files.iter().map(|(_, bytes)| bytes.len() as u64);
+            let sizes = shards.sizes().chain(small).collect_vec();
+            folder.check_room(sizes.iter().sum(), sizes.into_iter().max().unwrap_or(0))
+        })
+    }
+
+    /// Writes the folder. All ranks of the mesh must call it, with the same tensors.
+    ///
+    /// An earlier export is replaced, and stays whole until the new one is. Each file keeps the
+    /// mode of the one that it replaces. Any other file that is in the way is an error.
+    #[track_caller]
+    pub fn write(self, folder: impl AsRef<Path>) -> Result<()> {
+        let (_call, team) = (Call::enter("Export::write"), Team::of(&self.mesh)?);
+        let (path, shards) = (folder.as_ref(), self.shards());
+        let mut output =
+            team.agree((team.index == 0).then(|| self.stage(&shards, path)).transpose())?;
+
+        let first =
+            DeviceMesh::with_ranks(self.mesh.world(), [("writer", 1)], [self.mesh.ranks()[0]])?;
+        // After a failure the writer goes on receiving, so that all ranks hear of it below.
+        let mut outcome = Ok(());
+        for Entry { tensor, .. } in self.in_order() {
+            let whole = no_grad(|| tensor.to_mesh(&first, Placement::Replicate))?;
+            if let Some((filling, ..)) = &mut output {
+                outcome = outcome.and_then(|()| filling.append(&whole.local_tensor().to_bytes()?));
+            }
+        }
+        team.lead(|| {
+            let Some((_, folder, changes)) = output else { return Ok(()) };
+            outcome.and_then(|()| self.mesh.world().synchronize())?;
+            install::commit(&folder, path, &changes)
+        })
+    }
+
+    /// Larger elements come first, which keeps each entry aligned.
+    fn in_order(&self) -> impl Iterator<Item = &Entry> {
+        self.entries.iter().sorted_by_key(|entry| Reverse(entry.tensor.dtype().size()))
+    }
+
+    fn shards(&self) -> Shards<'_> {
+        let parts = self.in_order().flat_map(|Entry { names, shape, tensor }| {
+            names.iter().map(move |name| Part { name, dtype: tensor.dtype(), shape })
+        });
+        Shards::deal(parts, self.shard_bytes)
+    }
+
+    fn file_names(&self) -> impl Iterator<Item = &str> {
+        self.files.iter().map(|(name, _)| &name[..])
+    }
+
+    /// Writes the small files to a temporary subfolder, and starts the weights there.
+    fn stage<'a>(
+        &'a self,
+        shards: &'a Shards,
+        path: &Path,
+    ) -> Result<(Filling<'a>, Folder, Changes)> {
+        let folder = Folder::take(path)?;
+        install::finish(&folder, path)?;
+        let (changes, staged) = (self.changes(shards, path)?, folder.temporary());
+        fs::create_dir(&staged).map_err(|cause| Error::io(path, cause))?;
+        for (name, bytes) in &self.files {
+            let (file, old) = (staged.join(name), path.join(name));
+            let made = file.parent().map(fs::create_dir_all).transpose();
+            let written = made.and_then(|_| folder::write(&file, bytes, folder::mode(&old)));
+            written.map_err(|cause| Error::io(old, cause))?;
+        }
+        let weights = Earlier::of(path).weights.into_iter().find(|name| name != INDEX);
+        let mode = weights.and_then(|name| folder::mode(&path.join(name)));
+        Ok((shards.start(staged, self.file_names(), mode)?, folder, changes))
+    }
+
+    /// What is to happen to the files in `path`, if it may.
+    fn changes(&self, shards: &Shards, path: &Path) -> Result<Changes> {
+        if let Some(name) = self.entries.iter().flat_map(|entry| &entry.names).duplicates().next() {
+            return Err(usage!("two tensors are to be exported as {name:?}"));
+        }
+        let stale = self.overwritten.iter().flatten();
+        for name in self.file_names().chain(stale.clone().map(String::as_str)) {
+            let is_taken = shards.names().chain([WEIGHTS, INDEX]).contains(name);
+            ensure!(
+                folder::is_inside(name) && !name.contains('\\') && !is_taken,
+                "{name:?} can't be the name of a file beside {WEIGHTS}"
+            );
+        }
+        let Earlier { weights, small_files } = Earlier::of(path);
+        ensure!(
+            !self.refuses_earlier || self.overwritten.is_some() || small_files.is_none(),
+            "won't replace the model in {}, which another run exported; choose another folder, or \
+             use Export::overwrite",
+            path.display()
+        );
+        let exported =
+            small_files.iter().flat_map(|files| weights.iter().chain(files)).collect_vec();
+        let removed = weights.iter().chain(small_files.iter().flatten()).chain(stale);
+        let added = self.file_names().chain(shards.names());
+        let changes =
+            Changes { removed: removed.cloned().collect(), added: added.map_into().collect() };
+        for name in changes.removed.iter().chain(&changes.added) {
+            let file = path.join(name);
+            let facts = match file.symlink_metadata() {
+                Err(cause) if cause.kind() == std::io::ErrorKind::NotFound => continue,
+                facts => facts.map_err(|cause| Error::io(&file, cause))?,
+            };
+            let is_same = |(ours, bytes): &(String, Vec<u8>)| {
+                ours == name && file.is_file() && fs::read(&file).is_ok_and(|old| old == *bytes)
+            };
+            ensure!(!facts.is_dir(), "won't replace {}, which is a folder", file.display());
+            ensure!(
+                self.overwritten.is_some()
+                    || exported.contains(&name)
+                    || self.files.iter().any(is_same),
+                "won't replace {}, which no export wrote; choose another folder, or use \
+                 Export::overwrite",
+                file.display()
+            );
+        }
+        Ok(changes)
+    }
+}
