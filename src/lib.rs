@@ -37,6 +37,8 @@
 //! | feature | adds |
 //! |---|---|
 //! | `cuda` | NVIDIA GPUs and NCCL. Their libraries are loaded at run time, so it builds anywhere |
+//! | `hub` | `models::Source`, which downloads models from the Hugging Face hub |
+//! | `tokenizer` | `models::Tokenizer`, between text and token ids |
 //! | `mpi` | CPU ranks in several processes. It links the system's MPI |
 //!
 //! Programs that use what is documented here keep working in later versions. Hidden items, and the

@@ -11,7 +11,7 @@ use shardwise::models::{Cost, Estimate, Footprint, Hardware, Parallelism, Rankin
 use shardwise::{DType, MeshShape, Result};
 
 use crate::global::Global;
-use crate::hub::{DEFAULT_MODEL, Source};
+use crate::hub::{self, DEFAULT_MODEL};
 
 /// Dry-run a model on a mesh of any size: memory, collectives, bytes and FLOPs
 #[derive(clap::Args)]
@@ -19,6 +19,9 @@ pub struct Args {
     /// A config.json, a folder that has one, or a hub id; no weights are read
     #[arg(long, value_name = "CONFIG|DIR|ID", default_value = DEFAULT_MODEL)]
     model: PathBuf,
+    /// The branch, tag or commit of a model on the hub [default: main]
+    #[arg(long, value_name = "REV")]
+    revision: Option<String>,
     /// The ranks, on axes among dp, fsdp, ep, cp, tp and tp2
     #[arg(long, default_value = "tp=1", conflicts_with = "ranks")]
     mesh: MeshShape,
@@ -84,7 +87,8 @@ impl Rates {
 }
 
 pub fn run(args: Args, global: &Global) -> Result<()> {
-    let (config, hardware) = (Source::new(&args.model).config()?, args.rates.hardware());
+    let config = hub::source(&args.model, args.revision.as_deref())?.config()?;
+    let hardware = args.rates.hardware();
     let (estimate, parallelism) = match args.max_new_tokens {
         Some(new) => {
             (Estimate::generation(args.batch, args.seq_len, new), Parallelism::inference())

@@ -1,17 +1,16 @@
 //! `shardwise generate`
 
-use std::fmt;
 use std::path::PathBuf;
 use std::str::FromStr;
+use std::{fmt, mem};
 
 use serde::Serialize;
-use shardwise::models::{Generate, Generation, Parallelism, Stop};
+use shardwise::models::{Generate, Generation, Parallelism, Stop, TextStream};
 use shardwise::{DType, MeshShape, Result};
 
 use crate::global::Global;
-use crate::hub::{DEFAULT_MODEL, Source};
+use crate::hub::{self, DEFAULT_MODEL};
 use crate::output;
-use crate::tokenizer::Tokenizer;
 
 /// Continue a prompt with a Hugging Face model, tensor-parallel
 #[derive(clap::Args)]
@@ -20,6 +19,9 @@ pub struct Args {
     /// A hub id, or a folder that transformers saved
     #[arg(long, value_name = "ID|DIR", default_value = DEFAULT_MODEL)]
     model: PathBuf,
+    /// The branch, tag or commit of a model on the hub [default: main]
+    #[arg(long, value_name = "REV")]
+    revision: Option<String>,
     /// The ranks, such as tp=4, or ep=2,tp=2 for a model with experts
     #[arg(long, default_value = "tp=1")]
     mesh: MeshShape,
@@ -90,7 +92,7 @@ impl Args {
 }
 
 pub fn run(args: Args, global: &Global) -> Result<()> {
-    let (source, options) = (Source::new(&args.model), args.options());
+    let (source, options) = (hub::source(&args.model, args.revision.as_deref())?, args.options());
     // All that can be refused is, before the weights are downloaded.
     let (config, parallelism) = (source.config()?, Parallelism::inference());
     parallelism.check(&config, &args.mesh)?;
@@ -108,12 +110,18 @@ pub fn run(args: Args, global: &Global) -> Result<()> {
         if global.json || mesh.world().rank() > 0 {
             return options.run(&model, &prompt);
         }
-        let mut text = as_text(tokenizer.as_ref(), &prompt)?;
-        let mut unprinted = args.prompt.clone();
+        let mut text = tokenizer.as_ref().map(|tokenizer| tokenizer.stream(&prompt));
+        // The prompt waits for the first token, so that a failure to load prints nothing.
+        let (mut unprinted, mut comma) = (args.prompt.clone().unwrap_or_default(), "");
         let generation = options.stream(&model, &prompt, |token| {
-            output::write(&(unprinted.take().unwrap_or_default() + &text(token)?))
+            let added = match &mut text {
+                Some(text) => text.push(token)?,
+                None => format!("{}{token}", mem::replace(&mut comma, ",")),
+            };
+            output::write(&(mem::take(&mut unprinted) + &added))
         })?;
-        output::write(&(unprinted.unwrap_or_default() + "\n")).map(|()| generation)
+        let end = text.map(TextStream::finish).transpose()?.unwrap_or_default();
+        output::write(&format!("{unprinted}{end}\n")).map(|()| generation)
     })?;
 
     let Some(generation) = generation else { return Ok(()) };
@@ -124,17 +132,6 @@ pub fn run(args: Args, global: &Global) -> Result<()> {
     }
     output::note(report);
     Ok(())
-}
-
-type Printer<'a> = Box<dyn FnMut(u32) -> Result<String> + 'a>;
-
-/// What to print for each new token: its text, or without a tokenizer its id.
-fn as_text<'a>(tokenizer: Option<&'a Tokenizer>, prompt: &'a [u32]) -> Result<Printer<'a>> {
-    let mut comma = "";
-    Ok(match tokenizer {
-        Some(tokenizer) => Box::new(tokenizer.stream(prompt)?),
-        None => Box::new(move |id| Ok(format!("{}{id}", std::mem::replace(&mut comma, ",")))),
-    })
 }
 
 /// The line of figures after the text.

@@ -4,7 +4,7 @@
 //! |---|---|
 //! | `global` | the options of every subcommand, and launching ranks with them |
 //! | `output` | reports on standard output, errors on standard error |
-//! | `hub`, `tokenizer` | the files that `--model` names, and text as token ids |
+//! | `hub` | the files that `--model` names, and the progress of their download |
 //! | `interrupt`, `trace` | Ctrl-C, and `--trace` |
 //!
 //! Each subcommand is a module with an `Args` and a `run(args, &Global) -> Result<()>`.
@@ -19,7 +19,6 @@ mod interrupt;
 mod layout;
 mod output;
 mod plan;
-mod tokenizer;
 mod trace;
 mod train;
 

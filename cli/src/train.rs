@@ -5,11 +5,11 @@ use std::path::PathBuf;
 
 use indicatif::{HumanBytes, ProgressBar, ProgressFinish, ProgressStyle};
 use serde::Serialize;
-use shardwise::models::{Config, Parallelism, Pretrained, Progress, Train, Training, read_tokens};
+use shardwise::models::{Config, Parallelism, Progress, Train, Training, read_tokens};
 use shardwise::{DType, MeshShape, Result, ensure};
 
 use crate::global::Global;
-use crate::hub::{DEFAULT_MODEL, Source};
+use crate::hub::{self, DEFAULT_MODEL};
 use crate::output;
 
 /// Fine-tune a Hugging Face model on a mesh
@@ -19,6 +19,9 @@ pub struct Args {
     /// A hub id, or a folder that transformers saved
     #[arg(long, value_name = "ID|DIR", default_value = DEFAULT_MODEL)]
     model: PathBuf,
+    /// The branch, tag or commit of a model on the hub [default: main]
+    #[arg(long, value_name = "REV")]
+    revision: Option<String>,
     /// A text file, or a .json list of token ids
     #[arg(long, value_name = "FILE")]
     data: PathBuf,
@@ -96,7 +99,7 @@ impl Args {
 }
 
 pub fn run(args: Args, global: &Global) -> Result<()> {
-    let source = Source::new(&args.model);
+    let source = hub::source(&args.model, args.revision.as_deref())?;
     // All that can be refused is, before the weights are downloaded.
     let config = source.config()?;
     let parallelism =
@@ -107,7 +110,7 @@ pub fn run(args: Args, global: &Global) -> Result<()> {
     options.check(&config, &tokens)?;
     let pretrained = source.pretrained()?;
     if args.export.is_some() {
-        Pretrained::COPIED_FILES.iter().try_for_each(|name| source.file(name).map(drop))?;
+        hub::fetch_for_export(&source)?;
     }
 
     global.launch(&args.mesh, |mesh| {

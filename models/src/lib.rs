@@ -19,6 +19,8 @@
 //! | module | job |
 //! |---|---|
 //! | `config`, `rope`, `window`, `json`, `pretrained` | reading what transformers saved |
+//! | `hub` | a model's files, from a folder or the Hugging Face hub |
+//! | `tokenizer` | between text and token ids |
 //! | `model` | [`LanguageModel`], one type for all families |
 //! | `llama`, `gpt2`, `attention` | the families' layers, and the KV cache |
 //! | `parallelism`, `plans` | what each mesh axis does, and each family's tensor-parallel plan |
@@ -31,6 +33,8 @@ mod config;
 mod estimate;
 mod generate;
 mod gpt2;
+#[cfg(feature = "hub")]
+mod hub;
 mod json;
 mod llama;
 mod model;
@@ -38,6 +42,8 @@ mod parallelism;
 mod plans;
 mod pretrained;
 mod rope;
+#[cfg(feature = "tokenizer")]
+mod tokenizer;
 mod train;
 mod window;
 
@@ -45,7 +51,11 @@ pub use attention::Cache;
 pub use config::{Architecture, Config};
 pub use estimate::{Cost, Estimate, Footprint, Hardware, Ranking};
 pub use generate::{Generate, Generation, Stop};
+#[cfg(feature = "hub")]
+pub use hub::{Download, Source};
 pub use model::LanguageModel;
 pub use parallelism::Parallelism;
 pub use pretrained::Pretrained;
+#[cfg(feature = "tokenizer")]
+pub use tokenizer::{TextStream, Tokenizer};
 pub use train::{Progress, Step, Train, Trainer, Training, read_tokens};

@@ -1,0 +1,184 @@
+//! Between text and token ids, as transformers' `AutoTokenizer` has it.
+//!
+//! | module | job |
+//! |---|---|
+//! | `class` | which class reads a model's `tokenizer.json`, and what it replaces there |
+//! | `added` | the tokens that the other files add |
+//! | `pieces` | the ids of a long text, in little memory |
+//! | `stream` | the text of tokens that come one by one |
+
+mod added;
+mod class;
+mod pieces;
+mod stream;
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+
+use serde::Deserialize;
+use serde_json::Value;
+use shardwise_tensor::{Error, Result, ensure, usage};
+use tokenizers::{Encoding, ModelWrapper, Token};
+
+use self::added::Added;
+use self::class::Class;
+pub use self::stream::TextStream;
+use crate::json::{Object, read_text};
+
+/// Keys of `tokenizer_config.json` that would change the ids, and are not applied.
+const REFUSED: [&str; 4] = ["fast_tokenizer_files", "gguf_file", "init_inputs", "post_processor"];
+
+/// A model's tokenizer, which gives the ids that transformers 5 gives.
+pub struct Tokenizer {
+    inner: tokenizers::Tokenizer,
+    /// Whether decoded text loses the spaces before punctuation.
+    cleans_up: bool,
+}
+
+impl Tokenizer {
+    /// Reads the `tokenizer.json` in a model's folder, with the files that configure it. Any
+    /// truncation or padding that was saved with it is turned off.
+    pub fn open(folder: impl AsRef<Path>) -> Result<Self> {
+        let folder = folder.as_ref();
+        folder.read_dir().map_err(|cause| Error::io(folder, cause))?;
+        Self::fetch(folder.display(), |name| {
+            Ok(Some(folder.join(name)).filter(|path| path.exists()))
+        })
+    }
+
+    /// [`open`](Self::open) for a model whose files come one by one, as for
+    /// [`Pretrained::fetch`](crate::Pretrained::fetch).
+    pub fn fetch(
+        name: impl fmt::Display,
+        mut file: impl FnMut(&str) -> Result<Option<PathBuf>>,
+    ) -> Result<Self> {
+        let mut read = |name| File::read(name, file(name)?);
+        let (config, settings) = (read("config.json")?, read("tokenizer_config.json")?);
+        let older = match settings.json.mentions("added_tokens_decoder") {
+            true => None,
+            false => Some([read("special_tokens_map.json")?, read("added_tokens.json")?]),
+        };
+        // It is asked for last, so a cache that has it has the others too.
+        let mut saved = read("tokenizer.json")?;
+        ensure!(
+            !saved.text.is_empty(),
+            "{name} has no tokenizer.json, so it takes token ids but no text"
+        );
+        for key in REFUSED {
+            let value = settings.get::<Value>(key)?;
+            let is_set = value.is_some_and(|value| value.as_array().is_none_or(|v| !v.is_empty()));
+            ensure!(!is_set, "{}: {key} is not supported", settings.name);
+        }
+
+        let class = Class::choose(&config, &settings, &saved)?;
+        let added = Added::read(class, &settings, older.as_ref(), &saved)?;
+        class.rebuild(&settings, &mut saved)?;
+        let mut inner = parse(saved.json).map_err(|error| error.about(saved.name))?;
+        added.add_to(&mut inner).map_err(failed)?;
+        inner.set_encode_special_tokens(settings.get("split_special_tokens")?.unwrap_or(false));
+        class::refuse_regex_fix(&config, &settings, &inner)?;
+
+        const FORCED: &str =
+            "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output";
+        let is_bpe = matches!(inner.get_model(), ModelWrapper::BPE(_));
+        let cleans_up = settings.get("clean_up_tokenization_spaces")? == Some(true)
+            && (!is_bpe || settings.get(FORCED)? == Some(true));
+        Ok(Self { inner, cleans_up })
+    }
+
+    /// The ids of `text`. With `special_tokens`, those that the model expects around a text are
+    /// added. A long text takes little more memory than its ids.
+    pub fn encode(&self, text: &str, special_tokens: bool) -> Result<Vec<u32>> {
+        let ids = pieces::encode(&self.inner, text).map_err(failed)?;
+        if !special_tokens {
+            return Ok(ids);
+        }
+        // One token stands in for the text while the others are put around it.
+        const TEXT: u32 = u32::MAX;
+        let text = Encoding::from_tokens(vec![Token::new(TEXT, String::new(), (0, 0))], 0);
+        let frame = self.inner.post_process(text, None, true).map_err(failed)?;
+        let parts: Vec<_> = frame.get_ids().split(|&id| id == TEXT).collect();
+        Ok(parts.join(&ids[..]))
+    }
+
+    /// The text that `tokens` add to `prompt`, without special tokens. Decoded alone, they could
+    /// lose a leading space.
+    pub fn continuation(&self, prompt: &[u32], tokens: &[u32]) -> Result<String> {
+        let mut stream = self.stream(prompt);
+        let text = tokens.iter().map(|&token| stream.push(token)).collect::<Result<String>>()?;
+        Ok(text + &stream.finish()?)
+    }
+
+    /// The [`continuation`](Self::continuation) of `prompt` for tokens that come one by one.
+    pub fn stream(&self, prompt: &[u32]) -> TextStream<'_> {
+        TextStream::new(self, prompt)
+    }
+}
+
+impl fmt::Debug for Tokenizer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Tokenizer").finish_non_exhaustive()
+    }
+}
+
+/// A JSON file that errors name. One that the model lacks has no text and no keys.
+struct File {
+    name: String,
+    text: String,
+    json: Object,
+}
+
+impl File {
+    fn read(name: &str, path: Option<PathBuf>) -> Result<Self> {
+        let Some(path) = path else {
+            return Ok(Self { name: name.into(), text: String::new(), json: Object::default() });
+        };
+        let (name, text) = (path.display().to_string(), read_text(&path)?);
+        let json = Object::parse(&text).map_err(|error| error.about(&name))?;
+        Ok(Self { name, text, json })
+    }
+
+    fn get<T: serde::de::DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
+        self.json.get(key).map_err(|error| error.about(&self.name))
+    }
+}
+
+fn parse(Object(mut json): Object) -> Result<tokenizers::Tokenizer> {
+    json.retain(|key, _| key != "truncation" && key != "padding");
+    let json = Value::Object(json);
+    ensure!(
+        json["model"]["dropout"].as_f64().is_none_or(|dropout| dropout == 0.0),
+        "dropout is not supported, since it gives other ids each time"
+    );
+    check_merges(&json["model"])?;
+    check_template(&json["post_processor"])?;
+    tokenizers::Tokenizer::deserialize(&json).map_err(|cause| usage!("{cause}"))
+}
+
+/// The `tokenizers` crate panics on some merges that give no token.
+fn check_merges(model: &Value) -> Result<()> {
+    let prefix = model["continuing_subword_prefix"].as_str().unwrap_or_default();
+    for merge in model["merges"].as_array().into_iter().flatten() {
+        let pair = merge.as_str().and_then(|merge| merge.split_once(' '));
+        if let Some((left, right)) = pair.or(merge[0].as_str().zip(merge[1].as_str())) {
+            let token = right.get(prefix.len()..).map(|right| [left, right].concat());
+            let is_known = token.is_some_and(|token| model["vocab"].get(token).is_some());
+            ensure!(is_known || left == "#version:", "the merge {merge} gives no token of vocab");
+        }
+    }
+    Ok(())
+}
+
+/// It also panics on a template that names what is not there.
+fn check_template(processor: &Value) -> Result<()> {
+    for piece in processor["single"].as_array().into_iter().flatten() {
+        let token = piece["SpecialToken"]["id"].as_str();
+        let is_known = token.is_some_and(|token| processor["special_tokens"].get(token).is_some());
+        ensure!(is_known || piece["Sequence"]["id"] == "A", "post_processor has no {piece}");
+    }
+    processor["processors"].as_array().into_iter().flatten().try_for_each(check_template)
+}
+
+fn failed(cause: tokenizers::Error) -> Error {
+    usage!("the tokenizer failed: {cause}")
+}
