@@ -1,8 +1,9 @@
 //! Makes the code in the README and the manual into doctests.
 
 macro_rules! pages {
-    ($($name:ident $path:literal)*) => {
+    ($($(#[$needs:meta])? $name:ident $path:literal)*) => {
         $(
+            $(#[$needs])?
             #[cfg(doctest)]
             #[doc = include_str!(concat!("../", $path))]
             mod $name {}
@@ -19,6 +20,8 @@ pages! {
     data_parallel "docs/data-parallel.md"
     debugging "docs/debugging.md"
     estimate "docs/estimate.md"
+    #[cfg(all(feature = "hub", feature = "tokenizer"))]
+    hub "docs/hub.md"
     models "docs/models.md"
     styles "docs/styles.md"
     training "docs/training.md"

@@ -4,7 +4,10 @@ mod doctor;
 mod estimate;
 mod generate;
 mod hub;
+mod mock_hub;
+mod output;
 mod stand_in;
+mod text;
 mod train;
 
 use std::fs;

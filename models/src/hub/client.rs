@@ -134,6 +134,13 @@ impl Client {
             if size.is_none() && get("content-length").or(get("transfer-encoding")).is_none() {
                 return Err(Failure::Nonsense("it does not tell the file's size".into()));
             }
+            // A body of another length is not this file, so none of it is kept.
+            let length = get("content-length").and_then(|length| length.parse::<u64>().ok());
+            if let Some((length, size)) = length.zip(size)
+                && length != size - *done
+            {
+                return Err(unreachable(format!("it offers {length} of {size} bytes")));
+            }
             sink.seek(SeekFrom::Start(*done)).map_err(local)?;
             let mut body = response.into_body().into_reader();
             loop {

@@ -21,7 +21,7 @@ const EXTRA: &str = "extra_special_tokens";
 const ADDITIONAL: &str = "additional_special_tokens";
 
 /// A token as the files spell it out.
-#[derive(Clone, Default, Deserialize)]
+#[derive(Default, Deserialize, PartialEq, Eq, Hash)]
 struct Entry {
     content: String,
     id: Option<u32>,
@@ -81,8 +81,16 @@ impl Added {
             roles.set(role, content.map(Entry::special));
         }
         roles.read(settings)?;
-        let mut extra = list(settings, EXTRA)?.filter(|extra| !extra.is_empty());
-        extra = extra.or(list(settings, ADDITIONAL)?);
+        let mut extra = list(settings, EXTRA)?;
+        let has_roles = settings
+            .json
+            .0
+            .get(EXTRA)
+            .and_then(Value::as_object)
+            .is_some_and(|roles| !roles.is_empty());
+        if extra.as_ref().is_none_or(Vec::is_empty) && !has_roles {
+            extra = list(settings, ADDITIONAL)?.or(extra);
+        }
 
         let mut listed = BTreeMap::new();
         if let Some([map, ids]) = older {
@@ -91,9 +99,15 @@ impl Added {
                 let more = more.into_iter().map(|entry| Entry { special: Some(true), ..entry });
                 extra.get_or_insert_default().extend(more);
             }
+            // Here transformers overlooks the tokens that `settings` spells out as objects.
+            let named = ROLES.iter().filter_map(|&role| match map.json.0.get(role) {
+                Some(token) => token.get("content").unwrap_or(token).as_str(),
+                None => settings.json.0.get(role)?.as_str(),
+            });
+            let others = extra.iter().flatten().map(|entry| entry.content.as_str());
+            let named: HashSet<_> = named.chain(others).collect();
             for content in ids.json.0.keys() {
-                let named = roles.0.iter().take(ROLES.len()).filter_map(|(_, role)| role.as_ref());
-                let special = named.chain(extra.iter().flatten()).any(|e| e.content == *content);
+                let special = named.contains(content.as_str());
                 let (special, normalized) = (Some(special), Some(!special));
                 let entry = Entry { special, normalized, ..Entry::special(content) };
                 listed.extend(ids.get::<u32>(content)?.map(|id| (id, entry)));
@@ -104,19 +118,21 @@ impl Added {
         } else {
             listed = settings.get("added_tokens_decoder")?.unwrap_or_default();
         }
+        let extra = extra.or(list(settings, ADDITIONAL)?).unwrap_or_default();
         let roles = roles.0.into_iter().filter_map(|(_, entry)| entry).collect();
-        Ok(Self { listed, roles, extra: extra.unwrap_or_default(), class })
+        Ok(Self { listed, roles, extra, class })
     }
 
     pub fn add_to(&self, tokenizer: &mut tokenizers::Tokenizer) -> tokenizers::Result<()> {
-        let present: HashSet<_> = tokenizer.get_added_tokens_decoder().into_values().collect();
-        let changed = self.listed.values().filter(|entry| !present.contains(&entry.token(false)));
+        let present = tokenizer.get_added_tokens_decoder();
         let listed = self.listed.values().map(|entry| &entry.content);
-        let known: HashSet<_> = present.iter().map(|token| &token.content).chain(listed).collect();
+        let known: HashSet<_> =
+            present.values().map(|token| &token.content).chain(listed).collect();
         let special = || self.roles.iter().chain(&self.extra);
-        let new = special().filter(|entry| !known.contains(&entry.content));
+        let new = special().filter(|entry| !known.contains(&entry.content)).unique();
         let has_role = |entry: &Entry| self.roles.iter().any(|role| role.content == entry.content);
-        tokenizer.add_tokens(changed.chain(new).map(|entry| entry.token(has_role(entry))))?;
+        let all = self.listed.values().chain(new);
+        tokenizer.add_tokens(all.map(|entry| entry.token(has_role(entry))))?;
         if self.class == Class::Qwen2 {
             // Its special tokens lose any options that they had.
             tokenizer.add_tokens(special().map(|entry| AddedToken::from(&entry.content, true)))?;
@@ -145,6 +161,7 @@ impl Roles {
         let inner = [EXTRA, "model_specific_special_tokens"];
         let inner = inner.iter().filter_map(|&key| file.json.0.get(key)?.as_object());
         let outer = in_order(file, &file.json.0).filter(is_role);
+        let outer = outer.sorted_by_key(|(_, value)| value.is_string());
         for (role, value) in outer.chain(inner.flat_map(|roles| in_order(file, roles))) {
             let entry = (!value.is_null()).then(|| Entry::parse(file, role, value));
             self.set(role, entry.transpose()?);

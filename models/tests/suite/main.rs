@@ -7,6 +7,8 @@ mod estimate;
 mod files;
 mod generate;
 mod plans;
+#[cfg(feature = "tokenizer")]
+mod tokenizer;
 mod train;
 mod window;
 
