@@ -4,7 +4,7 @@
 //! |---|---|
 //! | `global` | the options of every subcommand, and launching ranks with them |
 //! | `output` | reports on standard output, errors on standard error |
-//! | `hub`, `tokenizer` | the files that `--model` names, and text as token ids |
+//! | `hub` | the files that `--model` names, and the progress of their download |
 //! | `interrupt`, `trace` | Ctrl-C and SIGTERM, and `--trace` |
 //! | `paths`, `options` | outputs that would replace inputs, and options' names in errors |
 //!
@@ -22,7 +22,6 @@ mod options;
 mod output;
 mod paths;
 mod plan;
-mod tokenizer;
 mod trace;
 mod train;
 

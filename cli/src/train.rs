@@ -10,7 +10,7 @@ use shardwise::models::{Config, Parallelism, Progress, Train, Training, read_tok
 use shardwise::{DType, Error, ErrorKind, MeshShape, OutputFolder, Result, ensure, usage};
 
 use crate::global::Global;
-use crate::hub::{DEFAULT_MODEL, Source};
+use crate::hub::{self, DEFAULT_MODEL};
 use crate::{interrupt, output, paths};
 
 /// Fine-tune a Hugging Face model on a mesh
@@ -20,6 +20,9 @@ pub struct Args {
     /// A hub id, or a folder that transformers saved
     #[arg(long, value_name = "ID|DIR", default_value = DEFAULT_MODEL)]
     model: PathBuf,
+    /// The branch, tag or commit of a model on the hub [default: main]
+    #[arg(long, value_name = "REV")]
+    revision: Option<String>,
     /// A text file, or a .json list of token ids
     #[arg(long, value_name = "FILE")]
     data: PathBuf,
@@ -147,7 +150,7 @@ impl Args {
 }
 
 pub fn run(args: Args, global: &Global) -> Result<()> {
-    let source = Source::new(&args.model);
+    let source = hub::source(&args.model, args.revision.as_deref())?;
     // All that can be refused is, before the weights are downloaded.
     args.check_outputs(global.trace.as_deref())?;
     let unnamed = args.unnamed_export()?;
@@ -161,7 +164,7 @@ pub fn run(args: Args, global: &Global) -> Result<()> {
     let pretrained = source.pretrained()?;
     let exports = args.export.is_some() || unnamed.is_some();
     if exports {
-        source.file("tokenizer.json")?;
+        hub::fetch_for_export(&source)?;
     }
 
     let (saves, stopped_after) = (exports || args.checkpoint.is_some(), OnceLock::new());

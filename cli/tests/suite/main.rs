@@ -4,8 +4,11 @@ mod doctor;
 mod estimate;
 mod generate;
 mod hub;
+mod mock_hub;
+mod output;
 mod runs;
 mod stand_in;
+mod text;
 mod train;
 
 use std::fs;
