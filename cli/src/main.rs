@@ -5,12 +5,14 @@
 //! | `global` | the options of every subcommand, and launching ranks with them |
 //! | `output` | reports on standard output, errors on standard error |
 //! | `hub` | the files that `--model` names, and the progress of their download |
+//! | `data` | the tokens that `train` takes |
 //! | `interrupt`, `trace` | Ctrl-C and SIGTERM, and `--trace` |
 //! | `paths`, `options` | outputs that would replace inputs, and options' names in errors |
 //!
 //! Each subcommand is a module with an `Args` and a `run(args, &Global) -> Result<()>`.
 
 mod bench;
+mod data;
 mod doctor;
 mod estimate;
 mod generate;

@@ -6,9 +6,10 @@ use std::{env, fmt};
 
 use indicatif::{HumanBytes, ProgressBar, ProgressFinish, ProgressStyle};
 use serde::Serialize;
-use shardwise::models::{Config, Parallelism, Progress, Train, Training, read_tokens};
+use shardwise::models::{Config, Parallelism, Progress, Train, Training};
 use shardwise::{DType, Error, ErrorKind, MeshShape, OutputFolder, Result, ensure, usage};
 
+use crate::data::Data;
 use crate::global::Global;
 use crate::hub::{self, DEFAULT_MODEL};
 use crate::{interrupt, output, paths};
@@ -106,6 +107,10 @@ impl Args {
         Ok(self.steps.into_iter().fold(options, Train::steps))
     }
 
+    fn resumes(&self) -> bool {
+        self.checkpoint.as_ref().is_some_and(|folder| folder.join("checkpoint.index.json").exists())
+    }
+
     /// Where a run that names no output keeps its weights, unless it is to drop them.
     fn unnamed_export(&self) -> Result<Option<PathBuf>> {
         let setting = env::var_os("SHARDWISE_NO_SAVE").unwrap_or_default();
@@ -132,7 +137,7 @@ impl Args {
         if let Some(folder) = checkpoint.filter(|folder| paths::are_same(folder, &self.model)) {
             // A run that exported beside its checkpoint may go on from there.
             ensure!(
-                folder.join("checkpoint.index.json").exists(),
+                self.resumes(),
                 "--checkpoint names the folder of --model, {}; choose another",
                 folder.display()
             );
@@ -159,8 +164,7 @@ pub fn run(args: Args, global: &Global) -> Result<()> {
         args.compute_dtype.into_iter().fold(Parallelism::training(), Parallelism::compute_dtype);
     parallelism.check(&config, &args.mesh)?;
     let options = args.options(&config)?;
-    let tokens = read_tokens(&args.data, |text| source.tokenizer()?.encode(text, false))?;
-    options.check(&config, &tokens)?;
+    let data = Data::read(&args.data, &source, (&options, &config), args.resumes())?;
     let pretrained = source.pretrained()?;
     let exports = args.export.is_some() || unnamed.is_some();
     if exports {
@@ -183,7 +187,7 @@ pub fn run(args: Args, global: &Global) -> Result<()> {
         }
         let mut print =
             (mesh.world().rank() == 0).then(|| printer(fresh.as_ref().map(AsRef::as_ref)));
-        let training = options.run(&model, &tokens, |progress| {
+        let training = options.run(&model, data.tokens(&options, mesh)?, |progress| {
             if saves && matches!(progress, Progress::Started { .. }) {
                 interrupt::defer();
             }

@@ -365,3 +365,26 @@ fn a_log_that_nobody_reads_stops_nothing() {
     let done = report(runs.train("--mesh tp=2").env("SHARDWISE_LOG", "debug").stderr(writer));
     assert_eq!(numbers(&done["losses"]).len(), 8);
 }
+
+#[test]
+fn a_run_on_text_keeps_the_ids_that_the_first_release_gave() {
+    let runs = Runs::new();
+    let words = serde_json::Map::from_iter((0..23).map(|id| (format!("w{id}"), json!(id))));
+    let model = json!({"type": "WordLevel", "vocab": words, "unk_token": "w0"});
+    let tokenizer = json!({"model": model, "pre_tokenizer": {"type": "Whitespace"}});
+    runs.write("llama/model/tokenizer.json", tokenizer.to_string());
+    let text = numbers(&runs.json("data.json")).into_iter().map(|id| format!("w{id} "));
+    runs.write("data.txt", text.collect::<String>());
+    // That release ignored both. One now changes the ids, and the other is refused.
+    let settings = [json!({"eos_token": "w1"}), json!({"tokenizer_class": "OtherTokenizer"})];
+    let losses = settings.into_iter().zip([6, 8]).flat_map(|(settings, last)| {
+        runs.write("llama/model/tokenizer_config.json", settings.to_string());
+        let line =
+            format!("--data data.txt --checkpoint llama/checkpoint --steps {last} --mesh tp=2");
+        let (done, said) = printed(runs.train(&line).arg("--json"));
+        assert!(said.contains("keeps the token ids"), "{said}");
+        numbers(&serde_json::from_str::<Value>(&done).unwrap()["losses"])
+    });
+    assert_close(&Vec::from_iter(losses), &numbers(&runs.json("llama/losses.json"))[4..], 1e-4);
+    assert_refused(&mut runs.train("--data data.txt --checkpoint new"), "OtherTokenizer");
+}

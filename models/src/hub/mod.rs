@@ -15,6 +15,7 @@ mod repository;
 use std::fmt;
 use std::path::{Path, PathBuf};
 
+use shardwise_parallel::Export;
 use shardwise_tensor::{Error, Result, ensure, usage};
 
 use self::repository::{Lookup, Repository};
@@ -68,7 +69,7 @@ impl Source {
     pub fn open(name: impl AsRef<Path>) -> Result<Self> {
         match hub_id(name.as_ref()) {
             Some(_) => Self::at(name, "main"),
-            None => Ok(Self(Place::Path(name.as_ref().to_owned()))),
+            None => Ok(Self(Place::Path(Export::location(name)))),
         }
     }
 
@@ -122,6 +123,13 @@ impl Source {
     #[cfg(feature = "tokenizer")]
     pub fn tokenizer(&self) -> Result<crate::Tokenizer> {
         self.read(|file| crate::Tokenizer::fetch(self, file))
+    }
+
+    /// The tokenizer with the ids that the first release gave, for resuming its runs.
+    #[cfg(feature = "tokenizer")]
+    #[doc(hidden)]
+    pub fn tokenizer_of_first_release(&self) -> Result<crate::Tokenizer> {
+        self.read(|file| crate::Tokenizer::of_first_release(file))
     }
 
     /// The model's file `name`, if it has one.

@@ -17,6 +17,7 @@ use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
 use serde_json::Value;
+use shardwise_parallel::Export;
 use shardwise_tensor::{Error, Result, ensure, usage};
 use tokenizers::{Encoding, ModelWrapper, Token};
 
@@ -39,7 +40,7 @@ impl Tokenizer {
     /// Reads the `tokenizer.json` in a model's folder, with the files that configure it. Any
     /// truncation or padding that was saved with it is turned off.
     pub fn open(folder: impl AsRef<Path>) -> Result<Self> {
-        let folder = folder.as_ref();
+        let folder = &Export::location(folder);
         folder.read_dir().map_err(|cause| Error::io(folder, cause))?;
         Self::fetch(folder.display(), |name| {
             Ok(Some(folder.join(name)).filter(|path| path.exists()))
@@ -84,6 +85,24 @@ impl Tokenizer {
         let cleans_up = settings.get("clean_up_tokenization_spaces")? == Some(true)
             && (!is_bpe || settings.get(FORCED)? == Some(true));
         Ok(Self { inner, cleans_up })
+    }
+
+    /// The tokenizer as the first release read it, which its runs need to resume: `tokenizer.json`
+    /// alone, but for GPT-2's way of splitting.
+    #[cfg(feature = "hub")]
+    pub(crate) fn of_first_release(
+        mut file: impl FnMut(&str) -> Result<Option<PathBuf>>,
+    ) -> Result<Self> {
+        use tokenizers::pre_tokenizers::byte_level::ByteLevel;
+        let mut read = |name| File::read(name, file(name)?);
+        let (settings, saved) = (read("tokenizer_config.json")?, read("tokenizer.json")?);
+        let mut inner = parse(saved.json).map_err(|error| error.about(saved.name))?;
+        let class = settings.get::<String>("tokenizer_class")?;
+        if let Some("GPT2Tokenizer" | "GPT2TokenizerFast") = class.as_deref() {
+            let space = settings.get("add_prefix_space")?.unwrap_or(false);
+            inner.with_pre_tokenizer(Some(ByteLevel::default().add_prefix_space(space)));
+        }
+        Ok(Self { inner, cleans_up: false })
     }
 
     /// The ids of `text`. With `special_tokens`, those that the model expects around a text are

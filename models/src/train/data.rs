@@ -18,7 +18,7 @@ pub fn read_tokens(
     tokenize: impl FnOnce(&str) -> Result<Vec<u32>>,
 ) -> Result<Vec<u32>> {
     let (path, name) = (path.as_ref(), path.as_ref().display());
-    let text = read_text(path)?;
+    let mut text = read_text(path)?;
     ensure!(
         !text.contains('\0'),
         "{name} is binary, or UTF-16 without a byte order mark; save it as UTF-8"
@@ -27,7 +27,10 @@ pub fn read_tokens(
         let ids = serde_json::from_str(&text);
         return ids.map_err(|cause| usage!("{name} is not a list of token ids: {cause}"));
     }
-    tokenize(&text.replace("\r\n", "\n").replace('\r', "\n"))
+    for line_end in ["\r\n", "\r"] {
+        text = text.replace(line_end, "\n");
+    }
+    tokenize(&text)
 }
 
 /// How far a run has come in its tokens. It counts tokens rather than rows, so it holds for any

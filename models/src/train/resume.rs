@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use shardwise_mesh::DeviceMesh;
 use shardwise_parallel::{Checkpoint, Module, OutputFolder, Save};
 use shardwise_tensor::{Result, ensure};
 
@@ -22,6 +23,15 @@ pub(super) struct Start {
 }
 
 impl Train {
+    /// Whether the checkpoint folder holds a run that has used the start of `tokens`. All ranks must
+    /// call it.
+    pub fn continues(&self, mesh: &DeviceMesh, tokens: &[u32]) -> Result<bool> {
+        let saved =
+            self.checkpoint.as_ref().map(|path| Checkpoint::find(mesh, path)).transpose()?;
+        let position = saved.flatten().map(|saved| saved.value::<Position>("data")).transpose()?;
+        Ok(position.is_some_and(|position| position.is_in(tokens)))
+    }
+
     /// Loads the weights, from the checkpoint if there is one.
     pub(super) fn start(
         &self,
