@@ -150,7 +150,7 @@ impl DTensor {
     }
 
     /// Tells the recorder, if one is on, that the primitive `name` made this tensor.
-    pub(crate) fn note(&self, name: &'static str, inputs: &[impl Borrow<DTensor>], flops: u64) {
+    pub(crate) fn note(&self, name: &'static str, inputs: &[impl Borrow<DTensor>], flops: u128) {
         let world = self.mesh().world();
         if world.is_recording() {
             let inputs = inputs.iter().map(|input| input.borrow().summary()).collect();

@@ -229,7 +229,7 @@ impl World {
         name: &'static str,
         inputs: Vec<String>,
         output: String,
-        flops: u64,
+        flops: u128,
     ) {
         self.0.recorder.operator(name, inputs, output, flops);
     }

@@ -62,7 +62,7 @@ impl DTensor {
         let options = Attention { starts, ends, ..options };
         let (out, lse) =
             q.local_tensor().attention(k.local_tensor(), v.local_tensor(), &options)?;
-        let flops = 4 * out.numel() as u64 * keys.shape()[2] as u64;
+        let flops = 4 * out.numel() as u128 * keys.shape()[2] as u128;
         let y = DTensor::new(out, q_layout.clone());
         y.note("attention", &[&q, &k, &v], flops);
 

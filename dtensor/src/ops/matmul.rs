@@ -47,8 +47,8 @@ impl DTensor {
     fn linear_as(&self, weight: &DTensor, dtype: DType) -> Result<DTensor> {
         let operands = align(LINEAR, "linear", self, weight)?;
         let piece = each_row_times(operands.piece(0), &operands.piece(1).transpose(0, 1)?, dtype)?;
-        let flops = 2 * operands.piece(0).numel() * operands.piece(1).shape()[0];
-        let operands = operands.flops(flops);
+        let (elements, times) = (operands.piece(0).numel(), operands.piece(1).shape()[0]);
+        let operands = operands.multiply_adds(elements, times);
         let (x, w) = (&operands.inputs()[0], &operands.inputs()[1]);
         let wanted = w.gradient_dtype();
         Ok(operands.output(piece)?.with_gradient(&[x, w], [x, w], move |input, [x, w], g| {
@@ -62,8 +62,8 @@ impl DTensor {
     fn times_matrix(&self, matrix: &DTensor) -> Result<DTensor> {
         let operands = align(MATRIX, "matmul", self, matrix)?;
         let piece = each_row_times(operands.piece(0), operands.piece(1), self.dtype())?;
-        let flops = 2 * operands.piece(0).numel() * operands.piece(1).shape()[1];
-        let operands = operands.flops(flops);
+        let (elements, times) = (operands.piece(0).numel(), operands.piece(1).shape()[1]);
+        let operands = operands.multiply_adds(elements, times);
         let (x, w) = (&operands.inputs()[0], &operands.inputs()[1]);
         let wanted = w.gradient_dtype();
         Ok(operands.output(piece)?.with_gradient(&[x, w], [x, w], move |input, [x, w], g| {
@@ -77,8 +77,8 @@ impl DTensor {
     fn batched(&self, other: &DTensor) -> Result<DTensor> {
         let operands = align(BATCHED, "matmul", self, other)?;
         let piece = operands.piece(0).matmul(operands.piece(1), self.dtype())?;
-        let flops = 2 * piece.numel() * operands.piece(0).shape()[self.ndim() - 1];
-        let operands = operands.flops(flops);
+        let (elements, times) = (piece.numel(), operands.piece(0).shape()[self.ndim() - 1]);
+        let operands = operands.multiply_adds(elements, times);
         let (a, b) = (&operands.inputs()[0], &operands.inputs()[1]);
         Ok(operands.output(piece)?.with_gradient(&[a, b], [a, b], |input, [a, b], g| match input {
             0 => g.batched(&b.transpose(-1, -2)?)?.sum_to(a.shape()),
@@ -91,7 +91,7 @@ fn weight_gradient(gradient: &DTensor, x: &DTensor, dtype: DType) -> Result<DTen
     let operands = align(WEIGHT_GRADIENT, "weight_gradient", gradient, x)?;
     let (gradient, x) = (rows(operands.piece(0))?, rows(operands.piece(1))?);
     let piece = gradient.transpose(0, 1)?.matmul(&x, dtype)?;
-    operands.flops(2 * gradient.numel() * x.shape()[1]).output(piece)
+    operands.multiply_adds(gradient.numel(), x.shape()[1]).output(piece)
 }
 
 fn align(rule: Rule, name: &'static str, a: &DTensor, b: &DTensor) -> Result<Operands> {

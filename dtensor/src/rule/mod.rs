@@ -104,7 +104,7 @@ pub struct Operands {
     inputs: SmallVec<[DTensor; 3]>,
     decision: Arc<Decision>,
     reduction: Reduction,
-    flops: u64,
+    flops: u128,
 }
 
 impl Operands {
@@ -130,7 +130,12 @@ impl Operands {
     /// Notes how many floating-point operations the kernel takes on this rank, for recordings.
     #[must_use]
     pub fn flops(self, flops: usize) -> Self {
-        Self { flops: flops as u64, ..self }
+        Self { flops: flops as u128, ..self }
+    }
+
+    /// Notes a product in which each of `elements` is multiplied and added `times` times.
+    pub(crate) fn multiply_adds(self, elements: usize, times: usize) -> Self {
+        Self { flops: 2 * elements as u128 * times as u128, ..self }
     }
 
     /// The operator's result, given this rank's piece of it.

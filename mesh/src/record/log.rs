@@ -72,8 +72,8 @@ impl Log {
     }
 
     /// The floating-point operations of this rank.
-    pub fn flops(&self) -> u64 {
-        self.operators().fold(0, |total, event| total.saturating_add(event.flops))
+    pub fn flops(&self) -> u128 {
+        self.operators().map(|event| event.flops).sum()
     }
 
     /// A row for each module and pass, in order of appearance, and one of totals.

@@ -74,7 +74,7 @@ pub struct OperatorEvent {
     /// Its result's.
     pub output: String,
     /// The floating-point operations that it took on this rank.
-    pub flops: u64,
+    pub flops: u128,
     /// In which pass it ran.
     pub phase: Phase,
     /// In which module.
@@ -143,7 +143,7 @@ impl Recorder {
         Recording { recorder: self, start: tape.events.len() }
     }
 
-    pub fn operator(&self, name: &'static str, inputs: Vec<String>, output: String, flops: u64) {
+    pub fn operator(&self, name: &'static str, inputs: Vec<String>, output: String, flops: u128) {
         let mut tape = lock(&self.tape);
         if self.is_on() {
             let times = tape.latest..tape.tick();

@@ -76,7 +76,9 @@ impl Log {
             let Range { start, end } = *times(event);
             let (name, category, call, mut args) = match event {
                 Event::Operator(e) => {
-                    let args = json!({"inputs": e.inputs, "output": e.output, "flops": e.flops});
+                    // A `Value` holds no integer past 64 bits.
+                    let flops = u64::try_from(e.flops).map_or(json!(e.flops as f64), Value::from);
+                    let args = json!({"inputs": e.inputs, "output": e.output, "flops": flops});
                     (e.name, "operator", e.call, args)
                 }
                 Event::Collective(e) => {

@@ -13,7 +13,7 @@ use serde::Serialize;
 use shardwise_dtensor::DTensor;
 use shardwise_mesh::{DeviceMesh, FakeWorld, Log, MeshShape};
 use shardwise_parallel::{Module, Weights};
-use shardwise_tensor::{Call, DType, Device, Result, ensure};
+use shardwise_tensor::{Call, DType, Device, Memory, Result, ensure};
 
 use crate::{Cache, Config, LanguageModel, Parallelism, Train, Trainer};
 
@@ -63,7 +63,7 @@ pub struct Cost {
     /// joined by commas.
     pub bytes_per_axis: BTreeMap<String, usize>,
     /// The floating-point operations of matrix products and attention.
-    pub flops: u64,
+    pub flops: u128,
     /// The time by the [`Hardware`] model.
     pub modelled_seconds: f64,
 }
@@ -125,23 +125,23 @@ impl Estimate {
         model.parallelize(&self.parallelism)?;
         model.materialize()?;
 
-        let mut kinds = Footprint { weights: memory.live(), ..Footprint::default() };
+        let mut kinds = Footprint { weights: live_bytes(memory)?, ..Footprint::default() };
         let log = match self.new_tokens {
             None => self.train(&model, &mut kinds)?,
             Some(new_tokens) => self.generate(&model, new_tokens, &mut kinds)?,
         };
-        let steady = kinds.weights + kinds.gradients + kinds.optimizer + kinds.kv_cache;
-        kinds.activations = memory.peak().saturating_sub(steady);
+        let steady = [kinds.weights, kinds.gradients, kinds.optimizer, kinds.kv_cache];
+        kinds.activations = steady.into_iter().fold(memory.peak(), usize::saturating_sub);
+        exact(log.bytes(), "bytes to receive")?;
 
         let mut bytes_per_axis = BTreeMap::<_, usize>::new();
         for event in log.collectives() {
-            let bytes = bytes_per_axis.entry(event.axes.join(",")).or_default();
-            *bytes = bytes.saturating_add(event.bytes);
+            *bytes_per_axis.entry(event.axes.join(",")).or_default() += event.bytes;
         }
         let sizes = model.parameters().into_iter().map(|param| param.shape().iter().product());
         Ok(Cost {
             mesh: shape.clone(),
-            parameters: sizes.fold(0, usize::saturating_add),
+            parameters: exact(sizes.fold(0, usize::saturating_add), "parameters")?,
             peak_bytes: memory.peak(),
             collectives_per_step: log.counts(),
             bytes_per_axis,
@@ -175,7 +175,7 @@ impl Estimate {
         // The first step makes the optimizer's state, and teaches the prefetch its order.
         step()?;
         let log = world.record(step)?.1;
-        let with_state = world.memory().live();
+        let with_state = live_bytes(world.memory())?;
         drop(trainer);
         (kinds.gradients, kinds.optimizer) = (kinds.weights, with_state - world.memory().live());
         Ok(log)
@@ -190,7 +190,7 @@ impl Estimate {
         };
         let prompt = pass(self.seq_len)?;
         let log = if new > 1 { pass(1)? } else { prompt };
-        let with_cache = world.memory().live();
+        let with_cache = live_bytes(world.memory())?;
         drop(cache);
         kinds.kv_cache = with_cache - world.memory().live();
         Ok(log)
@@ -201,8 +201,19 @@ impl Estimate {
     }
 }
 
-/// Keeps the counts of bytes and FLOPs of any real model within 64 bits.
+/// Keeps the counts of bytes of any real model within 64 bits.
 const MAX_TOKENS: usize = 1 << 32;
+
+/// Refuses a count that has stuck at the top of its range.
+fn exact(count: usize, what: &str) -> Result<usize> {
+    ensure!(count < usize::MAX, "the model has 2^64 {what} or more, which is too many to count");
+    Ok(count)
+}
+
+/// The peak shows whether the count has ever overflowed.
+fn live_bytes(memory: &Memory) -> Result<usize> {
+    exact(memory.peak(), "bytes to hold on a rank").map(|_| memory.live())
+}
 
 fn as_text<S: serde::Serializer>(shape: &MeshShape, serializer: S) -> Result<S::Ok, S::Error> {
     serializer.collect_str(shape)
