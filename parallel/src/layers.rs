@@ -102,6 +102,7 @@ impl Module for Linear {
 #[derive(Clone, Debug)]
 pub struct Embedding {
     weight: Param,
+    padding: Option<usize>,
     scope: Scope,
 }
 
@@ -119,14 +120,26 @@ impl Embedding {
     pub fn from_param(path: impl Display, weight: Param) -> Result<Self> {
         let _call = Call::enter("Embedding::from_param");
         ensure!(weight.shape().len() == 2, "an Embedding's weight has 2 dims, unlike {weight:?}");
-        Ok(Self { weight, scope: Scope::named(path) })
+        Ok(Self { weight, padding: None, scope: Scope::named(path) })
+    }
+
+    /// The lookup gives `row` no gradient, as with PyTorch's `padding_idx`. The row keeps its
+    /// values, and a layer that is tied to the table still trains it.
+    #[track_caller]
+    pub fn padding(self, row: usize) -> Result<Self> {
+        let _call = Call::enter("Embedding::padding");
+        ensure!(row < self.weight.shape()[0], "{:?} has no row {row} for padding", self.weight);
+        Ok(Self { padding: Some(row), ..self })
     }
 
     /// From ids of shape `[...]` to `[..., width]`.
     #[track_caller]
     pub fn forward(&self, ids: &DTensor) -> Result<DTensor> {
         let _call = Call::enter("Embedding::forward");
-        self.scope.run(ids, |ids| ids.embedding(&self.weight.get()?))
+        self.scope.run(ids, |ids| match self.padding {
+            Some(row) => ids.embedding_with_padding(&self.weight.get()?, row),
+            None => ids.embedding(&self.weight.get()?),
+        })
     }
 
     /// The table.

@@ -12,8 +12,22 @@ impl DTensor {
     #[track_caller]
     pub fn embedding(&self, table: &DTensor) -> Result<DTensor> {
         let _call = Call::enter("embedding");
+        self.rows_of(table, None)
+    }
+
+    /// [`embedding`](Self::embedding) in which the row `padding` is read like any other, but gets
+    /// no gradient from being read.
+    #[track_caller]
+    pub fn embedding_with_padding(&self, table: &DTensor, padding: usize) -> Result<DTensor> {
+        let _call = Call::enter("embedding_with_padding");
+        let [rows, _] = table.sizes()?;
+        ensure!(padding < rows, "{} has no row {padding} for padding", table.summary());
+        self.rows_of(table, Some(padding as i64))
+    }
+
+    fn rows_of(&self, table: &DTensor, padding: Option<i64>) -> Result<DTensor> {
         let [_, width] = table.sizes()?;
-        let rows = table.read("embedding", 0, &self.view(&[self.numel()])?)?;
+        let rows = table.read("embedding", 0, &self.view(&[self.numel()])?, padding)?;
         rows.view(&self.shape().iter().copied().chain([width]).collect::<Shape>())
     }
 
@@ -22,7 +36,7 @@ impl DTensor {
     pub fn index_select(&self, dim: isize, indices: &DTensor) -> Result<DTensor> {
         let _call = Call::enter("index_select");
         indices.sizes::<1>()?;
-        self.read("index_select", self.dim(dim)?, indices)
+        self.read("index_select", self.dim(dim)?, indices, None)
     }
 
     /// As `torch.gather`: each element of `indices` names a position along `dim`.
@@ -39,7 +53,7 @@ impl DTensor {
         for other in (0..x.ndim()).filter(|&other| other != dim) {
             x = x.narrow(other as isize, 0, indices.shape()[other])?;
         }
-        x.read("gather", dim, indices)
+        x.read("gather", dim, indices, None)
     }
 
     /// This tensor with slice `i` of `values` added at position `indices[i]` of `dim`.
@@ -47,7 +61,8 @@ impl DTensor {
     pub fn index_add(&self, dim: isize, indices: &DTensor, values: &DTensor) -> Result<DTensor> {
         let _call = Call::enter("index_add");
         indices.sizes::<1>()?;
-        self.add(Self::scattered(self.layout(), values.dtype(), self.dim(dim)?, indices, values)?)
+        let dim = self.dim(dim)?;
+        self.add(Self::scattered(self.layout(), values.dtype(), dim, indices, values, None)?)
     }
 
     /// This tensor with each element of `values` added along `dim` where `indices` says.
@@ -60,7 +75,8 @@ impl DTensor {
             indices.summary(),
             values.summary()
         );
-        self.add(Self::scattered(self.layout(), values.dtype(), self.dim(dim)?, indices, values)?)
+        let dim = self.dim(dim)?;
+        self.add(Self::scattered(self.layout(), values.dtype(), dim, indices, values, None)?)
     }
 
     /// Zeroes the elements above the `diagonal`-th diagonal of the last two dims.
@@ -83,14 +99,21 @@ impl DTensor {
         Self::positions(&layout, self.dim(-1)?)?.sub(Self::positions(&layout, self.dim(-2)?)?)
     }
 
-    fn read(&self, name: &'static str, dim: usize, indices: &DTensor) -> Result<DTensor> {
+    /// What `indices` name along `dim`. No gradient goes back to the position `frozen`.
+    fn read(
+        &self,
+        name: &'static str,
+        dim: usize,
+        indices: &DTensor,
+        frozen: Option<i64>,
+    ) -> Result<DTensor> {
         let (table, listed, picked) = terms(self.ndim(), dim, indices);
         let signature = format!("{table},{listed}->{picked}");
         let absent_is_zero =
             if self.dtype() == DType::Bool { Reduction::Max } else { Reduction::Sum };
         let rule = Rule::new(&signature).reduces_with(absent_is_zero).linear_in_each(&[0]);
         let operands = rule.align(name, &[self, indices])?;
-        let (piece, here) = (operands.piece(0), locate(&operands, dim)?);
+        let (piece, here) = (operands.piece(0), locate(&operands, dim, None)?);
         let piece = if here.ndim() == 1 {
             piece.index_select(dim, &here)?
         } else {
@@ -99,17 +122,19 @@ impl DTensor {
         let (from, indices) = (operands.inputs()[0].layout().clone(), &operands.inputs()[1]);
         let wanted = self.gradient_dtype();
         Ok(operands.output(piece)?.with_gradient(&[self], [indices], move |_, [indices], g| {
-            Self::scattered(&from, wanted, dim, indices, g)
+            Self::scattered(&from, wanted, dim, indices, g, frozen)
         }))
     }
 
-    /// Zeros cut like `layout`, with `values` added where `indices` say: the adjoint of `read`.
+    /// Zeros cut like `layout`, with `values` added where `indices` say, unless they say `skipped`:
+    /// the adjoint of `read`.
     pub(super) fn scattered(
         layout: &Layout,
         dtype: DType,
         dim: usize,
         indices: &DTensor,
         values: &DTensor,
+        skipped: Option<i64>,
     ) -> Result<DTensor> {
         let zeros = DTensor::constant(layout, 0.into(), dtype)?;
         let (table, listed, picked) = terms(zeros.ndim(), dim, indices);
@@ -117,14 +142,15 @@ impl DTensor {
         let operands = Rule::new(&signature)
             .linear_in_each(&[2])
             .align("scatter", &[&zeros, indices, values])?;
-        let (zeros, here, added) = (operands.piece(0), locate(&operands, dim)?, operands.piece(2));
+        let (zeros, here, added) =
+            (operands.piece(0), locate(&operands, dim, skipped)?, operands.piece(2));
         let piece = match here.ndim() {
             1 => zeros.index_add(dim, &here, added)?,
             _ => zeros.scatter_add(dim, &here, added)?,
         };
         let indices = &operands.inputs()[1];
         Ok(operands.output(piece)?.with_gradient(&[values], [indices], move |_, [indices], g| {
-            g.read("gather", dim, indices)
+            g.read("gather", dim, indices, None)
         }))
     }
 }
@@ -137,7 +163,7 @@ fn terms(ndim: usize, dim: usize, indices: &DTensor) -> (String, String, String)
 }
 
 /// The indices (input 1) as positions in this rank's piece of the table (input 0).
-fn locate(operands: &Operands, dim: usize) -> Result<Tensor> {
+fn locate(operands: &Operands, dim: usize, skipped: Option<i64>) -> Result<Tensor> {
     let table = operands.inputs()[0].layout();
-    operands.piece(1).locate(&table.runs(dim), table.shape()[dim], None)
+    operands.piece(1).locate(&table.runs(dim), table.shape()[dim], skipped)
 }

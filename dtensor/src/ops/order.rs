@@ -45,7 +45,7 @@ impl DTensor {
             (DTensor::new(values, layout.clone()), DTensor::new(indices, layout));
         values.note("topk", &[&x], 0);
         let values = values.with_gradient(&[&x], [&indices], move |_, [indices], g| {
-            DTensor::scattered(&from, g.dtype(), dim, indices, g)
+            DTensor::scattered(&from, g.dtype(), dim, indices, g, None)
         });
         Ok((values, indices))
     }
