@@ -10,12 +10,22 @@ use std::str::FromStr;
 use shardwise_dtensor::DTensor;
 use shardwise_tensor::{DType, Error, Result, ensure, usage};
 
-use crate::json::{Object, read_text};
+use crate::decoding::Decoding;
+use crate::family::Family;
+use crate::json::Object;
 use crate::rope::Rope;
-use crate::window::Window;
+use crate::window::{CacheLimit, Window};
 
-/// The most layers that a model can have.
+// Each layer, head and expert costs time and memory even where tensors are shape-only.
 const MAX_LAYERS: usize = 4096;
+const MAX_HEADS: usize = 1 << 16;
+/// Those of all layers together.
+const MAX_EXPERTS: usize = 1 << 16;
+
+/// Switches, each with the one position that is implemented.
+const FIXED: [(&str, bool); 2] = [("is_causal", true), ("is_encoder_decoder", false)];
+/// Keys by which settings from elsewhere replace those that are read here.
+const OVERRIDES: [&str; 2] = ["per_layer_config", "configuration_files"];
 
 /// A family of models.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -32,15 +42,6 @@ pub enum Architecture {
     /// GPT-2.
     Gpt2,
 }
-
-/// Each family with its `model_type`, and the start of its classes' names.
-const FAMILIES: [(Architecture, &str, &str); 5] = [
-    (Architecture::Llama, "llama", "Llama"),
-    (Architecture::Mistral, "mistral", "Mistral"),
-    (Architecture::Qwen2, "qwen2", "Qwen2"),
-    (Architecture::Mixtral, "mixtral", "Mixtral"),
-    (Architecture::Gpt2, "gpt2", "GPT2"),
-];
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Activation {
@@ -78,6 +79,7 @@ pub struct Config {
     pub(crate) head_width: usize,
     pub(crate) context: usize,
     pub(crate) window: Option<Window>,
+    pub(crate) cache_limit: Option<CacheLimit>,
     pub(crate) eps: f64,
     pub(crate) activation: Activation,
     pub(crate) tied: bool,
@@ -87,7 +89,9 @@ pub struct Config {
     pub(crate) scale_by_width: bool,
     pub(crate) scale_by_layer: bool,
     pub(crate) mixture: Option<Mixture>,
-    pub(crate) stop_tokens: Vec<u32>,
+    /// The row of the embedding that gets no gradient from being looked up.
+    pub(crate) padding: Option<usize>,
+    pub(crate) decoding: Decoding,
     pub(crate) dtype: Option<DType>,
 }
 
@@ -107,8 +111,7 @@ pub(crate) struct Mixture {
 impl Config {
     /// Reads a `config.json`.
     pub fn read(path: impl AsRef<Path>) -> Result<Self> {
-        let path = path.as_ref();
-        read_text(path)?.parse().map_err(|error: Error| error.about(path.display()))
+        Object::read(path.as_ref(), Self::from_json)
     }
 
     /// The model's family.
@@ -143,7 +146,7 @@ impl Config {
 
     /// The tokens that end a text.
     pub fn stop_tokens(&self) -> &[u32] {
-        &self.stop_tokens
+        &self.decoding.stop_tokens
     }
 
     /// The dtype in which the weights were published, if the file says.
@@ -189,85 +192,121 @@ impl Config {
         }
     }
 
-    fn llama(json: &Object, architecture: Architecture) -> Result<Self> {
-        use Architecture::{Llama, Mixtral, Qwen2};
-        let (eps, theta, context) = match architecture {
-            Llama => (1e-6, 1e4, 2048),
-            Qwen2 => (1e-6, 1e4, 32_768),
-            Mixtral => (1e-5, 1e6, 131_072),
-            _ => (1e-6, 1e4, 131_072),
+    pub(crate) fn from_json(mut json: Object) -> Result<Self> {
+        let family = Family::of(&json)?;
+        family.resolve_aliases(&mut json);
+        if let Some(quantization) = json.object("quantization_config")? {
+            let method = quantization.get_or("quant_method", "unnamed method".to_owned())?;
+            return Err(usage!(
+                "quantization_config: quantized weights ({}) are not supported",
+                method.escape_debug()
+            ));
+        }
+        for (key, implemented) in FIXED {
+            let given = json.get_or(key, implemented)?;
+            ensure!(given == implemented, "{key}: {given} is not implemented");
+        }
+        for key in OVERRIDES {
+            ensure!(json.is_empty_at(key), "{key} is not implemented");
+        }
+        let config = match family.architecture {
+            Architecture::Gpt2 => Self::gpt2(&json, family)?,
+            _ => Self::llama(&json, family)?,
         };
+        family.check_class(&json, config.tied)?;
+        let Self { heads, kv_heads, eps, .. } = config;
+        ensure!(heads <= MAX_HEADS, "a model has at most {MAX_HEADS} attention heads, not {heads}");
+        ensure!(eps >= 0.0, "the norms' epsilon is {eps}; it can't be negative");
+        ensure!(
+            heads.is_multiple_of(kv_heads),
+            "num_attention_heads {heads} is no multiple of num_key_value_heads {kv_heads}"
+        );
+        Ok(config)
+    }
+
+    fn llama(json: &Object, family: &Family) -> Result<Self> {
+        use Architecture::{Llama, Mixtral, Qwen2};
+        let architecture = family.architecture;
         let (width, heads) = (json.size("hidden_size")?, json.size("num_attention_heads")?);
         let head_width = json.size_or("head_dim", width / heads)?;
-        let layers = json.size("num_hidden_layers")?;
-        let context = json.size_or("max_position_embeddings", context)?;
+        let (vocabulary, layers) = (json.size("vocab_size")?, layers(json, "num_hidden_layers")?);
+        // A null is not an absent key here: it gives each head its own.
+        let usual = family.kv_heads.filter(|_| !json.mentions("num_key_value_heads"));
+        let usual = usual.filter(|&usual| heads.is_multiple_of(usual)).unwrap_or(heads);
+        let context = json.size_or("max_position_embeddings", family.context)?;
+        let rope = Rope::read(json, head_width, family.rope_theta, context)?;
         let attention_bias = architecture == Llama && json.get_or("attention_bias", false)?;
-        let activation = json.get_or("hidden_act", "silu".to_owned())?;
+        let activation = activation(json, "hidden_act", "silu")?;
         ensure!(
-            architecture != Mixtral || activation == "silu",
-            "the activation {activation:?} is not implemented for experts; only silu is"
+            architecture != Mixtral || activation.name == "silu",
+            "the hidden_act {:?} is not implemented for experts; only silu is",
+            activation.name
         );
         Ok(Self {
             architecture,
-            vocabulary: json.size("vocab_size")?,
+            vocabulary,
             width,
             inner: json.size("intermediate_size")?,
             layers,
             heads,
-            kv_heads: json.size_or("num_key_value_heads", heads)?,
+            kv_heads: json.size_or("num_key_value_heads", usual)?,
             head_width,
-            context,
+            context: rope.context(context),
             window: match architecture {
                 Llama => None,
                 Qwen2 => Window::read_qwen2(json, layers)?,
                 Mixtral => Window::read(json, None)?,
                 _ => Window::read_mistral(json, layers)?,
             },
-            eps: json.get_or("rms_norm_eps", eps)?,
-            activation: activation_named(&activation)?,
+            cache_limit: CacheLimit::read(json, architecture),
+            eps: json.get_or("rms_norm_eps", family.eps)?,
+            activation,
             tied: json.get_or("tie_word_embeddings", false)?,
             biases: Biases {
                 qkv: attention_bias || architecture == Qwen2,
                 output: attention_bias,
                 mlp: architecture == Llama && json.get_or("mlp_bias", false)?,
             },
-            rope: Rope::read(json, head_width, theta, context)?,
+            rope,
             scale_by_width: true,
             scale_by_layer: false,
-            mixture: (architecture == Mixtral).then(|| Mixture::read(json)).transpose()?,
-            stop_tokens: json.tokens("eos_token_id")?.unwrap_or_default(),
+            mixture: (architecture == Mixtral).then(|| Mixture::read(json, layers)).transpose()?,
+            padding: padding(json, vocabulary)?,
+            decoding: Decoding::stop_tokens_of(json),
             dtype: published_dtype(json)?,
         })
     }
 
-    fn gpt2(json: &Object) -> Result<Self> {
+    fn gpt2(json: &Object, family: &Family) -> Result<Self> {
         ensure!(
             !json.get_or("add_cross_attention", false)?,
             "add_cross_attention is not implemented"
         );
         let (width, heads) = (json.size("n_embd")?, json.size("n_head")?);
         ensure!(width.is_multiple_of(heads), "n_embd {width} is no multiple of n_head {heads}");
-        let activation = json.get_or("activation_function", "gelu_new".to_owned())?;
+        let activation = activation(json, "activation_function", "gelu_new")?;
         Ok(Self {
             architecture: Architecture::Gpt2,
             vocabulary: json.size("vocab_size")?,
             width,
             inner: json.size_or("n_inner", 4 * width)?,
-            layers: json.size("n_layer")?,
+            layers: layers(json, "n_layer")?,
             heads,
             kv_heads: heads,
             head_width: width / heads,
-            context: json.size_or("n_positions", 1024)?,
+            context: json.size_or("n_positions", family.context)?,
             window: None,
-            eps: json.get_or("layer_norm_epsilon", 1e-5)?,
-            activation: activation_named(&activation)?,
+            cache_limit: CacheLimit::read(json, Architecture::Gpt2),
+            eps: json.get_or("layer_norm_epsilon", family.eps)?,
+            activation,
             tied: json.get_or("tie_word_embeddings", true)?,
             biases: Biases { qkv: true, output: true, mlp: true },
             rope: Rope::default(),
             scale_by_width: json.get_or("scale_attn_weights", true)?,
             scale_by_layer: json.get_or("scale_attn_by_inverse_layer_idx", false)?,
             mixture: None,
-            stop_tokens: json.tokens("eos_token_id")?.unwrap_or_default(),
+            padding: None,
+            decoding: Decoding::stop_tokens_of(json),
             dtype: published_dtype(json)?,
         })
     }
@@ -277,73 +316,54 @@ impl FromStr for Config {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let json = Object::parse(text)?;
-        let architecture = architecture(&json)?;
-        if let Some(quantization) = json.object("quantization_config")? {
-            let method = quantization.get_or("quant_method", "unnamed method".to_owned())?;
-            return Err(usage!("quantized weights ({method}) are not supported"));
-        }
-        ensure!(json.get_or("is_causal", true)?, "is_causal: false is not implemented");
-        let config = match architecture {
-            Architecture::Gpt2 => Self::gpt2(&json)?,
-            _ => Self::llama(&json, architecture)?,
-        };
-        let Self { layers, heads, kv_heads, eps, .. } = config;
-        ensure!(layers <= MAX_LAYERS, "a model has at most {MAX_LAYERS} layers, not {layers}");
-        ensure!(eps >= 0.0, "the norms' epsilon is {eps}; it can't be negative");
-        ensure!(
-            heads.is_multiple_of(kv_heads),
-            "num_attention_heads {heads} is no multiple of num_key_value_heads {kv_heads}"
-        );
-        Ok(config)
+        Self::from_json(Object::parse(text)?)
     }
 }
 
 impl Mixture {
-    fn read(json: &Object) -> Result<Self> {
+    fn read(json: &Object, layers: usize) -> Result<Self> {
         let experts = json.size_or("num_local_experts", 8)?;
         let per_token = json.size_or("num_experts_per_tok", 2)?;
         ensure!(
             per_token <= experts,
             "num_experts_per_tok {per_token} is more than num_local_experts {experts}"
         );
+        ensure!(
+            experts * layers <= MAX_EXPERTS,
+            "num_local_experts is {experts} in each of {layers} layers, but a model has at most \
+             {MAX_EXPERTS} experts in all"
+        );
         Ok(Self { experts, per_token })
     }
 }
 
-fn architecture(json: &Object) -> Result<Architecture> {
-    let model_type: Option<String> = json.get("model_type")?;
-    let class = json.get_or("architectures", Vec::<String>::new())?.into_iter().next();
-    ensure!(model_type.is_some() || class.is_some(), "model_type is missing");
-    let fits = |name: &str, stem: &str| {
-        let is_ours = |head: &str| ["ForCausalLM", "LMHeadModel", "Model"].contains(&head);
-        let class = class.as_ref().map(|class| class.replace("LLaMA", "Llama"));
-        model_type.as_ref().is_none_or(|model_type| model_type == name)
-            && class.is_none_or(|class| class.strip_prefix(stem).is_some_and(is_ours))
-    };
-    let family = FAMILIES.iter().find(|(_, name, stem)| fits(name, stem));
-    family.map(|family| family.0).ok_or_else(|| {
-        let named: Vec<_> =
-            [class.as_deref(), model_type.as_deref()].into_iter().flatten().collect();
-        usage!(
-            "the architecture {:?} is not supported; the causal language models of {} are",
-            named.join(", of type "),
-            FAMILIES.map(|family| family.1).join(", ")
-        )
-    })
+fn layers(json: &Object, key: &str) -> Result<usize> {
+    let layers = json.size(key)?;
+    ensure!(layers <= MAX_LAYERS, "{key} is {layers}, but a model has at most {MAX_LAYERS} layers");
+    Ok(layers)
 }
 
-fn activation_named(name: &str) -> Result<Activation> {
-    match name {
+/// A negative id counts from the end, as in PyTorch. One outside the vocabulary names no row.
+fn padding(json: &Object, vocabulary: usize) -> Result<Option<usize>> {
+    let row = json.get::<i64>("pad_token_id")?.and_then(|id| {
+        let from_start = if id < 0 { id + vocabulary as i64 } else { id };
+        usize::try_from(from_start).ok()
+    });
+    Ok(row.filter(|&row| row < vocabulary))
+}
+
+fn activation(json: &Object, key: &str, usual: &str) -> Result<Activation> {
+    let name = json.get_or(key, usual.to_owned())?;
+    match name.as_str() {
         "silu" | "swish" => Ok(Activation { name: "silu", apply: DTensor::silu }),
-        "gelu" => Ok(Activation { name: "gelu", apply: DTensor::gelu }),
-        "gelu_new" | "gelu_pytorch_tanh" => {
+        "gelu" | "gelu_python" => Ok(Activation { name: "gelu", apply: DTensor::gelu }),
+        "gelu_new" | "gelu_pytorch_tanh" | "gelu_python_tanh" | "gelu_fast" | "gelu_accurate" => {
             Ok(Activation { name: "gelu_new", apply: DTensor::gelu_tanh })
         }
         "relu" => Ok(Activation { name: "relu", apply: DTensor::relu }),
-        _ => Err(usage!(
-            "the activation {name:?} is not implemented; silu, gelu, gelu_new and relu are"
-        )),
+        _ => {
+            Err(usage!("the {key} {name:?} is not implemented; silu, gelu, gelu_new and relu are"))
+        }
     }
 }
 

@@ -5,8 +5,9 @@ use std::time::Instant;
 
 use serde::Serialize;
 use shardwise_parallel::Module;
-use shardwise_tensor::{RandomKey, Result, Sampling, Tensor, ensure};
+use shardwise_tensor::{DType, RandomKey, Result, Sampling, Tensor, ensure};
 
+use crate::penalty::RepetitionPenalty;
 use crate::{Cache, Config, LanguageModel};
 
 /// The options of a generation. All ranks run it together, and all get the same tokens.
@@ -39,7 +40,8 @@ pub enum Stop {
 pub struct Generation {
     /// The new tokens, with the stop token if there was one.
     pub tokens: Vec<u32>,
-    /// Each token's natural-log probability under the model, before temperature and top-p.
+    /// Each token's natural-log probability under the model, before any penalty, temperature and
+    /// top-p.
     pub logprobs: Vec<f32>,
     /// Why it ended.
     pub stop: Stop,
@@ -52,7 +54,8 @@ pub struct Generation {
 }
 
 impl Generate {
-    /// Greedy generation of at most `max_new_tokens`, up to one of the model's stop tokens.
+    /// Greedy generation of at most `max_new_tokens`, up to one of the model's stop tokens. The
+    /// repetition penalty of the model's `generation_config.json` applies, here and to sampling.
     pub fn new(max_new_tokens: usize) -> Self {
         let key = RandomKey { seed: 0, stream: 0 };
         let sampling = Sampling { temperature: 0.0, top_p: 1.0, key };
@@ -86,6 +89,7 @@ impl Generate {
 
     /// Checks the options and the prompt, as [`run`](Self::run) does, before any weight is at hand.
     pub fn check(&self, config: &Config, prompt: &[u32]) -> Result<()> {
+        config.decoding.check()?;
         self.sampling.check()?;
         ensure!(self.repeat != Some(0), "repeat must be at least 1");
         ensure!(!prompt.is_empty(), "the prompt is empty; it needs at least one token");
@@ -96,7 +100,8 @@ impl Generate {
         config
             .check_tokens(self.stop_tokens.as_deref().unwrap_or(&[]))
             .map_err(|e| e.about("the stop tokens"))?;
-        config.check_positions(self.positions(config, prompt))
+        let positions = self.positions(config, prompt);
+        config.cache_limit.map_or(Ok(()), |limit| limit.check(positions))
     }
 
     /// Continues `prompt`.
@@ -137,10 +142,25 @@ impl Generate {
     }
 
     /// The `step`-th token from one row of logits, and its log probability under the model.
-    fn choose(&self, logits: &Tensor, step: usize) -> Result<(u32, f32)> {
+    fn choose(
+        &self,
+        logits: &Tensor,
+        step: usize,
+        penalty: Option<&mut RepetitionPenalty>,
+    ) -> Result<(u32, f32)> {
         let key = RandomKey { stream: step as u64, ..self.sampling.key };
-        let (token, logprob) =
-            logits.reshape(&[1, logits.numel()])?.sample(&[Sampling { key, ..self.sampling }])?;
+        let (how, logits) =
+            ([Sampling { key, ..self.sampling }], logits.reshape(&[1, logits.numel()])?);
+        let (token, logprob) = match penalty {
+            None => logits.sample(&how)?,
+            Some(penalty) => {
+                let logits = logits.to_dtype(DType::F32)?;
+                let (token, _) = penalty.apply(&logits)?.sample(&how)?;
+                penalty.note(&token)?;
+                let logprob = logits.softmax(true)?.index_select(1, &token)?;
+                (token, logprob)
+            }
+        };
         let logprob = logprob.to_vec::<f32>()?[0];
         ensure!(
             logprob.is_finite(),
@@ -157,7 +177,10 @@ impl Generate {
         counting: bool,
         mut each: impl FnMut(u32) -> Result<()>,
     ) -> Result<Generation> {
-        let stop_tokens = self.stop_tokens.as_deref().unwrap_or(model.config().stop_tokens());
+        let (config, device) = (model.config(), model.mesh().device());
+        let stop_tokens = self.stop_tokens.as_deref().unwrap_or(config.stop_tokens());
+        let penalty = |by| RepetitionPenalty::new(by, prompt, config.vocabulary, device);
+        let mut penalty = config.decoding.repetition_penalty.map(penalty).transpose()?;
         let (mut tokens, mut logprobs, mut seconds) = (Vec::new(), Vec::new(), Vec::new());
         let mut collectives_per_token = BTreeMap::new();
         cache.len = 0;
@@ -166,7 +189,7 @@ impl Generate {
             let input = match tokens.last() {
                 Some(last) if stop_tokens.contains(last) => break Stop::Token,
                 _ if step == self.max_new_tokens => break Stop::Length,
-                _ if cache.len() == model.config().context => break Stop::Context,
+                _ if cache.len() == config.context => break Stop::Context,
                 Some(last) => std::slice::from_ref(last),
                 None => prompt,
             };
@@ -180,7 +203,7 @@ impl Generate {
             } else {
                 next_logits(model, input, cache)?
             };
-            let (token, logprob) = self.choose(&logits, step)?;
+            let (token, logprob) = self.choose(&logits, step, penalty.as_mut())?;
             seconds.push(start.elapsed().as_secs_f64());
             tokens.push(token);
             logprobs.push(logprob);

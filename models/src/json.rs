@@ -1,6 +1,7 @@
 //! JSON files as people leave them, read key by key so that an error names its key.
 
-use std::fs;
+use std::fs::{self, File};
+use std::io::Read;
 use std::path::Path;
 
 use serde::de::DeserializeOwned;
@@ -8,12 +9,17 @@ use serde_json::{Map, Value};
 use shardwise_tensor::{Error, Result, ensure, usage};
 
 /// The largest size in a configuration, so that products of sizes cannot overflow.
-const MAX_SIZE: usize = 1 << 24;
+pub(crate) const MAX_SIZE: usize = 1 << 24;
+/// The longest file that is read as an object. An index of a hundred thousand weights has 10 MB.
+const MAX_BYTES: usize = 32 << 20;
 
 /// The text of a file in UTF-8, or in the encoding that its byte order mark names.
 pub(crate) fn read_text(path: &Path) -> Result<String> {
-    let bytes = fs::read(path).map_err(|cause| Error::io(path, cause))?;
-    let (text, encoding, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
+    decode(path, &fs::read(path).map_err(|cause| Error::io(path, cause))?)
+}
+
+fn decode(path: &Path, bytes: &[u8]) -> Result<String> {
+    let (text, encoding, is_malformed) = encoding_rs::UTF_8.decode(bytes);
     ensure!(!is_malformed, "{} is not {} text", path.display(), encoding.name());
     Ok(text.into_owned())
 }
@@ -30,12 +36,27 @@ impl Object {
 
     /// Reads the object in a file, and takes what `pick` wants of it. Errors name the file.
     pub fn read<T>(path: &Path, pick: impl FnOnce(Self) -> Result<T>) -> Result<T> {
-        Self::parse(&read_text(path)?).and_then(pick).map_err(|error| error.about(path.display()))
+        let mut bytes = Vec::new();
+        File::open(path)
+            .and_then(|file| file.take(MAX_BYTES as u64 + 1).read_to_end(&mut bytes))
+            .map_err(|cause| Error::io(path, cause))?;
+        let name = path.display();
+        ensure!(bytes.len() <= MAX_BYTES, "{name} is longer than {} MiB", MAX_BYTES >> 20);
+        Self::parse(&decode(path, &bytes)?).and_then(pick).map_err(|error| error.about(name))
     }
 
     /// Whether the key is there, even as a null.
     pub fn mentions(&self, key: &str) -> bool {
         self.0.contains_key(key)
+    }
+
+    /// Whether the key is absent, or has a list or an object with nothing in it.
+    pub fn is_empty_at(&self, key: &str) -> bool {
+        match self.0.get(key) {
+            None | Some(Value::Null) => true,
+            Some(Value::Array(list)) => list.is_empty(),
+            Some(other) => other.as_object().is_some_and(Map::is_empty),
+        }
     }
 
     pub fn get<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
@@ -66,11 +87,11 @@ impl Object {
     }
 
     /// One token id or a list. A negative id, which some files use for "none", is left out.
-    pub fn tokens(&self, key: &str) -> Result<Option<Vec<u32>>> {
+    pub fn tokens(&self, key: &str) -> Result<Vec<u32>> {
         let ids: Option<Vec<i64>> = match self.0.get(key) {
             Some(Value::Array(_)) => self.get(key)?,
             _ => self.get(key)?.map(|id| vec![id]),
         };
-        Ok(ids.map(|ids| ids.into_iter().filter_map(|id| id.try_into().ok()).collect()))
+        Ok(ids.into_iter().flatten().filter_map(|id| id.try_into().ok()).collect())
     }
 }

@@ -18,23 +18,28 @@
 //!
 //! | module | job |
 //! |---|---|
-//! | `config`, `rope`, `window`, `json`, `pretrained` | reading what transformers saved |
+//! | `config`, `family`, `rope`, `window`, `decoding`, `json` | the settings that transformers saved |
+//! | `pretrained`, `names` | a model's folder, and the names of its weights |
 //! | `model` | [`LanguageModel`], one type for all families |
 //! | `llama`, `gpt2`, `attention` | the families' layers, and the KV cache |
 //! | `parallelism`, `plans` | what each mesh axis does, and each family's tensor-parallel plan |
-//! | `generate` | continuing a prompt |
+//! | `generate`, `penalty` | continuing a prompt |
 //! | `train` | fine-tuning, with checkpoints and an export |
 //! | `estimate` | what a step costs on a mesh of any size |
 
 mod attention;
 mod config;
+mod decoding;
 mod estimate;
+mod family;
 mod generate;
 mod gpt2;
 mod json;
 mod llama;
 mod model;
+mod names;
 mod parallelism;
+mod penalty;
 mod plans;
 mod pretrained;
 mod rope;

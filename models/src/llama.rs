@@ -85,8 +85,9 @@ impl Llama {
     pub fn new(config: &Config, weights: &Weights) -> Result<Self> {
         let at = weights.at("model");
         let layer = |index| Layer::new(config, &at.at("layers").at(index));
+        let embedding = Embedding::new(at.at("embed_tokens"), config.vocabulary, config.width)?;
         let model = Decoder {
-            embed_tokens: Embedding::new(at.at("embed_tokens"), config.vocabulary, config.width)?,
+            embed_tokens: config.padding.into_iter().try_fold(embedding, Embedding::padding)?,
             layers: (0..config.layers).map(layer).collect::<Result<_>>()?,
             norm: RmsNorm::new(at.at("norm"), config.width, config.eps)?,
         };

@@ -3,19 +3,23 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::{Component, Path, PathBuf};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
 use shardwise_mesh::DeviceMesh;
 use shardwise_parallel::Weights;
 use shardwise_tensor::{DType, Error, Result, ensure, usage};
 
+use crate::decoding::Decoding;
 use crate::json::Object;
+use crate::names::Names;
 use crate::{Architecture, Config, LanguageModel};
 
 const CONFIG: &str = "config.json";
 const GENERATION_CONFIG: &str = "generation_config.json";
 const WEIGHTS: &str = "model.safetensors";
 const INDEX: &str = "model.safetensors.index.json";
+/// The key of [`CONFIG`] that names another file of weights, or another index.
+const CHOSEN_WEIGHTS: &str = "transformers_weights";
 const HEAD: &str = "lm_head.weight";
 
 /// A model's folder: its configuration, and its weights in one or many safetensors files.
@@ -44,26 +48,34 @@ impl Pretrained {
         mut file: impl FnMut(&str) -> Result<Option<PathBuf>>,
     ) -> Result<Self> {
         let path = file(CONFIG)?.ok_or_else(|| usage!("{name} has no {CONFIG}"))?;
-        let (mut config, folder) = (Config::read(&path)?, path.with_file_name(""));
-        if let Some(path) = file(GENERATION_CONFIG)?
-            && let Some(tokens) = Object::read(&path, |json| json.tokens("eos_token_id"))?
-        {
-            config.stop_tokens = tokens;
-        }
-        let files = if let Some(path) = file(WEIGHTS)? {
-            vec![path]
-        } else if let Some(index) = file(INDEX)? {
-            let missing = |part: &str| usage!("{name} has no {part}, which its {INDEX} names");
-            let parts = Object::read(&index, indexed_files)?;
-            parts
-                .iter()
-                .map(|part| file(part)?.ok_or_else(|| missing(part)))
-                .collect::<Result<_>>()?
+        let (mut config, chosen) = Object::read(&path, |json| {
+            let chosen = json.get::<String>(CHOSEN_WEIGHTS)?;
+            chosen.as_deref().map(check_inside).transpose().map_err(|e| e.about(CHOSEN_WEIGHTS))?;
+            Ok((Config::from_json(json)?, chosen))
+        })?;
+        let folder = path.with_file_name("");
+        config.decoding = Decoding::read(&file(GENERATION_CONFIG)?.unwrap_or(path));
+        let missing = |part: &str, by: &str| {
+            usage!("{name} has no {}, which its {by} names", part.escape_debug())
+        };
+        let (first, is_index) = if let Some(chosen) = chosen {
+            (file(&chosen)?.ok_or_else(|| missing(&chosen, CONFIG))?, chosen.ends_with(".json"))
+        } else if let Some(path) = file(WEIGHTS)? {
+            (path, false)
+        } else if let Some(path) = file(INDEX)? {
+            (path, true)
         } else {
             return Err(usage!(
                 "{name} has no {WEIGHTS} and no {INDEX}; weights in other formats (pytorch_model.bin, \
                  GGUF) are not supported, so convert them to safetensors"
             ));
+        };
+        let files = if is_index {
+            let parts = Object::read(&first, indexed_files)?;
+            let find = |part: &String| file(part)?.ok_or_else(|| missing(part, "index"));
+            parts.iter().map(find).collect::<Result<_>>()?
+        } else {
+            vec![first]
         };
         Ok(Self { folder, config, files })
     }
@@ -73,7 +85,7 @@ impl Pretrained {
         &self.folder
     }
 
-    /// The configuration, with the stop tokens of `generation_config.json` if it has any.
+    /// The configuration, with the stop tokens and the other settings of `generation_config.json`.
     pub fn config(&self) -> &Config {
         &self.config
     }
@@ -83,12 +95,17 @@ impl Pretrained {
     pub fn load(&self, mesh: &DeviceMesh, dtype: DType) -> Result<LanguageModel> {
         ensure!(dtype.is_float(), "a model's dtype is f32, bf16, f16 or f64, not {dtype}");
         let weights = Weights::safetensors(mesh, &self.files)?.dtype(dtype);
-        let stored = weights.names().into_iter().collect();
-        let (prefix, embedding) = match self.config.architecture {
-            Architecture::Gpt2 => ("transformer.", "transformer.wte.weight"),
-            _ => ("model.", "model.embed_tokens.weight"),
+        let names = Arc::new(Names::of(&weights)?);
+        let embedding = match self.config.architecture {
+            Architecture::Gpt2 => "transformer.wte.weight",
+            _ => "model.embed_tokens.weight",
         };
-        let names = Arc::new(Names { stored, prefix, used: Mutex::default() });
+        ensure!(
+            self.config.tied || names.find(HEAD).is_some() || names.find(embedding).is_none(),
+            "the weights in {} have no {HEAD:?} to give logits, and without tie_word_embeddings the \
+             embedding can't stand in for it",
+            self.folder.display()
+        );
 
         // Files may keep either of two tied weights, or both. transformers unties two that differ.
         let mut config = self.config.clone();
@@ -113,46 +130,16 @@ impl Pretrained {
     }
 }
 
-/// The names in the weights' files, and which of them the model has asked for.
-struct Names {
-    stored: BTreeSet<String>,
-    /// What a parameter's path starts with, and a stored name may lack.
-    prefix: &'static str,
-    used: Mutex<BTreeSet<String>>,
-}
-
-impl Names {
-    fn find(&self, path: &str) -> Option<&str> {
-        let name =
-            self.stored.get(path).or_else(|| self.stored.get(path.strip_prefix(self.prefix)?))?;
-        self.used().insert(name.clone());
-        Some(name)
-    }
-
-    /// A parameter within the network that was never asked for, as of one layer too many. Other
-    /// heads beside the network and stored buffers, such as GPT-2's mask, change no result.
-    fn left_over(&self) -> Option<&String> {
-        let (used, root) = (self.used(), |name: &str| name.split('.').next().map(str::to_owned));
-        let roots: BTreeSet<_> = used.iter().map(|name| root(name)).collect();
-        self.stored.iter().find(|name| {
-            let is_parameter = name.ends_with(".weight")
-                || name.ends_with(".bias") && !name.ends_with(".attn.bias");
-            is_parameter && !used.contains(*name) && roots.contains(&root(name))
-        })
-    }
-
-    fn used(&self) -> MutexGuard<'_, BTreeSet<String>> {
-        self.used.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-}
-
 /// The files that an index names, each once.
 fn indexed_files(index: Object) -> Result<BTreeSet<String>> {
     let files: BTreeSet<_> =
         index.require::<BTreeMap<String, String>>("weight_map")?.into_values().collect();
-    for file in &files {
-        let inside = Path::new(file).components().all(|part| matches!(part, Component::Normal(_)));
-        ensure!(inside && !file.is_empty(), "{file:?} is not a file inside the model's folder");
-    }
+    files.iter().try_for_each(|file| check_inside(file))?;
     Ok(files)
+}
+
+fn check_inside(file: &str) -> Result<()> {
+    let inside = Path::new(file).components().all(|part| matches!(part, Component::Normal(_)));
+    ensure!(inside && !file.is_empty(), "{file:?} is not a file inside the model's folder");
+    Ok(())
 }

@@ -6,17 +6,29 @@ use std::sync::{Mutex, PoisonError};
 use shardwise_dtensor::DTensor;
 use shardwise_tensor::{Result, ensure, usage};
 
-use crate::json::Object;
+use crate::json::{MAX_SIZE, Object};
 
-/// One frequency for each pair of a head's width, in f32 as transformers computes them.
+/// Frequencies are worked out on the host, even for a dry run.
+const MAX_HEAD_WIDTH: usize = 1 << 16;
+
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Rope(Vec<f32>);
+pub(crate) struct Rope {
+    /// One for each pair of a head's width, in f32 as transformers computes them.
+    frequencies: Vec<f32>,
+    /// By how much linear scaling has drawn the positions together.
+    squeeze: Option<f64>,
+}
 
 impl Rope {
     /// Reads `rope_theta` and `rope_scaling`, or `rope_parameters`.
     pub fn read(config: &Object, head_width: usize, theta: f32, context: usize) -> Result<Self> {
         let scaling = config.object("rope_scaling")?.filter(|scaling| !scaling.0.is_empty());
         let given = scaling.or(config.object("rope_parameters")?).unwrap_or_default();
+        if let Some((kind, _)) = given.0.iter().find(|(_, value)| value.is_object()) {
+            return Err(usage!(
+                "rope_parameters for each layer type ({kind:?}) are not implemented"
+            ));
+        }
         let either = |key, default| given.get_or(key, config.get_or(key, default)?);
         let positive = |key: &str, value: f32| {
             ensure!(value > 0.0 && value.is_finite(), "the rope's {key} is {value}, not positive");
@@ -28,21 +40,30 @@ impl Rope {
             "a partial_rotary_factor is not implemented"
         );
         ensure!(head_width.is_multiple_of(2), "rope needs an even head_dim, not {head_width}");
+        ensure!(
+            head_width <= MAX_HEAD_WIDTH,
+            "head_dim is {head_width}, more than {MAX_HEAD_WIDTH}"
+        );
 
         let theta = positive("rope_theta", either("rope_theta", theta)?)?;
         let plain =
             (0..head_width / 2).map(|i| theta.powf((2 * i) as f32 / head_width as f32).recip());
         let kind = given.get_or("rope_type", given.get_or("type", "default".to_owned())?)?;
-        Ok(Self(match kind.as_str() {
+        let mut squeeze = None;
+        let frequencies = match kind.as_str() {
             "default" => plain.collect(),
             "linear" => {
                 let factor = number("factor")?;
+                squeeze = given.get("factor")?;
                 plain.map(|frequency| frequency / factor).collect()
             }
             "llama3" => {
                 let (low, high) = (number("low_freq_factor")?, number("high_freq_factor")?);
                 ensure!(low < high, "the rope's low_freq_factor must be below its high one");
-                let original = either("original_max_position_embeddings", context as f32)?;
+                // Unlike the other keys, this one counts for more outside the rope's own settings.
+                let key = "original_max_position_embeddings";
+                let original =
+                    positive(key, config.get_or(key, given.get_or(key, context as f32)?)?)?;
                 let factor = number("factor")?;
                 // Slow waves are stretched by the factor, fast ones stay, and those between blend.
                 let stretch = |frequency: f32| {
@@ -57,12 +78,19 @@ impl Rope {
                     "the rope type {kind:?} is not implemented; default, linear and llama3 are"
                 ));
             }
-        }))
+        };
+        Ok(Self { frequencies, squeeze })
+    }
+
+    /// The positions that the model takes, given its `max_position_embeddings`. With linear scaling
+    /// that key keeps the length from before the scaling.
+    pub fn context(&self, stated: usize) -> usize {
+        self.squeeze.map_or(stated, |by| ((stated as f64 * by) as usize).clamp(stated, MAX_SIZE))
     }
 
     /// The frequency that the base and every kind of scaling change most, or 0 if there is none.
     pub fn lowest_frequency(&self) -> f32 {
-        self.0.last().copied().unwrap_or(0.0)
+        self.frequencies.last().copied().unwrap_or(0.0)
     }
 }
 
@@ -87,7 +115,7 @@ impl Tables {
         let kept = made.take().filter(|(cos, _)| cos.mesh() == mesh && cos.shape()[0] >= horizon);
         let (cos, sin) = made.insert(match kept {
             Some(angles) => angles,
-            None => DTensor::rope_tables(mesh, 0..horizon, &self.rope.0)?,
+            None => DTensor::rope_tables(mesh, 0..horizon, &self.rope.frequencies)?,
         });
         Ok((cos.index_select(0, positions)?, sin.index_select(0, positions)?))
     }

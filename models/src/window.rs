@@ -4,6 +4,7 @@ use std::fmt;
 
 use shardwise_tensor::{Result, ensure, usage};
 
+use crate::Architecture;
 use crate::json::Object;
 
 /// What Mistral and Qwen2 have unless their configuration says otherwise.
@@ -63,12 +64,44 @@ impl Window {
 fn full_layers(config: &Object, layers: usize) -> Result<Option<Vec<usize>>> {
     let Some(kinds) = config.get::<Vec<String>>("layer_types")? else { return Ok(None) };
     ensure!(kinds.len() == layers, "layer_types lists {} layers, not {layers}", kinds.len());
-    let is_known = |kind: &&String| ["full_attention", "sliding_attention"].contains(&&kind[..]);
+    let is_full = |kind: &str| ["full_attention", "attention"].contains(&kind);
+    let is_known = |kind: &&String| is_full(kind) || *kind == "sliding_attention";
     match kinds.iter().find(|kind| !is_known(kind)) {
-        None => Ok(Some((0..layers).filter(|&layer| kinds[layer] == "full_attention").collect())),
+        None => Ok(Some((0..layers).filter(|&layer| is_full(&kinds[layer])).collect())),
         Some(kind) => Err(usage!(
-            "the layer type {kind:?} is not implemented; full_attention and sliding_attention are"
+            "layer_types has {kind:?}, which is not implemented; full_attention and \
+             sliding_attention are"
         )),
+    }
+}
+
+/// A window that the family's attention ignores, but to which transformers trims its cache all the
+/// same. Past it, a token depends on whether those before it were given or generated.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct CacheLimit {
+    key: &'static str,
+    positions: u64,
+}
+
+impl CacheLimit {
+    pub fn read(config: &Object, architecture: Architecture) -> Option<Self> {
+        let limit = |key| Some(Self { key, positions: config.0.get(key)?.as_u64()? });
+        let chunks = || limit("attention_chunk_size");
+        match architecture {
+            Architecture::Llama | Architecture::Gpt2 => limit("sliding_window").or_else(chunks),
+            Architecture::Mistral | Architecture::Mixtral => chunks(),
+            Architecture::Qwen2 => None,
+        }
+    }
+
+    pub fn check(&self, wanted: usize) -> Result<()> {
+        let Self { key, positions } = *self;
+        ensure!(
+            wanted as u64 <= positions,
+            "{key} is not implemented for this family, so it generates up to {positions} positions, \
+             not {wanted}; remove the key from config.json to attend to all"
+        );
+        Ok(())
     }
 }
 

@@ -14,6 +14,7 @@ use itertools::Itertools;
 use shardwise_dtensor::{DTensor, Layout, Placement, local_map};
 use shardwise_tensor::{Call, DType, Result, ensure};
 
+use crate::weights::Packed;
 use crate::{Init, Module, Param, Scope, Weights};
 use grouped::Stack;
 use route::Route;
@@ -53,7 +54,8 @@ pub struct Experts {
 
 impl Experts {
     /// `count` experts. Files have `w1` whole, or as `0.w1.weight`, `1.w1.weight` and so on, and
-    /// the others alike. Random weights start as those of a [`Linear`](crate::Linear) do.
+    /// the others alike. Or they have `gate_up_proj`, in which each expert's `w3` follows its `w1`,
+    /// and `w2` as `down_proj`. Random weights start as those of a [`Linear`](crate::Linear) do.
     #[track_caller]
     pub fn new(
         weights: impl Borrow<Weights>,
@@ -63,15 +65,17 @@ impl Experts {
     ) -> Result<Self> {
         let (_call, weights) = (Call::enter("Experts::new"), weights.borrow());
         ensure!(count > 0, "a mixture needs at least one expert");
-        let stack = |name: &str, outputs: usize, inputs: usize| {
+        let stack = |name: &str, packed: Packed, outputs: usize, inputs: usize| {
             let bound = (inputs.max(1) as f64).sqrt().recip();
             let init = Init::Uniform { low: -bound, high: bound };
-            weights.stack(name, |at| format!("{at}.{name}.weight"), [count, outputs, inputs], init)
+            let slice = |at| format!("{at}.{name}.weight");
+            weights.stack(name, slice, packed, [count, outputs, inputs], init)
         };
+        let gate_up = |index| Packed { name: "gate_up_proj", index, count: 2 };
         Ok(Self {
-            w1: stack("w1", inner, width)?,
-            w2: stack("w2", width, inner)?,
-            w3: stack("w3", inner, width)?,
+            w1: stack("w1", gate_up(0), inner, width)?,
+            w2: stack("w2", Packed { name: "down_proj", index: 0, count: 1 }, width, inner)?,
+            w3: stack("w3", gate_up(1), inner, width)?,
             scope: Scope::named(weights),
         })
     }

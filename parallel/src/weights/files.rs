@@ -180,7 +180,7 @@ impl Entry {
         ensure!(
             stored.is_float() == dtype.is_float(),
             "{name:?} is stored as {stored} and can't be read as {dtype}: quantized weights are \
-             unsupported, and integers need Weights::dtype"
+             unsupported, and integers are read only as integers"
         );
         Ok(())
     }

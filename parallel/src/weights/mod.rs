@@ -185,11 +185,12 @@ impl Weights {
     }
 
     /// [`param`](Self::param) for one that files may store in slices along dim 0, each under the
-    /// name that `slice` gives for its index.
+    /// name that `slice` gives for its index, or else `packed` with others.
     pub(crate) fn stack(
         &self,
         name: &str,
         slice: impl Fn(usize) -> String,
+        packed: Packed,
         shape: [usize; 3],
         init: Init,
     ) -> Result<Param> {
@@ -197,13 +198,24 @@ impl Weights {
             Origin::Files(files) if !self.contains(name) => files,
             _ => return self.param(name, shape, init),
         };
-        let entry = |index| {
-            let entry = files.find(&self.stored_name(&join(&self.path, slice(index))))?;
-            entry.check(&shape[1..], self.dtype, self.transposed).map(|()| entry.clone())
-        };
-        let entries = (0..shape[0]).map(entry).try_collect()?;
-        let source = Source::Slices { entries, transposed: self.transposed };
         let layout = Layout::new(shape, &self.mesh, Placement::Replicate)?;
+        let source = if let Some(entry) = self.entry(packed.name) {
+            ensure!(!self.transposed, "{:?} can't be read transposed", packed.name);
+            let [stacked, rows, columns] = shape;
+            entry.check(
+                &[stacked, rows.saturating_mul(packed.count), columns],
+                self.dtype,
+                false,
+            )?;
+            Source::Rows { entry: entry.clone(), first: packed.index * rows }
+        } else {
+            let entry = |index| {
+                let entry = files.find(&self.stored_name(&join(&self.path, slice(index))))?;
+                entry.check(&shape[1..], self.dtype, self.transposed).map(|()| entry.clone())
+            };
+            let entries = (0..shape[0]).map(entry).try_collect()?;
+            Source::Slices { entries, transposed: self.transposed }
+        };
         Ok(Param::unread(&join(&self.path, name), source, layout, self.dtype))
     }
 
@@ -231,6 +243,13 @@ impl fmt::Debug for Weights {
     }
 }
 
+/// The `index`-th of `count` stacks of one shape that the entry `name` joins along dim 1.
+pub(crate) struct Packed {
+    pub name: &'static str,
+    pub index: usize,
+    pub count: usize,
+}
+
 /// Where a parameter that holds no value gets one.
 pub(crate) enum Source {
     Constant(f64),
@@ -243,6 +262,11 @@ pub(crate) enum Source {
     Slices {
         entries: Vec<Arc<Entry>>,
         transposed: bool,
+    },
+    /// The indices of an entry's dim 1 from `first` on.
+    Rows {
+        entry: Arc<Entry>,
+        first: usize,
     },
     /// An update has the value, or failed to give it back.
     Lent,
@@ -289,6 +313,11 @@ impl Source {
                     piece.write(&[at, 0, 0], &slice.reshape(&[&[1], slice.shape()].concat())?)?;
                 }
                 Ok(piece)
+            }),
+            Self::Rows { entry, first } => DTensor::from_pieces(layout, dtype, |held| {
+                let mut held = held.to_vec();
+                held[1].iter_mut().for_each(|run| *run = first + run.start..first + run.end);
+                read::piece(entry, &held, false, dtype, device)
             }),
             Self::Lent => Err(usage!("its value is with an update that is running, or went wrong")),
         }
