@@ -19,8 +19,8 @@ use crate::window::{CacheLimit, Window};
 // Each layer, head and expert costs time and memory even where tensors are shape-only.
 const MAX_LAYERS: usize = 4096;
 const MAX_HEADS: usize = 1 << 16;
-/// Those of all layers together.
-const MAX_EXPERTS: usize = 1 << 16;
+const MAX_EXPERTS: usize = 4096;
+const MAX_EXPERTS_IN_ALL: usize = 1 << 16;
 
 /// Switches, each with the one position that is implemented.
 const FIXED: [(&str, bool); 2] = [("is_causal", true), ("is_encoder_decoder", false)];
@@ -329,9 +329,9 @@ impl Mixture {
             "num_experts_per_tok {per_token} is more than num_local_experts {experts}"
         );
         ensure!(
-            experts * layers <= MAX_EXPERTS,
+            experts <= MAX_EXPERTS && experts * layers <= MAX_EXPERTS_IN_ALL,
             "num_local_experts is {experts} in each of {layers} layers, but a model has at most \
-             {MAX_EXPERTS} experts in all"
+             {MAX_EXPERTS} experts in a layer, and {MAX_EXPERTS_IN_ALL} in all"
         );
         Ok(Self { experts, per_token })
     }

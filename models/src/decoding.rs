@@ -11,8 +11,10 @@ use shardwise_tensor::{Error, Result, ensure};
 
 use crate::json::Object;
 
+type DoesNothing = fn(&Value) -> bool;
+
 /// The settings that are not implemented, each with the values at which it does nothing.
-const UNIMPLEMENTED: [(&str, fn(&Value) -> bool); 25] = [
+const UNIMPLEMENTED: [(&str, DoesNothing); 25] = [
     ("num_beams", is_one),
     ("penalty_alpha", is_off),
     ("dola_layers", is_off),

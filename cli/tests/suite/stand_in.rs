@@ -130,3 +130,21 @@ fn later_steps_repeat_the_same_launches_with_the_same_numbers() {
     let last = &updates[updates.len() - 5..updates.len() - 1];
     assert!(last.iter().all_equal() && last[0].contains("tuned_attend_key_grad"), "{last:#?}");
 }
+
+#[test]
+#[ignore = "needs the stand-in"]
+fn steps_with_a_repetition_penalty_repeat_the_same_launches() {
+    let (folder, model) = (
+        tempfile::tempdir().unwrap(),
+        concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/cases/models/window"),
+    );
+    for file in ["config.json", "model.safetensors"] {
+        fs::copy(format!("{model}/{file}"), folder.path().join(file)).unwrap();
+    }
+    fs::write(folder.path().join("generation_config.json"), r#"{"repetition_penalty": 1.3}"#)
+        .unwrap();
+    let plain = format!("{GENERATE} --max-new-tokens 12");
+    let tokens = steps(&plain.replace("models/window", folder.path().to_str().unwrap()), "sample");
+    assert!(tokens.len() == 13 && tokens[2..12].iter().all_equal(), "{tokens:#?}");
+    assert_ne!(tokens[2], steps(&plain, "sample")[2]);
+}

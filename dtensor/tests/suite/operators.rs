@@ -173,3 +173,21 @@ fn printing_shows_this_rank_s_piece_and_never_communicates() -> Result<()> {
     assert_eq!(log.total(), 0);
     Ok(())
 }
+
+#[test]
+fn a_padding_row_is_read_but_gets_no_gradient() -> Result<()> {
+    let ([table], ids) = (inputs([&[5, 2]]), vec![3_i64, 0, 3, 4, 4, 1]);
+    let both = [Tensor::from_vec(ids.clone(), &[2, 3])?, table];
+    check(&both, |x| x[0].embedding_with_padding(&x[1], 3))?;
+    on("tp=3", |mesh| {
+        let ids = DTensor::from_vec(ids.clone(), [6], mesh, "R")?;
+        let table = DTensor::ones([5, 1], mesh, "S(0)")?.requires_grad()?;
+        let rows = ids.embedding_with_padding(&table, 3)?;
+        assert_eq!(read(&rows)?, [1.; 6]);
+        rows.sum(..)?.backward()?;
+        assert_eq!(read(&table.grad().unwrap())?, [1., 1., 0., 0., 2.]);
+        assert_refused(ids.embedding_with_padding(&table, 5), "no row 5");
+        Ok(())
+    });
+    Ok(())
+}

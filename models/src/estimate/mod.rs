@@ -206,13 +206,13 @@ const MAX_TOKENS: usize = 1 << 32;
 
 /// Refuses a count that has stuck at the top of its range.
 fn exact(count: usize, what: &str) -> Result<usize> {
-    ensure!(count < usize::MAX, "the model has 2^64 {what} or more, which is too many to count");
+    ensure!(count < usize::MAX, "there are too many {what} to count: 2^64 or more");
     Ok(count)
 }
 
 /// The peak shows whether the count has ever overflowed.
 fn live_bytes(memory: &Memory) -> Result<usize> {
-    exact(memory.peak(), "bytes to hold on a rank").map(|_| memory.live())
+    exact(memory.peak(), "bytes on a rank").map(|_| memory.live())
 }
 
 fn as_text<S: serde::Serializer>(shape: &MeshShape, serializer: S) -> Result<S::Ok, S::Error> {

@@ -135,3 +135,19 @@ fn an_impossible_workload_is_refused() -> Result<()> {
     assert_refused(Estimate::training(1, 8).rank(&config, 0, 1 << 30), "ranks, not 0");
     Ok(())
 }
+
+#[test]
+fn flops_past_64_bits_are_exact_and_bytes_past_them_are_refused() -> Result<()> {
+    let (most, shape) = (1 << 24, "tp=1".parse()?);
+    let huge = |layers: usize| {
+        llama_with(json!({"hidden_size": most, "intermediate_size": most, "head_dim": 4096,
+            "max_position_embeddings": most, "num_hidden_layers": layers}))
+    };
+    // Here even one product, or one layer's attention, has more than 2^64.
+    let [one, many] = [1, 64].map(|rows| Estimate::training(rows, most).run(&huge(1)?, &shape));
+    let (one, many) = (one?, many?);
+    assert!(one.flops > u64::MAX.into() && many.flops == 64 * one.flops);
+    assert!(serde_json::to_string(&many).unwrap().contains(&format!("\"flops\":{},", many.flops)));
+    assert_refused(Estimate::training(256, most).run(&huge(40)?, &shape), "bytes on a rank");
+    Ok(())
+}

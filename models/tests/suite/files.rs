@@ -9,9 +9,9 @@ use tempfile::TempDir;
 
 use crate::{assert_refused, case, on_mesh};
 
-const WEIGHTS: &str = "model.safetensors";
+pub const WEIGHTS: &str = "model.safetensors";
 
-fn copy_of(name: &str) -> TempDir {
+pub fn copy_of(name: &str) -> TempDir {
     let folder = tempfile::tempdir().unwrap();
     for file in fs::read_dir(case("models").join(name)).unwrap().map(Result::unwrap) {
         fs::write(folder.path().join(file.file_name()), fs::read(file.path()).unwrap()).unwrap();
@@ -19,7 +19,7 @@ fn copy_of(name: &str) -> TempDir {
     folder
 }
 
-fn edit(folder: &TempDir, file: &str, change: impl FnOnce(Vec<u8>) -> Vec<u8>) {
+pub fn edit(folder: &TempDir, file: &str, change: impl FnOnce(Vec<u8>) -> Vec<u8>) {
     let path = folder.path().join(file);
     fs::write(&path, change(fs::read(&path).unwrap())).unwrap();
 }
@@ -28,7 +28,7 @@ fn replace(folder: &TempDir, file: &str, from: &str, to: &str) {
     edit(folder, file, |bytes| String::from_utf8(bytes).unwrap().replace(from, to).into());
 }
 
-fn rename_weights(folder: &TempDir, rename: impl Fn(&str) -> String) {
+pub fn rename_weights(folder: &TempDir, rename: impl Fn(&str) -> String) {
     edit(folder, WEIGHTS, |bytes| {
         let end = 8 + u64::from_le_bytes(bytes[..8].try_into().unwrap()) as usize;
         let header: Map<String, Value> = serde_json::from_slice(&bytes[8..end]).unwrap();
@@ -38,7 +38,7 @@ fn rename_weights(folder: &TempDir, rename: impl Fn(&str) -> String) {
     });
 }
 
-fn tokens(folder: impl AsRef<Path>) -> Result<Vec<u32>> {
+pub fn tokens(folder: impl AsRef<Path>) -> Result<Vec<u32>> {
     let pretrained = Pretrained::open(folder)?;
     let ranks = on_mesh("tp=2", |mesh| {
         let mut model = pretrained.load(mesh, DType::F32)?;
@@ -132,7 +132,7 @@ fn a_damaged_folder_is_refused_with_its_cause() {
 }
 
 /// Stores a copy of the entry `like` as `name`, with each byte changed by `change`.
-fn add_weight(folder: &TempDir, name: &str, like: &str, change: impl Fn(u8) -> u8) {
+pub fn add_weight(folder: &TempDir, name: &str, like: &str, change: impl Fn(u8) -> u8) {
     edit(folder, WEIGHTS, |bytes| {
         let end = 8 + u64::from_le_bytes(bytes[..8].try_into().unwrap()) as usize;
         let mut header: Value = serde_json::from_slice(&bytes[8..end]).unwrap();

@@ -3,9 +3,12 @@
 //! `SHARDWISE_TEST_DEVICE` picks the device: `cpu` (the default) or `cuda`.
 
 mod config;
+mod decoding;
 mod estimate;
 mod files;
 mod generate;
+mod keys;
+mod layouts;
 mod plans;
 mod train;
 mod window;
