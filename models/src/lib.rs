@@ -19,7 +19,7 @@
 //! | module | job |
 //! |---|---|
 //! | `config`, `family`, `rope`, `window`, `decoding`, `json` | the settings that transformers saved |
-//! | `pretrained`, `names` | a model's folder, and the names of its weights |
+//! | `pretrained`, `weight_files`, `names` | a model's folder, and where and under which names it has its weights |
 //! | `model` | [`LanguageModel`], one type for all families |
 //! | `llama`, `gpt2`, `attention` | the families' layers, and the KV cache |
 //! | `parallelism`, `plans` | what each mesh axis does, and each family's tensor-parallel plan |
@@ -44,6 +44,7 @@ mod plans;
 mod pretrained;
 mod rope;
 mod train;
+mod weight_files;
 mod window;
 
 pub use attention::Cache;

@@ -1,8 +1,7 @@
 //! A folder that transformers saved.
 
-use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
-use std::path::{Component, Path, PathBuf};
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use shardwise_mesh::DeviceMesh;
@@ -12,14 +11,10 @@ use shardwise_tensor::{DType, Error, Result, ensure, usage};
 use crate::decoding::Decoding;
 use crate::json::Object;
 use crate::names::Names;
-use crate::{Architecture, Config, LanguageModel};
+use crate::{Architecture, Config, LanguageModel, weight_files};
 
 const CONFIG: &str = "config.json";
 const GENERATION_CONFIG: &str = "generation_config.json";
-const WEIGHTS: &str = "model.safetensors";
-const INDEX: &str = "model.safetensors.index.json";
-/// The key of [`CONFIG`] that names another file of weights, or another index.
-const CHOSEN_WEIGHTS: &str = "transformers_weights";
 const HEAD: &str = "lm_head.weight";
 
 /// A model's folder: its configuration, and its weights in one or many safetensors files.
@@ -48,35 +43,12 @@ impl Pretrained {
         mut file: impl FnMut(&str) -> Result<Option<PathBuf>>,
     ) -> Result<Self> {
         let path = file(CONFIG)?.ok_or_else(|| usage!("{name} has no {CONFIG}"))?;
-        let (mut config, chosen) = Object::read(&path, |json| {
-            let chosen = json.get::<String>(CHOSEN_WEIGHTS)?;
-            chosen.as_deref().map(check_inside).transpose().map_err(|e| e.about(CHOSEN_WEIGHTS))?;
-            Ok((Config::from_json(json)?, chosen))
+        let (chosen, mut config) = Object::read(&path, |json| {
+            Ok((weight_files::chosen(&json)?, Config::from_json(json)?))
         })?;
         let folder = path.with_file_name("");
         config.decoding = Decoding::read(&file(GENERATION_CONFIG)?.unwrap_or(path));
-        let missing = |part: &str, by: &str| {
-            usage!("{name} has no {}, which its {by} names", part.escape_debug())
-        };
-        let (first, is_index) = if let Some(chosen) = chosen {
-            (file(&chosen)?.ok_or_else(|| missing(&chosen, CONFIG))?, chosen.ends_with(".json"))
-        } else if let Some(path) = file(WEIGHTS)? {
-            (path, false)
-        } else if let Some(path) = file(INDEX)? {
-            (path, true)
-        } else {
-            return Err(usage!(
-                "{name} has no {WEIGHTS} and no {INDEX}; weights in other formats (pytorch_model.bin, \
-                 GGUF) are not supported, so convert them to safetensors"
-            ));
-        };
-        let files = if is_index {
-            let parts = Object::read(&first, indexed_files)?;
-            let find = |part: &String| file(part)?.ok_or_else(|| missing(part, "index"));
-            parts.iter().map(find).collect::<Result<_>>()?
-        } else {
-            vec![first]
-        };
+        let files = weight_files::find(&name, &folder, chosen, file)?;
         Ok(Self { folder, config, files })
     }
 
@@ -128,18 +100,4 @@ impl Pretrained {
             )),
         }
     }
-}
-
-/// The files that an index names, each once.
-fn indexed_files(index: Object) -> Result<BTreeSet<String>> {
-    let files: BTreeSet<_> =
-        index.require::<BTreeMap<String, String>>("weight_map")?.into_values().collect();
-    files.iter().try_for_each(|file| check_inside(file))?;
-    Ok(files)
-}
-
-fn check_inside(file: &str) -> Result<()> {
-    let inside = Path::new(file).components().all(|part| matches!(part, Component::Normal(_)));
-    ensure!(inside && !file.is_empty(), "{file:?} is not a file inside the model's folder");
-    Ok(())
 }

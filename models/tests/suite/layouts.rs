@@ -2,42 +2,124 @@
 
 use std::collections::BTreeMap;
 use std::fs;
+use std::path::PathBuf;
 
 use itertools::Itertools;
 use serde_json::{Map, Value, json};
-use shardwise_models::{Architecture, Generate};
-use shardwise_tensor::Result;
+use shardwise_models::{Architecture, Generate, Pretrained};
+use shardwise_parallel::Module;
+use shardwise_tensor::{DType, Result};
 use tempfile::TempDir;
 
 use crate::decoding::generate;
 use crate::files::{WEIGHTS, add_weight, copy_of, edit, rename_weights, tokens};
 use crate::keys::changed;
-use crate::{assert_refused, case, llama_with};
+use crate::{assert_refused, case, llama_with, on_mesh};
 
 /// The shape and the bytes of each f32 tensor in a file.
 type Entries = BTreeMap<String, (Vec<usize>, Vec<u8>)>;
 
+fn entries(bytes: &[u8]) -> Entries {
+    let end = 8 + u64::from_le_bytes(bytes[..8].try_into().unwrap()) as usize;
+    let mut header: Map<String, Value> = serde_json::from_slice(&bytes[8..end]).unwrap();
+    header.remove("__metadata__");
+    let entry = |(name, entry): (String, Value)| {
+        let list = |key| serde_json::from_value::<Vec<usize>>(entry[key].clone()).unwrap();
+        let span = list("data_offsets");
+        (name, (list("shape"), bytes[end..][span[0]..span[1]].to_vec()))
+    };
+    header.into_iter().map(entry).collect()
+}
+
+fn file(entries: Entries, notes: Value) -> Vec<u8> {
+    let (mut header, mut data) = (json!({"__metadata__": notes}), Vec::new());
+    for (name, (shape, bytes)) in entries {
+        let span = [data.len(), data.len() + bytes.len()];
+        header[name] = json!({"dtype": "F32", "shape": shape, "data_offsets": span});
+        data.extend(bytes);
+    }
+    let header = header.to_string();
+    [&(header.len() as u64).to_le_bytes(), header.as_bytes(), &data].concat()
+}
+
 fn edit_entries(folder: &TempDir, change: impl FnOnce(&mut Entries)) {
     edit(folder, WEIGHTS, |bytes| {
-        let end = 8 + u64::from_le_bytes(bytes[..8].try_into().unwrap()) as usize;
-        let mut header: Map<String, Value> = serde_json::from_slice(&bytes[8..end]).unwrap();
-        header.remove("__metadata__");
-        let mut entries = Entries::new();
-        for (name, entry) in header {
-            let list = |key| serde_json::from_value::<Vec<usize>>(entry[key].clone()).unwrap();
-            let span = list("data_offsets");
-            entries.insert(name, (list("shape"), bytes[end..][span[0]..span[1]].to_vec()));
-        }
+        let mut entries = entries(&bytes);
         change(&mut entries);
-        let (mut header, mut data) = (json!({}), Vec::new());
-        for (name, (shape, bytes)) in entries {
-            let span = [data.len(), data.len() + bytes.len()];
-            header[name] = json!({"dtype": "F32", "shape": shape, "data_offsets": span});
-            data.extend(bytes);
-        }
-        let header = header.to_string();
-        [&(header.len() as u64).to_le_bytes(), header.as_bytes(), &data].concat()
+        file(entries, json!({}))
     });
+}
+
+fn file_of_rank(folder: &TempDir, rank: usize) -> PathBuf {
+    folder.path().join(format!("shard-{:05}-model-00001-of-00001.safetensors", rank + 1))
+}
+
+/// The same model as a distributed checkpoint of 4 ranks. The tensors take turns in which dim is cut.
+fn distributed(folder: TempDir) -> TempDir {
+    let path = folder.path().join(WEIGHTS);
+    let whole = entries(&fs::read(&path).unwrap());
+    for rank in 0..4 {
+        let (mut blocks, mut places) = (Entries::new(), json!({}));
+        for (turn, (name, (shape, bytes))) in whole.iter().enumerate() {
+            let (dim, mut shape, mut offsets) =
+                (turn % shape.len(), shape.clone(), vec![0; shape.len()]);
+            let (size, inner) = (shape[dim], 4 * shape[dim + 1..].iter().product::<usize>());
+            let [start, end] = [rank, rank + 1].map(|rank| size.min(rank * size.div_ceil(4)));
+            let rows = bytes.chunks(size * inner).flat_map(|row| &row[start * inner..end * inner]);
+            (shape[dim], offsets[dim]) = (end - start, start);
+            places[name] = json!({"saved_offsets": offsets});
+            blocks.insert(name.clone(), (shape, rows.copied().collect()));
+        }
+        let notes = json!({"DCP_SHARDING_INFO": places.to_string()});
+        fs::write(file_of_rank(&folder, rank), file(blocks, notes)).unwrap();
+    }
+    fs::remove_file(path).unwrap();
+    folder
+}
+
+fn answer(folder: &TempDir, shape: &str) -> Result<(Vec<u32>, Vec<f32>)> {
+    generate(folder, shape, Generate::new(3), &[7, 8, 9]).map(|all| (all.tokens, all.logprobs))
+}
+
+#[test]
+fn a_distributed_checkpoint_loads_on_any_mesh() -> Result<()> {
+    for (name, folder) in [("gpt2", copy_of("gpt2")), ("mixtral", fused_mixtral())] {
+        let folder = distributed(folder);
+        for shape in ["tp=1", "fsdp=2,tp=3"] {
+            assert_eq!(
+                answer(&folder, shape)?,
+                answer(&copy_of(name), shape)?,
+                "{name} on {shape}"
+            );
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn tied_weights_stay_tied_however_each_was_cut() -> Result<()> {
+    let count = |folder: &TempDir| {
+        let pretrained = Pretrained::open(folder)?;
+        on_mesh("tp=1", |mesh| Ok(pretrained.load(mesh, DType::F32)?.parameters().len()))
+    };
+    let folder = copy_of("llama");
+    add_weight(&folder, "lm_head.weight", "model.embed_tokens.weight", |byte| byte);
+    assert_eq!(count(&distributed(folder))?, count(&copy_of("llama"))?);
+    Ok(())
+}
+
+#[test]
+fn a_distributed_checkpoint_with_a_file_too_few_or_too_many_is_refused() {
+    for (rank, cause) in
+        [(0, "don't fit together"), (1, "don't fit together"), (3, "the model needs")]
+    {
+        let folder = distributed(copy_of("llama"));
+        fs::remove_file(file_of_rank(&folder, rank)).unwrap();
+        assert_refused(tokens(&folder), cause);
+    }
+    let folder = distributed(copy_of("llama"));
+    fs::copy(file_of_rank(&folder, 1), file_of_rank(&folder, 4)).unwrap();
+    assert_refused(tokens(&folder), "is stored twice");
 }
 
 /// The tiny Mixtral, with each layer's experts in two tensors.
@@ -62,9 +144,6 @@ fn fused_mixtral() -> TempDir {
 
 #[test]
 fn experts_load_fused_or_apart_under_either_name() -> Result<()> {
-    let answer = |folder: &TempDir, shape| {
-        generate(folder, shape, Generate::new(3), &[7, 8, 9]).map(|all| (all.tokens, all.logprobs))
-    };
     let renamed = |folder: TempDir| {
         rename_weights(&folder, |name| name.replace("block_sparse_moe", "mlp"));
         folder

@@ -3,15 +3,16 @@
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::Read;
-use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::SystemTime;
 
 use safetensors::Dtype;
 use safetensors::tensor::Metadata;
-use shardwise_tensor::{DType, Error, Result, ensure, usage};
+use serde::Deserialize;
+use shardwise_tensor::{Error, Result, ensure, usage};
 
+use super::entry::Entry;
 use crate::pattern;
 
 /// The format's own limit.
@@ -20,14 +21,15 @@ const MAX_HEADER: u64 = 100_000_000;
 /// The entries of some files, by name.
 pub(super) struct Files(BTreeMap<String, Arc<Entry>>);
 
-/// One stored tensor.
-pub(crate) struct Entry {
-    name: String,
+/// What one file has of a tensor.
+pub(super) struct Block {
     file: Arc<Stamp>,
-    pub(super) shape: Vec<usize>,
-    dtype: Dtype,
+    /// The index of its first element within the whole tensor.
+    pub start: Vec<usize>,
+    pub shape: Vec<usize>,
+    pub dtype: Dtype,
     /// Where its bytes start in the file.
-    pub(super) offset: u64,
+    pub offset: u64,
 }
 
 /// A file as it was when its header was read. It is not kept open: a large model has hundreds of
@@ -56,28 +58,26 @@ impl Stamp {
 
 impl Files {
     pub fn open(paths: impl IntoIterator<Item = impl AsRef<Path>>) -> Result<Self> {
-        let (mut entries, mut paths) = (BTreeMap::new(), paths.into_iter().peekable());
+        let (mut blocks, mut paths) = (BTreeMap::<_, Vec<_>>::new(), paths.into_iter().peekable());
         ensure!(paths.peek().is_some(), "no safetensors file was given");
         for path in paths {
             let (path, (file, stamp)) = (path.as_ref(), Stamp::open(path.as_ref())?);
-            let (start, header) = read_header(file, stamp.length, path)?;
-            let file = Arc::new(stamp);
+            let (data, header) = read_header(file, stamp.length, path)?;
+            let (file, mut places) = (Arc::new(stamp), places(&header, path)?);
             for (name, info) in header.tensors() {
-                let entry = Entry {
-                    name: name.clone(),
+                let place = places.remove(&name).map(|place| place.saved_offsets);
+                blocks.entry(name).or_default().push(Block {
                     file: file.clone(),
+                    start: place.unwrap_or_else(|| vec![0; info.shape.len()]),
                     shape: info.shape.clone(),
                     dtype: info.dtype,
-                    offset: start + info.data_offsets.0 as u64,
-                };
-                if let Some(first) = entries.insert(name, Arc::new(entry)) {
-                    let (name, first, second) =
-                        (&first.name, first.path().display(), path.display());
-                    return Err(usage!("{name:?} is stored twice: in {first} and in {second}"));
-                }
+                    offset: data + info.data_offsets.0 as u64,
+                });
             }
         }
-        Ok(Self(entries))
+        let entry =
+            |(name, blocks): (String, _)| Ok((name.clone(), Entry::new(name, blocks)?.into()));
+        blocks.into_iter().map(entry).collect::<Result<_>>().map(Self)
     }
 
     pub fn names(&self) -> impl Iterator<Item = &str> {
@@ -117,71 +117,28 @@ fn read_header(mut file: File, length: u64, path: &Path) -> Result<(u64, Metadat
     Ok((start, header))
 }
 
-impl Entry {
-    pub(super) fn path(&self) -> &Path {
+/// Where a block lies, in the file of one rank of PyTorch's distributed checkpoints.
+#[derive(Deserialize)]
+struct Place {
+    saved_offsets: Vec<usize>,
+}
+
+fn places(header: &Metadata, path: &Path) -> Result<BTreeMap<String, Place>> {
+    const NOTE: &str = "DCP_SHARDING_INFO";
+    let note = header.metadata().as_ref().and_then(|notes| notes.get(NOTE));
+    serde_json::from_str(note.map_or("{}", String::as_str))
+        .map_err(|error| usage!("{} has a malformed {NOTE}: {error}", path.display()))
+}
+
+impl Block {
+    pub fn path(&self) -> &Path {
         &self.file.path
     }
 
-    pub(super) fn open(&self) -> Result<File> {
+    pub fn open(&self) -> Result<File> {
         match Stamp::open(self.path())? {
             (file, stamp) if stamp == *self.file => Ok(file),
             _ => Err(Error::io(self.path(), "the file has changed since its header was read")),
         }
-    }
-
-    pub(super) fn dtype(&self) -> Result<DType> {
-        Ok(match self.dtype {
-            Dtype::F32 => DType::F32,
-            Dtype::F64 => DType::F64,
-            Dtype::BF16 => DType::BF16,
-            Dtype::F16 => DType::F16,
-            Dtype::I64 => DType::I64,
-            Dtype::U32 => DType::U32,
-            Dtype::U8 => DType::U8,
-            Dtype::BOOL => DType::Bool,
-            other => {
-                return Err(usage!("{:?} is stored as {other}, which is unsupported", self.name));
-            }
-        })
-    }
-
-    pub(super) fn is_like(&self, other: &Self) -> Result<bool> {
-        const CHUNK: usize = 1 << 20;
-        if (self.dtype, &self.shape) != (other.dtype, &other.shape) {
-            return Ok(false);
-        }
-        let bytes = self.shape.iter().product::<usize>() * self.dtype()?.size();
-        let files = [(self, self.open()?), (other, other.open()?)];
-        for start in (0..bytes).step_by(CHUNK) {
-            let [ours, theirs] = files.each_ref().map(|(entry, file)| {
-                let mut chunk = vec![0; CHUNK.min(bytes - start)];
-                let read = file.read_exact_at(&mut chunk, entry.offset + start as u64);
-                read.map(|()| chunk).map_err(|cause| Error::io(entry.path(), cause))
-            });
-            if ours? != theirs? {
-                return Ok(false);
-            }
-        }
-        Ok(true)
-    }
-
-    /// Refuses to be the source of a parameter that it doesn't fit.
-    pub(super) fn check(&self, shape: &[usize], dtype: DType, transposed: bool) -> Result<()> {
-        let (name, stored, mut wanted) = (&self.name, self.dtype()?, shape.to_vec());
-        if transposed {
-            wanted.reverse();
-        }
-        ensure!(
-            self.shape == wanted,
-            "{name:?} in {} has shape {:?}, but the model needs {wanted:?}",
-            self.path().display(),
-            self.shape
-        );
-        ensure!(
-            stored.is_float() == dtype.is_float(),
-            "{name:?} is stored as {stored} and can't be read as {dtype}: quantized weights are \
-             unsupported, and integers are read only as integers"
-        );
-        Ok(())
     }
 }

@@ -1,5 +1,6 @@
 //! Where parameters come from: a seed, or safetensors files.
 
+mod entry;
 mod files;
 mod read;
 
@@ -15,7 +16,8 @@ use shardwise_tensor::{Call, DType, Distribution, RandomKey, Result, Tensor, ens
 
 use crate::Param;
 use crate::pattern::join;
-use files::{Entry, Files};
+use entry::Entry;
+use files::Files;
 
 /// How a parameter starts out when its [`Weights`] are random.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -86,7 +88,8 @@ impl Weights {
     }
 
     /// The entries of safetensors files. Only the headers are read now, and a file that is
-    /// malformed or truncated is an error.
+    /// malformed or truncated is an error. The files of a PyTorch distributed checkpoint each have
+    /// a rank's parts of the entries, and count as the whole that those make up.
     #[track_caller]
     pub fn safetensors(
         mesh: &DeviceMesh,

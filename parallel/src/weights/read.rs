@@ -1,7 +1,8 @@
 //! Reads one rank's piece of a stored tensor.
 //!
 //! The bytes come by `pread`, since mapped pages would count against every rank's memory. Beside
-//! the piece itself, no more than a few blocks are held at any time.
+//! the piece itself, no more than a few chunks are held at any time, and what one file has of it
+//! if it lies in several.
 
 use std::fs::File;
 use std::io;
@@ -11,10 +12,11 @@ use std::os::unix::fs::FileExt;
 use itertools::Itertools;
 use shardwise_tensor::{DType, Device, Error, Result, Tensor};
 
-use super::files::Entry;
+use super::entry::Entry;
+use super::files::Block;
 
 /// Bytes that are converted at a time: few enough to stay in the processor's cache.
-const BLOCK: usize = 512 << 10;
+const CHUNK: usize = 512 << 10;
 /// A shorter gap is cheaper to read across than to skip, and the system reads whole pages anyway.
 const PAGE: usize = 4 << 10;
 
@@ -26,8 +28,42 @@ pub(super) fn piece(
     dtype: DType,
     device: Device,
 ) -> Result<Tensor> {
+    let stored = entry.dtype()?;
+    if let [whole] = &entry.blocks[..] {
+        return of_block(whole, stored, held, transposed, dtype, device);
+    }
+    let mut piece =
+        Tensor::empty(&held.iter().map(|runs| count(runs)).collect_vec(), dtype, device)?;
+    for block in &entry.blocks {
+        let (mut starts, mut within) = (Vec::new(), Vec::new());
+        for (dim, runs) in held.iter().enumerate() {
+            let dim = if transposed { held.len() - 1 - dim } else { dim };
+            let (start, size) = (block.start[dim], block.shape[dim]);
+            // Runs ascend, so what the block has of them lies in one stretch of the piece.
+            starts.push(count(&clipped(runs, 0, start)));
+            within.push(clipped(runs, start, size));
+        }
+        piece.write(&starts, &of_block(block, stored, &within, transposed, dtype, device)?)?;
+    }
+    Ok(piece)
+}
+
+/// What `runs` have of the `size` indices from `start` on, counted from there.
+fn clipped(runs: &[Range<usize>], start: usize, size: usize) -> Vec<Range<usize>> {
+    let clip = |index: usize| index.saturating_sub(start).min(size);
+    runs.iter().map(|run| clip(run.start)..clip(run.end)).filter(|run| !run.is_empty()).collect()
+}
+
+fn of_block(
+    block: &Block,
+    stored: DType,
+    held: &[Vec<Range<usize>>],
+    transposed: bool,
+    dtype: DType,
+    device: Device,
+) -> Result<Tensor> {
     let shape = held.iter().map(|runs| count(runs)).collect_vec();
-    let (numel, stored) = (shape.iter().product(), entry.dtype()?);
+    let numel = shape.iter().product();
     if numel == 0 {
         return Tensor::empty(&shape, dtype, device);
     }
@@ -35,10 +71,10 @@ pub(super) fn piece(
     if transposed {
         held.reverse();
     }
-    let mut stream = stream(entry, &held, stored.size())?;
+    let mut stream = stream(block, &held, stored.size())?;
     let mut next = |shape: &[usize]| {
         Tensor::from_bytes(stored, shape, |bytes| {
-            stream.fill(bytes).map_err(|error| Error::io(entry.path(), error))
+            stream.fill(bytes).map_err(|error| Error::io(block.path(), error))
         })
     };
     if stored == dtype && !transposed && device == Device::Cpu {
@@ -47,11 +83,11 @@ pub(super) fn piece(
 
     // Stored rows become the piece's columns. If nothing is transposed, each element is a row.
     let (width, rows) = if transposed { (shape[0], shape[1]) } else { (1, numel) };
-    let step = (BLOCK / stored.size() / width).max(1);
+    let step = (CHUNK / stored.size() / width).max(1);
     let mut piece = Tensor::empty(&[width, rows], dtype, device)?;
     for start in (0..rows).step_by(step) {
-        let block = next(&[step.min(rows - start), width])?.to_device(device)?;
-        piece.write(&[0, start], &block.to_dtype(dtype)?.transpose(0, 1)?)?;
+        let chunk = next(&[step.min(rows - start), width])?.to_device(device)?;
+        piece.write(&[0, start], &chunk.to_dtype(dtype)?.transpose(0, 1)?)?;
     }
     piece.reshape(&shape)
 }
@@ -62,10 +98,10 @@ fn count(runs: &[Range<usize>]) -> usize {
 
 type Spans<'a> = Box<dyn Iterator<Item = Range<usize>> + 'a>;
 
-/// The bytes of some spans of an entry, one span after another.
+/// The bytes of some spans of a block, one span after another.
 struct Stream<'a> {
     file: File,
-    /// Where the entry starts in the file, and its length.
+    /// Where the block starts in the file, and its length.
     offset: u64,
     length: usize,
     spans: Spans<'a>,
@@ -76,9 +112,9 @@ struct Stream<'a> {
     window_start: usize,
 }
 
-fn stream<'a>(entry: &Entry, held: &'a [Vec<Range<usize>>], element: usize) -> Result<Stream<'a>> {
-    let bytes_within = |dim: usize| entry.shape[dim..].iter().product::<usize>() * element;
-    let cut = (0..held.len()).rfind(|&dim| count(&held[dim]) < entry.shape[dim]);
+fn stream<'a>(block: &Block, held: &'a [Vec<Range<usize>>], element: usize) -> Result<Stream<'a>> {
+    let bytes_within = |dim: usize| block.shape[dim..].iter().product::<usize>() * element;
+    let cut = (0..held.len()).rfind(|&dim| count(&held[dim]) < block.shape[dim]);
     // Each dim up to the last that is cut turns a span into those of its indices that are held.
     let mut spans: Spans = Box::new(std::iter::once(0..bytes_within(0)));
     for (dim, runs) in held.iter().enumerate().take(cut.map_or(0, |dim| dim + 1)) {
@@ -89,11 +125,11 @@ fn stream<'a>(entry: &Entry, held: &'a [Vec<Range<usize>>], element: usize) -> R
         }));
     }
     let gap = |dim: usize| {
-        (entry.shape[dim] - count(&held[dim])) * bytes_within(dim + 1) / held[dim].len()
+        (block.shape[dim] - count(&held[dim])) * bytes_within(dim + 1) / held[dim].len()
     };
     Ok(Stream {
-        file: entry.open()?,
-        offset: entry.offset,
+        file: block.open()?,
+        offset: block.offset,
         length: bytes_within(0),
         spans,
         current: 0..0,
@@ -118,12 +154,12 @@ impl Stream<'_> {
     }
 
     fn read(&mut self, start: usize, bytes: &mut [u8]) -> io::Result<()> {
-        if !self.dense || bytes.len() > BLOCK {
+        if !self.dense || bytes.len() > CHUNK {
             return self.file.read_exact_at(bytes, self.offset + start as u64);
         }
         if start + bytes.len() > self.window_start + self.window.len() {
             self.window_start = start;
-            self.window.resize(BLOCK.min(self.length - start), 0);
+            self.window.resize(CHUNK.min(self.length - start), 0);
             self.file.read_exact_at(&mut self.window, self.offset + start as u64)?;
         }
         bytes.copy_from_slice(&self.window[start - self.window_start..][..bytes.len()]);
