@@ -18,20 +18,23 @@
 //!
 //! | module | job |
 //! |---|---|
-//! | `config`, `rope`, `window`, `json`, `pretrained` | reading what transformers saved |
 //! | `hub` | a model's files, from a folder or the Hugging Face hub |
 //! | `tokenizer` | between text and token ids |
+//! | `config`, `family`, `rope`, `window`, `decoding`, `json` | the settings that transformers saved |
+//! | `pretrained`, `weight_files`, `names` | a model's folder, and where and under which names it has its weights |
 //! | `model` | [`LanguageModel`], one type for all families |
 //! | `llama`, `gpt2`, `attention` | the families' layers, and the KV cache |
 //! | `parallelism`, `plans` | what each mesh axis does, and each family's tensor-parallel plan |
-//! | `generate` | continuing a prompt |
+//! | `generate`, `penalty` | continuing a prompt |
 //! | `train` | fine-tuning, with checkpoints and an export |
 //! | `lineage` | which weights belong to a run |
 //! | `estimate` | what a step costs on a mesh of any size |
 
 mod attention;
 mod config;
+mod decoding;
 mod estimate;
+mod family;
 mod generate;
 mod gpt2;
 #[cfg(feature = "hub")]
@@ -40,13 +43,16 @@ mod json;
 mod lineage;
 mod llama;
 mod model;
+mod names;
 mod parallelism;
+mod penalty;
 mod plans;
 mod pretrained;
 mod rope;
 #[cfg(feature = "tokenizer")]
 mod tokenizer;
 mod train;
+mod weight_files;
 mod window;
 
 pub use attention::Cache;

@@ -7,8 +7,9 @@ use shardwise_dtensor::Placement;
 use shardwise_parallel::{Export, Module, OutputFolder};
 use shardwise_tensor::{Call, DType, Error, Result};
 
+use crate::family::Family;
 use crate::json::Object;
-use crate::{Architecture, LanguageModel, Pretrained, lineage};
+use crate::{Architecture, LanguageModel, Pretrained, lineage, weight_files};
 
 const CONFIG: &str = "config.json";
 const TEMPLATES: &str = "additional_chat_templates";
@@ -176,7 +177,9 @@ fn companions(folder: &Path) -> Vec<String> {
 }
 
 fn small_files(folder: &Path, model: &LanguageModel) -> Result<Vec<(String, Vec<u8>)>> {
-    let Object(mut config) = Object::read(&folder.join(CONFIG), Ok)?;
+    let Object(mut config) = Object::read(&folder.join(CONFIG), |mut json| {
+        Family::name_language_model(&mut json).map(|()| json)
+    })?;
     // transformers would round the weights to the dtype that the configuration names.
     let dtype = match model.parameters()[0].dtype() {
         DType::BF16 => "bfloat16",
@@ -187,7 +190,7 @@ fn small_files(folder: &Path, model: &LanguageModel) -> Result<Vec<(String, Vec<
     config.insert("dtype".into(), dtype.into());
     config.entry("torch_dtype").and_modify(|old| *old = dtype.into());
     // It names the source's file of weights.
-    config.remove("transformers_weights");
+    config.remove(weight_files::CHOSEN);
     let text = format!("{:#}\n", serde_json::Value::Object(config));
 
     let read = |name: String| {

@@ -41,6 +41,7 @@ impl Settings {
     pub fn of(model: &LanguageModel, options: &Train) -> Self {
         let (config, rope) = (model.config(), "rope_theta and rope_scaling");
         let window = config.window.as_ref().map_or("none".into(), Window::to_string);
+        let padding = config.padding.map_or("none".into(), |row| row.to_string());
         let experts = config.mixture.map_or(0, |mixture| mixture.per_token);
         let compute_dtype = model.compute_dtype.unwrap_or(model.parameters()[0].dtype());
         let new = |key, label, set_by, value: &dyn ToString| {
@@ -53,6 +54,7 @@ impl Settings {
             new("rope_lowest", "lowest rope frequency", rope, &format!("{:.2e}", config.rope.lowest_frequency())),
             new("rope_mean", "mean rope frequency", rope, &config.rope.mean_frequency()),
             new("window", "sliding window", "sliding_window", &window),
+            new("padding", "padding token", "pad_token_id", &padding),
             new("scale_by_width", "scaling by width", "scale_attn_weights", &config.scale_by_width),
             new("scale_by_layer", "scaling by layer", "scale_attn_by_inverse_layer_idx", &config.scale_by_layer),
             new("experts_per_token", "number of experts for a token", "num_experts_per_tok", &experts),
