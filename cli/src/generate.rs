@@ -103,6 +103,8 @@ pub fn run(args: Args, global: &Global) -> Result<()> {
     };
     options.check(&config, &prompt)?;
     let pretrained = source.pretrained()?;
+    // This one has the settings of `generation_config.json` too.
+    options.check(pretrained.config(), &prompt)?;
 
     let generation = global.run(&args.mesh, |mesh| {
         let mut model = pretrained.load(mesh, args.dtype)?;

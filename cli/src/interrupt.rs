@@ -1,12 +1,12 @@
-//! Ctrl-C and SIGTERM. The first signal stops a running job, at once or when it has saved its
+//! Ctrl-C, SIGTERM and SIGHUP. The first signal stops a running job, at once or when it has saved its
 //! work. With no job to stop, or a second time, a signal ends the process.
 
 use std::sync::{LazyLock, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
-use std::{process, thread};
+use std::{mem, process, ptr, thread};
 
 use shardwise::{Abort, Error, ErrorKind, Result};
-use signal_hook::consts::{SIGINT, SIGTERM};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGXFSZ};
 use signal_hook::iterator::Signals;
 
 use crate::output;
@@ -37,11 +37,26 @@ pub fn install() -> Result<()> {
     let listen = |mut signals: Signals| {
         thread::Builder::new().spawn(move || signals.forever().for_each(respond)).map(drop)
     };
-    (Signals::new([SIGINT, SIGTERM]).and_then(listen))
+    let hangup = (!is_ignored(SIGHUP)).then_some(SIGHUP);
+    (Signals::new([SIGINT, SIGTERM, SIGXFSZ].into_iter().chain(hangup)).and_then(listen))
         .map_err(|cause| Error::new(ErrorKind::Backend, format!("can't handle signals: {cause}")))
 }
 
+/// As under `nohup`.
+fn is_ignored(signal: i32) -> bool {
+    // SAFETY: zeros are a valid `sigaction`, and with no new action the call only reads the old one.
+    unsafe {
+        let mut action: libc::sigaction = mem::zeroed();
+        libc::sigaction(signal, ptr::null(), &mut action) == 0
+            && action.sa_sigaction == libc::SIG_IGN
+    }
+}
+
 fn respond(signal: i32) {
+    // The write that passed the limit on a file's size fails, and is reported with its path.
+    if signal == SIGXFSZ {
+        return;
+    }
     if FIRST.set((signal, Instant::now())).is_err() {
         if FIRST.get().is_some_and(|(_, first)| first.elapsed() < ECHO) {
             return;

@@ -6,7 +6,7 @@
 //! | `output` | reports on standard output, errors on standard error |
 //! | `hub` | the files that `--model` names, and the progress of their download |
 //! | `data` | the tokens that `train` takes |
-//! | `interrupt`, `trace` | Ctrl-C and SIGTERM, and `--trace` |
+//! | `interrupt`, `trace` | signals, and `--trace` |
 //! | `paths`, `options` | outputs that would replace inputs, and options' names in errors |
 //!
 //! Each subcommand is a module with an `Args` and a `run(args, &Global) -> Result<()>`.

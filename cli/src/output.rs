@@ -80,7 +80,7 @@ pub fn report(report: &(impl Serialize + Display), json: bool) -> Result<()> {
 /// Tells of the error that ended a subcommand, and gives the exit status.
 pub fn fail(error: &Error) -> ExitCode {
     if READER_LEFT.load(SeqCst) {
-        return ExitCode::SUCCESS;
+        return interrupt::status().unwrap_or(0).into();
     }
     let in_lines = |text: &dyn Display| note_all(format!("error: {text}").lines().take(MAX_LINES));
     match error.kind() {

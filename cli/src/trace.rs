@@ -1,7 +1,7 @@
 //! `--trace`
 
 use std::fs::{self, File, TryLockError};
-use std::io::Read;
+use std::io::{Read, Write};
 use std::path::Path;
 use std::sync::{Mutex, PoisonError};
 
@@ -62,16 +62,20 @@ impl<'a> Trace<'a> {
             start.is_empty() || start.starts_with(br#"{"traceEvents":"#),
             "won't replace {name}, which is no trace; choose another file, or use --overwrite"
         );
-        let file = File::options().append(true).create(true).open(path).map_err(failed)?;
+        let mut file = File::options().append(true).create(true).open(path).map_err(failed)?;
         let is_busy = path.is_file() && matches!(file.try_lock(), Err(TryLockError::WouldBlock));
         ensure!(!is_busy, "another job is tracing to {name}; choose another file");
+        // Only writing shows a full disk.
+        if path.is_file() && file.metadata().map_err(failed)?.len() == 0 {
+            file.write_all(Log::chrome_trace([]).as_bytes()).map_err(failed)?;
+        }
         Ok(file)
     }
 
-    /// After a failure, the process of rank 0 writes what its ranks recorded.
+    /// After a failure, the process of rank 0 writes what its ranks recorded, if they got to work.
     pub fn salvage(self) {
         let logs = self.unwritten.into_inner().unwrap_or_else(PoisonError::into_inner);
-        if logs.iter().any(|(rank, _)| *rank == 0)
+        if logs.iter().any(|(rank, log)| *rank == 0 && log.operators().next().is_some())
             && let Err(cause) =
                 fs::write(self.path, Log::chrome_trace(logs.iter().map(|(_, log)| log)))
         {

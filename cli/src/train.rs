@@ -134,6 +134,10 @@ impl Args {
             let is_data = path.is_some_and(|path| paths::are_same(path, &self.data));
             ensure!(!is_data, "{option} names the file of --data, {}", self.data.display());
         }
+        ensure!(
+            trace.is_none() || ![checkpoint, export].contains(&trace),
+            "--trace names the folder of --checkpoint or --export"
+        );
         if let Some(folder) = checkpoint.filter(|folder| paths::are_same(folder, &self.model)) {
             // A run that exported beside its checkpoint may go on from there.
             ensure!(

@@ -29,8 +29,7 @@ pub(crate) fn find(
     chosen: Option<String>,
     mut file: impl FnMut(&str) -> Result<Option<PathBuf>>,
 ) -> Result<Vec<PathBuf>> {
-    let missing =
-        |part: &str, by| usage!("{name} has no {}, which its {by} names", part.escape_debug());
+    let missing = |part: &str, by| usage!("{name} has no {part}, which its {by} names");
     let (first, is_index) = if let Some(chosen) = chosen {
         (file(&chosen)?.ok_or_else(|| missing(&chosen, CHOSEN))?, chosen.ends_with(".json"))
     } else if let Some(path) = file(WEIGHTS)? {

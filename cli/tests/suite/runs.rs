@@ -177,11 +177,19 @@ fn a_model_is_trained_in_place_and_resumes_there() {
     let runs = Runs::new();
     runs.write("llama/model/README.md", "mine");
     let losses = [2, 5, 5, 8].map(|last| {
-        let line = format!("--export llama/model/ --checkpoint out --steps {last} --mesh tp=2");
+        let line = format!("--export llama/model/ --checkpoint out --steps {last} --keep 3");
         numbers(&report(&mut runs.train(&line))["losses"])
     });
     assert_close(&losses.concat(), &numbers(&runs.json("llama/losses.json")), 1e-4);
     assert_eq!(runs.read("llama/model/README.md"), b"mine");
+
+    // As a kill leaves it while the export is moved into place.
+    runs.shell("mv llama/model new && mkdir llama/model && mv new llama/model/shardwise-export");
+    let changes = json!({"removed": [], "added": ["config.json", "model.safetensors"]});
+    runs.write("llama/model/shardwise-export/shardwise-changes.json", changes.to_string());
+    let kept = report(&mut runs.train("--checkpoint out/step-2 --steps 3 --export llama/model"));
+    assert_close(&numbers(&kept["losses"]), &losses[1][..1], 1e-4);
+    assert!(runs.has("llama/model/config.json") && !runs.has("llama/model/shardwise-export"));
 }
 
 #[test]
@@ -352,7 +360,7 @@ fn a_disk_without_room_is_refused_before_the_first_step() {
     let before = runs.read("llama/export/model.safetensors");
     for line in ["--checkpoint out", "--export llama/export --overwrite"] {
         let (train, mut limited) = (runs.train(line), Command::new("sh"));
-        limited.args(["-c", "trap '' XFSZ; ulimit -f 2; exec \"$@\"", "sh"]).current_dir(&runs.0);
+        limited.args(["-c", "ulimit -f 2; exec \"$@\"", "sh"]).current_dir(&runs.0);
         assert_refused(limited.arg(train.get_program()).args(train.get_args()), "too large");
     }
     assert_eq!(runs.read("llama/export/model.safetensors"), before);
@@ -387,4 +395,14 @@ fn a_run_on_text_keeps_the_ids_that_the_first_release_gave() {
     });
     assert_close(&Vec::from_iter(losses), &numbers(&runs.json("llama/losses.json"))[4..], 1e-4);
     assert_refused(&mut runs.train("--data data.txt --checkpoint new"), "OtherTokenizer");
+}
+
+#[test]
+fn weights_are_kept_beside_what_got_in_their_way_during_the_run() {
+    let runs = Runs::new();
+    // The run can't end before its lines are read, which are more than a pipe holds.
+    let mut job = runs.start("--export ex --steps 1500");
+    runs.write("ex/config.json", "mine");
+    job.wait_for("error: the weights went to ex/step-1500: won't replace ex/config.json");
+    assert!(runs.read("ex/config.json") == b"mine" && runs.has("ex/step-1500/model.safetensors"));
 }

@@ -116,7 +116,13 @@ impl<'a> Exporter<'a> {
         if export.prepare(path).is_ok() {
             return export.write(path).map(|()| path.to_owned());
         }
-        let subfolder = OutputFolder::fresh(self.model.mesh(), path.join(format!("step-{step}")))?;
+        self.write_aside(step)
+    }
+
+    /// Writes to a new subfolder, and gives its path.
+    pub fn write_aside(&self, step: u64) -> Result<PathBuf> {
+        let (export, name) = (self.export(Replaces::Nothing)?, format!("step-{step}"));
+        let subfolder = OutputFolder::fresh(self.model.mesh(), self.path().join(name))?;
         export.write(&subfolder).map(|()| subfolder.as_ref().to_owned())
     }
 
@@ -144,7 +150,11 @@ impl<'a> Exporter<'a> {
         export = match replaces {
             Replaces::Nothing => export.refuse_earlier(),
             Replaces::Export => export,
-            Replaces::Anything => export.overwrite(companions(&Export::location(self.path()))),
+            Replaces::Anything => {
+                // Code beside a model may well be the user's own.
+                let stale = companions(&Export::location(self.path()));
+                export.overwrite(stale.into_iter().filter(|name| !name.ends_with(".py")))
+            }
         };
         for (name, bytes) in &self.files {
             export = export.file(name, &bytes[..]);

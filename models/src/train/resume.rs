@@ -1,5 +1,6 @@
 //! A run's checkpoints: what they store, and which of them it may go on from.
 
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use shardwise_mesh::DeviceMesh;
@@ -124,16 +125,23 @@ impl Train {
         done: u64,
         last: u64,
     ) -> Result<()> {
-        let bytes = model.parameters().into_iter().map(|param| {
+        const HEADERS: u64 = 500;
+        let (ranks, mut weights, mut state) = (model.mesh().size() as u64, 0, 0);
+        for param in model.parameters() {
             let (own, wide) = (param.dtype().size(), param.dtype().accumulator().size());
-            let master = if own < wide { wide } else { 0 };
-            (param.shape().iter().product::<usize>() * (own + master + 2 * wide)) as u64
-        });
+            let (count, master) =
+                (param.shape().iter().product::<usize>(), usize::from(own < wide));
+            weights += (count * own) as u64;
+            state += (count * (2 + master) * wide) as u64 + HEADERS;
+        }
         let saves = 1 + self.save_every.map_or(0, |every| (last - 1) / every);
         // A run that resumes may have all the others on the disk already.
-        let at_once = if done > 0 { 1 } else { saves.min((self.keep as u64).saturating_add(2)) };
-        let ranks = model.mesh().size() as u64;
-        folder.check_room(at_once.saturating_mul(ranks), bytes.sum::<u64>() / ranks)
+        let lasting = if done > 0 { 0 } else { saves.min((self.keep as u64).saturating_add(1)) };
+        let disk = |path: &Path| path.metadata().ok().map(|facts| facts.dev());
+        let shares_disk = self.export.iter().any(|(_, to)| disk(to) == disk(folder.as_ref()));
+        let (one, export) = (weights + state, if shares_disk { weights } else { 0 });
+        let passing = if saves > lasting { one } else { export };
+        folder.check_room(lasting.saturating_mul(one).saturating_add(passing), one / ranks)
     }
 }
 
@@ -145,17 +153,27 @@ fn restore(
     trainer: &mut Trainer,
     given: Option<String>,
 ) -> Result<Lineage> {
-    let stored = saved.has_value("lineage").then(|| saved.value("lineage")).transpose()?;
-    let mut lineage: Lineage = stored.unwrap_or_default();
+    let mut lineage = lineage_of(saved)?;
     saved.restore().module("model", model).optimizer("optimizer", trainer.optimizer()).run()?;
     lineage.add(model.fingerprint()?);
-    if let Some(given) = given.filter(|given| !lineage.own.contains(given)) {
+    let Some(given) = given.filter(|given| !lineage.own.contains(given)) else {
+        return Ok(lineage);
+    };
+    if *lineage.start.get_or_insert_with(|| given.clone()) != given {
+        // The run that kept this checkpoint in a subfolder may have exported over its model since.
+        let keeper = Checkpoint::find(model.mesh(), path.join("..")).ok().flatten();
+        let keeper = keeper.and_then(|keeper| lineage_of(&keeper).ok()).unwrap_or_default();
         ensure!(
-            *lineage.start.get_or_insert_with(|| given.clone()) == given,
+            keeper.start == lineage.start && keeper.own.contains(&given),
             "the checkpoint in {} is of another model: it started from other weights than these; \
              give the model that it started from, or another folder",
             path.display()
         );
+        lineage.add(given);
     }
     Ok(lineage)
+}
+
+fn lineage_of(saved: &Checkpoint) -> Result<Lineage> {
+    if saved.has_value("lineage") { saved.value("lineage") } else { Ok(Lineage::default()) }
 }

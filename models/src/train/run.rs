@@ -9,7 +9,7 @@ use serde::Serialize;
 use shardwise_dtensor::no_grad;
 use shardwise_mesh::{DeviceMesh, ReduceOp};
 use shardwise_parallel::Optimizer;
-use shardwise_tensor::{Call, Result, Tensor, usage};
+use shardwise_tensor::{Call, Error, Result, Tensor, usage};
 
 use super::export::Exporter;
 use super::resume::Start;
@@ -137,6 +137,9 @@ impl Train {
             // The step's own loss came before its update, which may be the one that diverged.
             let loss = number(&no_grad(|| model.loss(&inputs, &targets))?)?;
             self.check_finite(loss, &format!("the loss after step {step}"), saved)?;
+            if step == last && exporter.is_some() {
+                model.own_weights()?;
+            }
             if let Some(folder) = &folder {
                 self.save(folder, model, &mut trainer, (step, &tokens[..used]))?;
                 saved = step;
@@ -148,15 +151,22 @@ impl Train {
         }
         report.train_tokens_per_s = median(speeds.into_iter());
         report.peak_bytes = world.memory().peak();
-        report.export = match (exporter, report.stopped) {
-            (Some(exporter), false) => {
-                exporter.write().and_then(|()| model.own_weights())?;
+        let step = done + report.losses.len() as u64;
+        report.export = match (exporter, report.stopped, &self.checkpoint) {
+            (None, ..) | (_, true, Some(_)) => None,
+            (Some(exporter), true, None) => Some(exporter.write_unfinished(step)?),
+            (Some(exporter), false, checkpoint) => {
+                // Something may have got in the way since the start, and nothing else has the weights.
+                let rescue =
+                    |error: Error| match checkpoint.is_none().then(|| exporter.write_aside(step)) {
+                        Some(Ok(aside)) => {
+                            error.about(format_args!("the weights went to {}", aside.display()))
+                        }
+                        _ => error,
+                    };
+                exporter.write().map_err(rescue)?;
                 Some(exporter.path().to_owned())
             }
-            (Some(exporter), true) if folder.is_none() => {
-                Some(exporter.write_unfinished(report.losses.len() as u64)?)
-            }
-            _ => None,
         };
         Ok(report)
     }

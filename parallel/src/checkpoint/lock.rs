@@ -23,7 +23,7 @@ thread_local! {
 
 pub(super) struct Lock {
     path: PathBuf,
-    file: File,
+    file: RefCell<File>,
 }
 
 impl Lock {
@@ -34,27 +34,38 @@ impl Lock {
             if let Some(lock) = held.iter().filter_map(Weak::upgrade).find(|l| l.holds(&path)) {
                 return Ok(lock);
             }
-            let lock = Rc::new(Self::acquire(path, File::try_lock)?);
+            if let Some(lost) = held.iter().filter_map(Weak::upgrade).find(|l| l.path == path) {
+                // A folder that was deleted meanwhile holds nobody's work.
+                if fs::read_dir(folder)?.next().is_some() {
+                    let cause = "another job has taken this folder since this one claimed it";
+                    return Err(io::Error::other(cause));
+                }
+                *lost.file.borrow_mut() = Self::acquire(&path, File::try_lock)?;
+                return Ok(lost);
+            }
+            let file = RefCell::new(Self::acquire(&path, File::try_lock)?);
+            let lock = Rc::new(Self { path, file });
             held.push(Rc::downgrade(&lock));
             Ok(lock)
         })
     }
 
-    fn acquire(path: PathBuf, try_lock: fn(&File) -> Result<(), TryLockError>) -> io::Result<Self> {
+    fn acquire(path: &Path, try_lock: fn(&File) -> Result<(), TryLockError>) -> io::Result<File> {
         let mut options = File::options();
         options.write(true).custom_flags((OFlags::NOFOLLOW | OFlags::NONBLOCK).bits() as i32);
         loop {
-            let (mut file, is_new) = match options.clone().create_new(true).open(&path) {
+            let (mut file, is_new) = match options.clone().create_new(true).open(path) {
                 Err(cause) if cause.kind() == io::ErrorKind::AlreadyExists => {
-                    match options.open(&path) {
+                    match options.open(path) {
                         Err(cause) if cause.kind() == io::ErrorKind::NotFound => continue,
-                        opened => (opened?, false),
+                        Err(cause) => return Err(io::Error::other(format!("{NAME}: {cause}"))),
+                        Ok(file) => (file, false),
                     }
                 }
                 created => (created?, true),
             };
             let busy = |advice: &str| {
-                let owner = owner(&path).map(|(pid, host)| format!(" (process {pid} on {host})"));
+                let owner = owner(path).map(|(pid, host)| format!(" (process {pid} on {host})"));
                 let owner = owner.unwrap_or_default();
                 Err(io::Error::other(format!("another job{owner} is using this folder; {advice}")))
             };
@@ -63,9 +74,9 @@ impl Lock {
                     return busy("choose another, or wait for its end");
                 }
                 // Its last owner deleted it after it was opened here.
-                Ok(()) if !is_at(&file, &path) => continue,
-                Err(_) if !is_new && has_ended(&path) => {
-                    fs::remove_file(&path)?;
+                Ok(()) if !is_at(&file, path) => continue,
+                Err(_) if !is_new && has_ended(path) => {
+                    fs::remove_file(path)?;
                     continue;
                 }
                 Err(_) if !is_new => return busy(&format!("if it has ended, delete {NAME} there")),
@@ -75,13 +86,13 @@ impl Lock {
             let name = format!("{} {}\n", std::process::id(), this_host());
             let _ = file.set_len(0).and_then(|()| file.write_all(name.as_bytes()));
             let _ = file.sync_all();
-            return Ok(Self { path, file });
+            return Ok(file);
         }
     }
 
     /// Where locks don't reach across hosts, a job on another may have taken this one over.
     fn holds(&self, path: &Path) -> bool {
-        is_at(&self.file, path)
+        is_at(&self.file.borrow(), path)
             && owner(path).is_none_or(|owner| owner == (std::process::id(), this_host()))
     }
 }
@@ -92,7 +103,7 @@ impl Drop for Lock {
             let _ = fs::remove_file(&self.path);
         }
         // Closing is not enough while a process that was forked meanwhile has the file open too.
-        let _ = self.file.unlock();
+        let _ = self.file.get_mut().unlock();
     }
 }
 
@@ -127,18 +138,16 @@ mod tests {
     fn without_file_locks_only_an_ended_process_of_this_host_gives_way() {
         let folder = tempfile::tempdir().unwrap();
         let (path, host) = (folder.path().join(NAME), this_host());
-        let acquire =
-            || Lock::acquire(path.clone(), |_| Err(TryLockError::Error(Errno::NOLCK.into())));
-        let refusal = || acquire().err().unwrap().to_string();
+        let acquire = || Lock::acquire(&path, |_| Err(TryLockError::Error(Errno::NOLCK.into())));
+        let refusal = || acquire().unwrap_err().to_string();
 
-        let first = acquire().unwrap();
+        acquire().unwrap();
         assert!(refusal().contains(&format!("process {} on {host}", std::process::id())));
         fs::write(&path, format!("{} elsewhere\n", i32::MAX)).unwrap();
-        drop(first);
         assert!(refusal().contains("on elsewhere") && refusal().contains(NAME));
 
         fs::write(&path, format!("{} {host}\n", i32::MAX)).unwrap();
-        drop(acquire().unwrap());
-        assert!(!path.exists());
+        acquire().unwrap();
+        assert_eq!(owner(&path), Some((std::process::id(), host.clone())));
     }
 }

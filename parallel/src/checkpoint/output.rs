@@ -57,11 +57,12 @@ impl OutputFolder {
         Ok(Self { team, path: folder::numbered(path, number), taken })
     }
 
-    /// Fails if the disk has no room for `count` more files of `bytes` each. All ranks must call it.
+    /// Fails if the disk has no room for `bytes` more, in files of up to `largest`. All ranks must
+    /// call it.
     #[track_caller]
-    pub fn check_room(&self, count: u64, bytes: u64) -> Result<()> {
+    pub fn check_room(&self, bytes: u64, largest: u64) -> Result<()> {
         let _call = Call::enter("OutputFolder::check_room");
-        let check = |folder: &Folder| folder.check_room(count.saturating_mul(bytes), bytes);
+        let check = |folder: &Folder| folder.check_room(bytes, largest);
         self.team.lead(|| self.taken.iter().try_for_each(check))
     }
 }

@@ -4,7 +4,7 @@ use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
-use serde_json::Value;
+use serde_json::{Value, json};
 use shardwise_mesh::{DeviceMesh, World};
 use shardwise_parallel::{Checkpoint, Export, Init, OutputFolder, Save, Weights};
 use shardwise_tensor::Result;
@@ -65,15 +65,18 @@ fn a_claimed_folder_is_its_owners_alone_until_it_is_dropped() -> Result<()> {
         assert_says(export(other, 0)?.write(&path), &["another job"]);
         Ok(())
     })?;
-    assert_says(claim.check_room(1 << 40, 1 << 20), &["MB free"]);
+    assert_says(claim.check_room(1 << 60, 1 << 20), &["MB free"]);
     drop(claim);
     assert_eq!(listing(&outer), [""; 0]);
 
     let claim = OutputFolder::claim(&solo()?, &path)?;
+    fs::remove_dir_all(&path).unwrap();
     save(&solo()?, &claim, 1, 0).and(export(&solo()?, 0)?.write(&claim))?;
     // As a job on another host does, where locks don't reach that far.
     fs::write(path.join("shardwise.lock"), "7 elsewhere\n").unwrap();
-    assert_says(save(&solo()?, &claim, 2, 0), &["process 7 on elsewhere"]);
+    assert_says(save(&solo()?, &claim, 2, 0), &["another job has taken"]);
+    fs::remove_file(path.join("shardwise.lock")).unwrap();
+    assert_says(save(&solo()?, &claim, 2, 0), &["another job has taken"]);
     drop(claim);
     on_mesh("a=2", |other| save(other, &path, 3, 0))?;
     assert_eq!((first_element(&path)?, exported(&path)?), (3.0, 0));
@@ -156,16 +159,23 @@ fn an_export_that_was_cut_short_anywhere_leaves_one_whole_model() -> Result<()> 
     export(&mesh, 2)?.write(&unfinished)?;
     assert_eq!(exported(path)?, 1);
 
-    // After it: a broken link keeps a subfolder from being made.
-    let blocked = export(&mesh, 3)?.file("other/name", "");
+    // A failure after it: a broken link keeps a subfolder from being made.
     std::os::unix::fs::symlink("absent", path.join("other")).unwrap();
-    assert_says(blocked.write(path), &["the export is whole here"]);
-    assert!(data_files(path).is_empty() && !unfinished.exists());
-    assert_eq!(exported(path)?, 3);
+    let before = Vec::from_iter(listing(path).into_iter().filter(|name| !name.ends_with(".tmp")));
+    assert_says(export(&mesh, 3)?.file("other/name", "").write(path), &["other/name"]);
+    assert_eq!((exported(path)?, listing(path)), (1, before));
 
-    fs::remove_file(path.join("other")).unwrap();
-    export(&mesh, 4)?.write(path)?;
+    // A kill after it.
+    let committed = path.join("shardwise-export");
+    export(&mesh, 4)?.write(&committed)?;
+    assert_says(export(&mesh, 5)?.prepare(path), &["shardwise-export is in the way"]);
+    let removed = listing(path).into_iter().filter(|name| name.starts_with("model"));
+    let changes = json!({"removed": Vec::from_iter(removed), "added": listing(&committed)});
+    fs::write(committed.join("shardwise-changes.json"), changes.to_string()).unwrap();
+    fs::remove_file(path.join("config.json")).unwrap();
     assert_eq!(exported(path)?, 4);
+    export(&mesh, 5)?.write(path)?;
+    assert_eq!(exported(path)?, 5);
     assert_eq!(listing(path), ["config.json", "model.safetensors", "other"]);
     Ok(())
 }

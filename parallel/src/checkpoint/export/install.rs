@@ -1,19 +1,18 @@
 //! How an export of several files replaces another all at once.
 //!
 //! It is written to a temporary subfolder, and one rename to [`COMMITTED`] makes it the folder's
-//! model. Then the old files go and the new ones are linked into their places. Until that is done
-//! the folder itself has no weights, and the subfolder is whole. Whatever stops it, the next export
-//! does it again.
+//! model. Then the old files are moved away and the new ones linked into their places, while the
+//! subfolder stays whole. A failure puts the old files back. After a kill, the next export finishes.
 
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use serde::{Deserialize, Serialize};
-use shardwise_tensor::{Error, Result};
+use shardwise_tensor::{Error, Result, ensure};
 
 use crate::checkpoint::folder::{self, Folder};
 
-const COMMITTED: &str = "shardwise-export";
+pub(super) const COMMITTED: &str = "shardwise-export";
 const CHANGES: &str = "shardwise-changes.json";
 
 /// Files by name, in the order in which they are dealt with.
@@ -37,40 +36,72 @@ pub(super) fn commit(folder: &Folder, path: &Path, changes: &Changes) -> Result<
         sync_parents(&staged, &changes.added)
     };
     close().map_err(|cause| Error::io(path, cause))?;
-    folder.commit(COMMITTED)?;
-    finish(folder, path)
+    let mut done = Vec::new();
+    let installed = folder.commit(COMMITTED).and_then(|()| install(path, changes, &mut done));
+    if installed.is_ok() || done.into_iter().rev().try_for_each(Step::undo).is_ok() {
+        discard(folder, path);
+    }
+    installed
 }
 
-/// Installs the committed export, if there is one.
+/// Installs the export that a killed job has committed, if there is one.
 pub(super) fn finish(folder: &Folder, path: &Path) -> Result<()> {
-    let committed = location(path);
-    let install = || {
-        let Changes { removed, added } =
-            serde_json::from_slice(&fs::read(committed.join(CHANGES))?)?;
-        if !removed.iter().chain(&added).all(|name| folder::is_inside(name)) {
-            return Err(io::Error::other(format!("{CHANGES} names a file outside the folder")));
-        }
-        for name in removed.iter().chain(added.iter().rev()) {
-            match fs::remove_file(path.join(name)) {
-                Err(cause) if cause.kind() == io::ErrorKind::NotFound => (),
-                removal => removal?,
-            }
-        }
-        folder::sync(path)?;
-        for name in &added {
-            path.join(name).parent().map(fs::create_dir_all).transpose()?;
-            folder::link(&committed.join(name), &path.join(name))?;
-        }
-        sync_parents(path, &added)?;
-        fs::rename(&committed, folder.temporary())
-            .and_then(|()| fs::remove_dir_all(folder.temporary()))
-    };
-    if committed == path {
+    let file = path.join(COMMITTED).join(CHANGES);
+    if !file.is_file() {
         return Ok(());
     }
-    install().map_err(|cause| {
-        Error::io(&committed, format!("the export is whole here, but can't be moved up: {cause}"))
-    })
+    let text = fs::read(&file).map_err(|cause| Error::io(&file, cause))?;
+    let changes: Changes =
+        serde_json::from_slice(&text).map_err(|cause| Error::io(&file, cause))?;
+    ensure!(
+        changes.removed.iter().chain(&changes.added).all(|name| folder::is_inside(name)),
+        "{} names a file outside the folder",
+        file.display()
+    );
+    install(path, &changes, &mut Vec::new()).map(|()| discard(folder, path))
+}
+
+/// What has been done to one file.
+enum Step {
+    Moved { from: PathBuf, to: PathBuf },
+    Added(PathBuf),
+}
+
+impl Step {
+    fn undo(self) -> io::Result<()> {
+        match self {
+            Self::Moved { from, to } => fs::rename(to, from),
+            Self::Added(file) if file.exists() => fs::remove_file(file),
+            Self::Added(_) => Ok(()),
+        }
+    }
+}
+
+fn install(path: &Path, Changes { removed, added }: &Changes, done: &mut Vec<Step>) -> Result<()> {
+    let committed = path.join(COMMITTED);
+    for (at, name) in removed.iter().chain(added.iter().rev()).enumerate() {
+        let (from, to) = (path.join(name), committed.join(format!("shardwise-old-{at}")));
+        if from.symlink_metadata().is_ok() {
+            fs::rename(&from, &to).map_err(|cause| Error::io(&from, cause))?;
+            done.push(Step::Moved { from, to });
+        }
+    }
+    folder::sync(path).map_err(|cause| Error::io(path, cause))?;
+    for name in added {
+        let file = path.join(name);
+        done.push(Step::Added(file.clone()));
+        let made = file.parent().map(fs::create_dir_all).transpose();
+        let linked = made.and_then(|_| folder::link(&committed.join(name), &file));
+        linked.map_err(|cause| Error::io(file, cause))?;
+    }
+    sync_parents(path, added).map_err(|cause| Error::io(path, cause))
+}
+
+/// The subfolder stops counting at once, and then goes.
+fn discard(folder: &Folder, path: &Path) {
+    if location(path) != path && fs::rename(path.join(COMMITTED), folder.temporary()).is_ok() {
+        let _ = fs::remove_dir_all(folder.temporary());
+    }
 }
 
 fn sync_parents(path: &Path, names: &[String]) -> io::Result<()> {

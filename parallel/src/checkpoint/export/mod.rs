@@ -9,6 +9,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use itertools::Itertools;
+use rustix::fs::{Access, access};
 use shardwise_dtensor::{DTensor, Placement, no_grad};
 use shardwise_mesh::DeviceMesh;
 use shardwise_tensor::{Call, Error, Result, ensure, usage};
@@ -41,9 +42,14 @@ pub struct Export {
     entries: Vec<Entry>,
     files: Vec<(String, Vec<u8>)>,
     shard_bytes: usize,
-    /// The files that must not stay, if a stranger's may be replaced at all.
-    overwritten: Option<Vec<String>>,
-    refuses_earlier: bool,
+    replaces: Replaces,
+}
+
+enum Replaces {
+    Nothing,
+    Export,
+    /// With the files that go if they are beside a model.
+    Anything(Vec<String>),
 }
 
 /// A tensor, and the entries that its bytes make up.
@@ -56,15 +62,8 @@ struct Entry {
 impl Export {
     /// An empty export, for the ranks of `mesh`.
     pub fn new(mesh: &DeviceMesh) -> Self {
-        let (entries, files, overwritten, refuses_earlier) = Default::default();
-        Self {
-            mesh: mesh.clone(),
-            entries,
-            files,
-            shard_bytes: 5_000_000_000,
-            overwritten,
-            refuses_earlier,
-        }
+        let (entries, files, replaces) = (Vec::new(), Vec::new(), Replaces::Export);
+        Self { mesh: mesh.clone(), entries, files, shard_bytes: 5_000_000_000, replaces }
     }
 
     /// Adds a tensor.
@@ -95,13 +94,13 @@ impl Export {
 
     /// Takes an earlier export for a stranger's, which is in the way.
     pub fn refuse_earlier(self) -> Self {
-        Self { refuses_earlier: true, ..self }
+        Self { replaces: Replaces::Nothing, ..self }
     }
 
-    /// Also replaces weights and files that no export wrote, and deletes those named in `stale`:
-    /// another model's tokenizer must not stay beside these weights.
+    /// Also replaces weights and files that no export wrote. With a model that is replaced go the
+    /// files named in `stale`, since its tokenizer must not stay beside these weights.
     pub fn overwrite(self, stale: impl IntoIterator<Item = impl Into<String>>) -> Self {
-        Self { overwritten: Some(stale.into_iter().map(Into::into).collect()), ..self }
+        Self { replaces: Replaces::Anything(stale.into_iter().map_into().collect()), ..self }
     }
 
     /// Where the files of the export in `folder` lie. That is a subfolder if the job was killed
@@ -119,7 +118,7 @@ impl Export {
             let (shards, folder) = (self.shards(), Folder::take(path)?);
             self.changes(&shards, &Self::location(path))?;
             let small = self.files.iter().map(|(_, bytes)| bytes.len() as u64);
-            let sizes = shards.sizes().chain(small).collect_vec();
+            let sizes = shards.file_sizes().chain(small).collect_vec();
             folder.check_room(sizes.iter().sum(), sizes.into_iter().max().unwrap_or(0))
         })
     }
@@ -194,7 +193,11 @@ impl Export {
         if let Some(name) = self.entries.iter().flat_map(|entry| &entry.names).duplicates().next() {
             return Err(usage!("two tensors are to be exported as {name:?}"));
         }
-        let stale = self.overwritten.iter().flatten();
+        let Earlier { weights, small_files } = Earlier::of(path);
+        let stale = match &self.replaces {
+            Replaces::Anything(stale) if !weights.is_empty() => stale.iter(),
+            _ => [].iter(),
+        };
         for name in self.file_names().chain(stale.clone().map(String::as_str)) {
             let is_taken = shards.names().chain([WEIGHTS, INDEX]).contains(name);
             ensure!(
@@ -202,9 +205,10 @@ impl Export {
                 "{name:?} can't be the name of a file beside {WEIGHTS}"
             );
         }
-        let Earlier { weights, small_files } = Earlier::of(path);
+        let committed = path.join(install::COMMITTED);
+        ensure!(!committed.exists(), "{} is in the way; move it", committed.display());
         ensure!(
-            !self.refuses_earlier || self.overwritten.is_some() || small_files.is_none(),
+            !matches!(self.replaces, Replaces::Nothing) || small_files.is_none(),
             "won't replace the model in {}, which another run exported; choose another folder, or \
              use Export::overwrite",
             path.display()
@@ -217,6 +221,9 @@ impl Export {
             Changes { removed: removed.cloned().collect(), added: added.map_into().collect() };
         for name in changes.removed.iter().chain(&changes.added) {
             let file = path.join(name);
+            if let Some(parent) = file.parent().filter(|parent| parent.exists()) {
+                access(parent, Access::WRITE_OK).map_err(|cause| Error::io(parent, cause))?;
+            }
             let facts = match file.symlink_metadata() {
                 Err(cause) if cause.kind() == std::io::ErrorKind::NotFound => continue,
                 facts => facts.map_err(|cause| Error::io(&file, cause))?,
@@ -226,7 +233,7 @@ impl Export {
             };
             ensure!(!facts.is_dir(), "won't replace {}, which is a folder", file.display());
             ensure!(
-                self.overwritten.is_some()
+                matches!(self.replaces, Replaces::Anything(_))
                     || exported.contains(&name)
                     || self.files.iter().any(is_same),
                 "won't replace {}, which no export wrote; choose another folder, or use \

@@ -61,9 +61,10 @@ impl<'a> Shards<'a> {
         self.0.iter().map(|(name, _)| &name[..]).chain((self.0.len() > 1).then_some(INDEX))
     }
 
-    /// The bytes of each file's tensors.
-    pub fn sizes(&self) -> impl Iterator<Item = u64> {
-        self.0.iter().map(|(_, parts)| parts.iter().map(|part| part.bytes() as u64).sum())
+    /// About how long each file is, with its header.
+    pub fn file_sizes(&self) -> impl Iterator<Item = u64> {
+        let stored = |part: &Part| (part.bytes() + part.name.len() + 100) as u64;
+        self.0.iter().map(move |(_, parts)| parts.iter().map(stored).sum::<u64>() + 500)
     }
 
     /// Writes the index if there is one, and stands ready for the tensors.
@@ -79,7 +80,7 @@ impl<'a> Shards<'a> {
                 .iter()
                 .flat_map(|(file, parts)| parts.iter().map(move |part| (part.name, file)));
             let index = json!({
-                "metadata": {"total_size": self.sizes().sum::<u64>()},
+                "metadata": {"total_size": self.0.iter().flat_map(|file| &file.1).map(Part::bytes).sum::<usize>()},
                 "weight_map": places.collect::<BTreeMap<_, _>>(),
             });
             let (path, text) = (folder.join(INDEX), format!("{index:#}\n"));
