@@ -71,7 +71,9 @@ class Workload:
     def train_ours(self) -> dict[str, Any]:
         options = f"--batch {self.batch} --seq-len {self.length} --steps {STEPS} --lr 2e-5"
         data = self.folder / "train.json"
-        run = self.run_ours("train", "--compute-dtype", "bf16", "--no-save", "--data", data, *options.split())
+        run = self.run_ours(
+            "train", "--compute-dtype", "bf16", "--no-save", "--data", data, *options.split()
+        )
         speed, peak = run["train_tokens_per_s"], run["peak_bytes"]
         return {"train": speed, "train_peak_bytes": peak, "losses": run["losses"]}
 
