@@ -33,14 +33,18 @@ impl<'a> Data<'a> {
 
     /// All ranks must call it.
     pub fn tokens(&self, options: &Train, mesh: &DeviceMesh) -> Result<&[u32]> {
-        let fit =
-            |tokens: &Result<Vec<u32>>| options.continues(mesh, tokens.as_deref().unwrap_or(&[]));
         let encode = |text: &str| self.source.tokenizer_of_first_release()?.encode(text, false);
-        let earlier = || self.of_first_release.get_or_init(|| read_tokens(self.path, encode));
-        let is_earlier = self.resumes && !fit(&self.tokens)? && fit(earlier())?;
-        if is_earlier && mesh.world().rank() == 0 {
+        let earlier = || {
+            let read = self.of_first_release.get_or_init(|| read_tokens(self.path, encode));
+            read.as_deref().unwrap_or_default()
+        };
+        let today = self.tokens.as_deref().map_err(Clone::clone);
+        if !(self.resumes && options.resumes_first_release(mesh, earlier)?) {
+            return today;
+        }
+        if mesh.world().rank() == 0 && today.ok() != Some(earlier()) {
             output::note("this run keeps the token ids of the release that began it");
         }
-        (if is_earlier { earlier() } else { &self.tokens }).as_deref().map_err(Clone::clone)
+        Ok(earlier())
     }
 }

@@ -29,7 +29,7 @@ pub fn fetch_for_export(source: &Source) -> Result<()> {
     let unknown = source.fetch_copied_files()?.join(", ");
     if !unknown.is_empty() {
         output::note(format_args!(
-            "the hub is out of reach, so the export lacks these files even if {source} has them: \
+            "the hub does not give these files, so the export lacks them even if {source} has them: \
              {unknown}"
         ));
     }

@@ -15,6 +15,8 @@ pub(crate) struct Lineage {
     pub start: Option<String>,
     /// Of those that it has resumed from or exported.
     pub own: Vec<String>,
+    /// Whether the first release began the run.
+    pub is_of_first_release: bool,
 }
 
 impl Lineage {

@@ -87,7 +87,11 @@ impl CacheLimit {
     pub fn read(config: &Object, architecture: Architecture) -> Option<Self> {
         let limit = |key| Some(Self { key, positions: config.0.get(key)?.as_u64()? });
         let chunks = || limit("attention_chunk_size");
+        let kinds = config.0.get("layer_types").and_then(|kinds| kinds.as_array());
         match architecture {
+            _ if kinds.is_some_and(|kinds| kinds.iter().all(|kind| kind == "full_attention")) => {
+                None
+            }
             Architecture::Llama | Architecture::Gpt2 => limit("sliding_window").or_else(chunks),
             Architecture::Mistral | Architecture::Mixtral => chunks(),
             Architecture::Qwen2 => None,

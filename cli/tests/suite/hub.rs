@@ -52,6 +52,13 @@ impl Hub {
         self.run(&format!("generate --prompt w7 --max-new-tokens 3 --model {id}"))
     }
 
+    fn train(&self, export: &str) -> Command {
+        let line = "train --model tiny/llama --data train.json --steps 1 --seq-len 8 --export";
+        let mut command = self.run(line);
+        command.arg(self.home.path().join(export));
+        command
+    }
+
     fn cached(&self, path: &str) -> PathBuf {
         self.home.path().join("hub/models--tiny--llama").join(path)
     }
@@ -220,6 +227,27 @@ fn a_cached_listing_tells_what_a_model_has() {
     model.insert("tokenizer_config.json".into(), Vec::new());
     list(&model);
     assert_refused(hub.generate("tiny/llama").env("HF_HUB_OFFLINE", "1"), "tokenizer_config.json");
+    let (_, notes) = printed(hub.train("tuned").env("HF_HUB_OFFLINE", "1"));
+    assert!(notes.contains("has them: tokenizer_config.json\n"), "{notes}");
+}
+
+#[test]
+fn a_warm_cache_serves_when_the_hub_refuses() {
+    thread::scope(|scope| {
+        for status in [401, 403, 503] {
+            scope.spawn(move || {
+                let hub = Hub::answering(move |_| Reply::new(status, Vec::new()));
+                hub.fill(&llama());
+                printed(&mut hub.generate("tiny/llama"));
+                assert!(printed(&mut hub.train("tuned")).1.contains("the export lacks"));
+            });
+        }
+    });
+    let mirror = Hub::with(llama(), |request, reply| match request.path.starts_with("/api/") {
+        true => Reply::new(403, Vec::new()),
+        false => reply,
+    });
+    assert!(printed(&mut mirror.train("tuned")).1.contains("them: additional_chat_templates\n"));
 }
 
 /// The last line of a run that must fail, after any notes on downloads.
@@ -350,25 +378,18 @@ fn no_name_leads_out_of_the_cache() {
 
 #[test]
 fn an_export_fetches_the_files_that_it_copies_and_the_chat_templates() {
-    let wanted = ["merges.txt", "chat_template.jinja", "additional_chat_templates/tool use.jinja"];
+    let wanted = ["merges.txt", "tokenizer.model.v3", "additional_chat_templates/tool use.jinja"];
     let unwanted = ["README.md", "additional_chat_templates/../../../../../outside.jinja"];
     let mut model = llama();
     model.extend(wanted.iter().chain(&unwanted).map(|&name| (name.into(), name.into())));
     let hub = Hub::with(model, |_, reply| reply);
-    let train = |folder: &str| {
-        let line = "train --model tiny/llama --data train.json --steps 1 --seq-len 8 --export";
-        let mut command = hub.run(line);
-        command.arg(hub.home.path().join(folder));
-        command
-    };
     printed(&mut hub.generate("tiny/llama"));
-    let (_, notes) = printed(train("early").env("HF_HUB_OFFLINE", "1"));
+    let (_, notes) = printed(hub.train("early").env("HF_HUB_OFFLINE", "1"));
     assert!(notes.contains("the export lacks") && notes.contains("merges.txt"), "{notes}");
 
-    printed(&mut train("tuned"));
+    printed(&mut hub.train("tuned"));
     for name in wanted {
-        assert_eq!(fs::read_to_string(hub.snapshot(name)).unwrap(), name);
+        assert_eq!(fs::read_to_string(hub.home.path().join("tuned").join(name)).unwrap(), name);
     }
-    assert!(hub.home.path().join("tuned/merges.txt").is_file());
     assert_eq!(hub.downloads("README.md") + hub.downloads("outside.jinja"), 0);
 }

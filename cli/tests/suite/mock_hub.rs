@@ -111,14 +111,17 @@ pub fn answer(request: &Request, commits: &[Files], main: usize) -> Reply {
         let is_gated = request.path.starts_with("/tiny/gated/");
         return Reply::new(if is_gated { 401 } else { 404 }, Vec::new());
     };
-    let (revision, file) = rest.split_once('/').unwrap();
+    let (revision, file) = rest.split_once('/').unwrap_or((rest, ""));
     let number = match revision {
         "main" => Some(main),
         "release%2F1" => Some(0),
         _ => (0..commits.len()).find(|&number| commit(number) == revision),
     };
     let Some(number) = number else { return missing("RevisionNotFound") };
-    let inside = commits[number].keys().filter(|name| name.starts_with(&format!("{file}/")));
+    let inside = commits[number].keys().filter(|name| match file {
+        "" => !name.contains('/'),
+        _ => name.starts_with(&format!("{file}/")),
+    });
     let entries: Vec<_> = inside.map(|name| json!({"type": "file", "path": name})).collect();
     let reply = match commits[number].get(&file.replace("%20", " ")) {
         None if listed.is_some() && !entries.is_empty() => {

@@ -383,9 +383,18 @@ fn a_run_on_text_keeps_the_ids_that_the_first_release_gave() {
     runs.write("llama/model/tokenizer.json", tokenizer.to_string());
     let text = numbers(&runs.json("data.json")).into_iter().map(|id| format!("w{id} "));
     runs.write("data.txt", text.collect::<String>());
-    // That release ignored both. One now changes the ids, and the other is refused.
-    let settings = [json!({"eos_token": "w1"}), json!({"tokenizer_class": "OtherTokenizer"})];
-    let losses = settings.into_iter().zip([6, 8]).flat_map(|(settings, last)| {
+    // That release ignored all these. They now change the ids that lie ahead, change those that
+    // were used, and are refused.
+    let ahead = numbers(&runs.json("data.json"))[125..129]
+        .iter()
+        .map(|id| format!("w{id}"))
+        .collect::<Vec<_>>();
+    let settings = [
+        json!({"eos_token": ahead.join(" ")}),
+        json!({"eos_token": "w1"}),
+        json!({"tokenizer_class": "OtherTokenizer"}),
+    ];
+    let losses = settings.into_iter().zip([6, 7, 8]).flat_map(|(settings, last)| {
         runs.write("llama/model/tokenizer_config.json", settings.to_string());
         let line =
             format!("--data data.txt --checkpoint llama/checkpoint --steps {last} --mesh tp=2");

@@ -103,7 +103,8 @@ impl Client {
             path: String,
         }
         let url = format!("{}/api/models/{}/tree/{commit}/{folder}", self.endpoint, self.id);
-        let body = self.send(Method::GET, url, 0)?.body_mut().read_to_vec().map_err(unreachable)?;
+        let mut response = self.send(Method::GET, url.trim_end_matches('/').to_owned(), 0)?;
+        let body = response.body_mut().read_to_vec().map_err(unreachable)?;
         let entries: Vec<Entry> = serde_json::from_slice(&body)
             .map_err(|cause| Failure::Nonsense(format!("a list of files is malformed: {cause}")))?;
         Ok(entries.into_iter().map(|entry| entry.path).collect())

@@ -12,6 +12,7 @@ mod client;
 mod environment;
 mod repository;
 
+use std::collections::BTreeSet;
 use std::fmt;
 use std::path::{Path, PathBuf};
 
@@ -22,6 +23,7 @@ use self::repository::{Lookup, Repository};
 use crate::{Config, Pretrained};
 
 const CONFIG: &str = "config.json";
+const TEMPLATES: &str = "additional_chat_templates";
 
 /// A model's files: those in a folder, or those of one commit on the hub.
 ///
@@ -141,19 +143,24 @@ impl Source {
         }
     }
 
-    /// Fetches the files that an export copies. With the hub out of reach, it gives the names of
-    /// those that the model may have and the cache does not.
+    /// Fetches the files that an export copies. Where the hub is out of reach or lists no files, it
+    /// gives the names of those that the model may have and the cache does not.
     pub fn fetch_copied_files(&self) -> Result<Vec<String>> {
         let Place::Hub(repository) = &self.0 else { return Ok(Vec::new()) };
-        let mut names = repository.chat_templates()?;
-        names.extend(Pretrained::COPIED_FILES.iter().map(|&name| name.to_owned()));
-        let mut unknown = Vec::new();
-        for name in names {
-            if let Lookup::Unknown(_) = repository.look_up(&name)? {
-                unknown.push(name);
+        let mut unknown = BTreeSet::new();
+        let mut fetch = |name: &str| match repository.look_up(name) {
+            Ok(Lookup::Found(_) | Lookup::Absent) => Ok(()),
+            Err(error) if !repository.is_out_of_reach() => Err(error),
+            _ => {
+                unknown.insert(name.to_owned());
+                Ok(())
             }
-        }
-        Ok(unknown)
+        };
+        Pretrained::COPIED_FILES.iter().try_for_each(|name| fetch(name))?;
+        let [top, templates] = ["", TEMPLATES].map(|folder| repository.copied_files(folder));
+        top.iter().chain(&templates).flatten().try_for_each(|name| fetch(name))?;
+        unknown.extend(templates.is_none().then(|| TEMPLATES.to_owned()));
+        Ok(unknown.into_iter().collect())
     }
 
     fn look_up(&self, name: &str) -> Result<Lookup> {

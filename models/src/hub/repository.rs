@@ -9,8 +9,7 @@ use shardwise_tensor::{Error, ErrorKind, Result, usage};
 use super::cache::{Cache, is_commit, stays_inside};
 use super::client::{Client, Failure, Metadata, header, with_retries};
 use super::{CONFIG, Download, environment};
-
-const CHAT_TEMPLATES: &str = "additional_chat_templates";
+use crate::Pretrained;
 
 pub(super) enum Lookup {
     Found(PathBuf),
@@ -27,7 +26,8 @@ pub(super) struct Repository {
     cache: Cache,
     client: Client,
     /// Whether the hub is in reach, or why not. The first request decides it for good, so a
-    /// connection that is lost midway is an error, and never makes a file look absent.
+    /// connection that is lost midway is an error, and never makes a file look absent. For a model
+    /// that is in the cache, a hub that refuses that request is out of reach too.
     reach: OnceLock<Result<(), String>>,
 }
 
@@ -91,21 +91,17 @@ impl Repository {
         }
     }
 
-    /// The paths of the chat templates beside the default one. With the hub out of reach and no
-    /// listing, those that are cached have to do.
-    pub fn chat_templates(&self) -> Result<Vec<String>> {
+    /// The files that an export copies, of those in `folder`; or nothing if the hub won't list them.
+    /// With the hub out of reach, those that are cached have to do.
+    pub fn copied_files(&self, folder: &str) -> Option<Vec<String>> {
         let listing = match self.cache.listing(&self.commit) {
             Some(all) => Ok(all),
-            None => self.ask(|client| client.list(&self.commit, CHAT_TEMPLATES)),
+            None => self.ask(|client| client.list(&self.commit, folder)),
         };
-        let is_template = |path: &String| {
-            let is_inside = path.rsplit_once('/').is_some_and(|(up, _)| up == CHAT_TEMPLATES);
-            is_inside && stays_inside(path) && path.ends_with(".jinja")
-        };
+        let is_copied = |path: &String| stays_inside(path) && Pretrained::copies(path);
         match listing {
-            Ok(paths) => Ok(paths.into_iter().filter(is_template).collect()),
-            Err(failure) if is_absence(&failure) || self.is_out_of_reach() => Ok(Vec::new()),
-            Err(failure) => Err(self.error(CHAT_TEMPLATES, failure)),
+            Ok(paths) => Some(paths.into_iter().filter(is_copied).collect()),
+            Err(failure) => (is_absence(&failure) || self.is_out_of_reach()).then(Vec::new),
         }
     }
 
@@ -136,23 +132,28 @@ impl Repository {
             Some(Err(reason)) => Err(Failure::Unreachable(reason.clone())),
             Some(Ok(())) => with_retries(|| request(&self.client)),
             None => {
-                let result = request(&self.client);
+                let mut result = request(&self.client);
+                if matches!(&result, Err(busy @ Failure::Status(..)) if busy.may_pass()) {
+                    result = with_retries(|| request(&self.client));
+                }
+                let is_warm = self.cache.snapshot(&self.commit, CONFIG).is_file();
                 let _ = self.reach.set(match &result {
                     Err(Failure::Unreachable(why)) => {
                         Err(format!("the hub is out of reach: {why}"))
                     }
+                    Err(Failure::Status(status, _)) if is_warm && status.as_u16() != 404 => {
+                        let advice =
+                            if status.is_client_error() { "; it may want HF_TOKEN" } else { "" };
+                        Err(format!("the hub answers {status}{advice}"))
+                    }
                     _ => Ok(()),
                 });
-                if result.as_ref().is_err_and(Failure::may_pass) {
-                    self.ask(request)
-                } else {
-                    result
-                }
+                result
             }
         }
     }
 
-    fn is_out_of_reach(&self) -> bool {
+    pub fn is_out_of_reach(&self) -> bool {
         matches!(self.reach.get(), Some(Err(_)))
     }
 

@@ -8,6 +8,8 @@ use shardwise_tensor::{Result, ensure, usage};
 
 use self::Class::{Generic, Gpt2, Llama, Qwen2};
 use super::File;
+use crate::Architecture;
+use crate::family::Family;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Class {
@@ -18,19 +20,12 @@ pub(super) enum Class {
     Qwen2,
 }
 
-/// Each `model_type` with its class, and whether a `tokenizer_class` goes before that.
-const FAMILIES: [(&str, Class, bool); 5] = [
-    ("llama", Generic, true),
-    ("gpt2", Gpt2, true),
-    ("mistral", Generic, false),
-    ("mixtral", Generic, false),
-    ("qwen2", Qwen2, false),
-];
-
 /// The values of `tokenizer_class`, each of which may end in `Fast`.
-const NAMES: [(&str, Class); 5] = [
+const NAMES: [(&str, Class); 7] = [
     ("TokenizersBackend", Generic),
     ("PreTrainedTokenizer", Generic),
+    ("LLaMATokenizer", Generic),
+    ("BloomTokenizer", Generic),
     ("LlamaTokenizer", Llama),
     ("GPT2Tokenizer", Gpt2),
     ("Qwen2Tokenizer", Qwen2),
@@ -41,14 +36,17 @@ const QWEN2_WORD: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+
 
 impl Class {
     pub fn choose(config: &File, settings: &File, saved: &File) -> Result<Self> {
-        let model_type = config.get::<String>("model_type")?.unwrap_or("llama".into());
-        let &(_, own, may_differ) =
-            FAMILIES.iter().find(|(name, ..)| *name == model_type).ok_or_else(|| {
-                usage!(
-                    "{}: the tokenizer of model_type {model_type:?} is not supported",
-                    config.name
-                )
-            })?;
+        let architecture = match config.json.mentions("model_type") {
+            true => Family::of(&config.json).map_err(|e| e.about(&config.name))?.architecture,
+            false => Architecture::Llama,
+        };
+        // The family's class, and whether a `tokenizer_class` goes before it.
+        let (own, may_differ) = match architecture {
+            Architecture::Llama => (Generic, true),
+            Architecture::Gpt2 => (Gpt2, true),
+            Architecture::Mistral | Architecture::Mixtral => (Generic, false),
+            Architecture::Qwen2 => (Qwen2, false),
+        };
         let name_in = |file: &File| {
             Ok(file.get::<String>("tokenizer_class")?.filter(|name| !name.is_empty()))
         };
@@ -67,7 +65,10 @@ impl Class {
             // Many models whose tokens are bytes name Llama's class by mistake.
             Some((_, Llama)) if !has_code && saved.text.contains("\"ByteLevel\"") => Ok(Generic),
             Some(&(_, class)) => Ok(class),
-            None => Err(usage!("{}: tokenizer_class {name:?} is not supported", file.name)),
+            None => Err(usage!(
+                "{}: tokenizer_class {name:?} is not supported; TokenizersBackend would take tokenizer.json as it is",
+                file.name
+            )),
         }
     }
 

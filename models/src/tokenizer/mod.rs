@@ -171,6 +171,7 @@ fn parse(Object(mut json): Object) -> Result<tokenizers::Tokenizer> {
     );
     check_merges(&json["model"])?;
     check_template(&json["post_processor"])?;
+    check_step(&json["normalizer"]).and(check_step(&json["decoder"]))?;
     tokenizers::Tokenizer::deserialize(&json).map_err(|cause| usage!("{cause}"))
 }
 
@@ -196,6 +197,15 @@ fn check_template(processor: &Value) -> Result<()> {
         ensure!(is_known || piece["Sequence"]["id"] == "A", "post_processor has no {piece}");
     }
     processor["processors"].as_array().into_iter().flatten().try_for_each(check_template)
+}
+
+/// And on a table of characters that is missing, and on stripping a token that is too short.
+fn check_step(step: &Value) -> Result<()> {
+    let has_table = step["precompiled_charsmap"].as_str().is_some_and(|table| !table.is_empty());
+    ensure!(step["type"] != "Precompiled" || has_table, "precompiled_charsmap is missing");
+    ensure!(step["stop"].as_u64().unwrap_or(0) == 0, "a decoder that strips ends is not supported");
+    let inner = ["normalizers", "decoders"].into_iter().filter_map(|key| step[key].as_array());
+    inner.flatten().try_for_each(check_step)
 }
 
 fn failed(cause: tokenizers::Error) -> Error {

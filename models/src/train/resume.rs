@@ -24,13 +24,19 @@ pub(super) struct Start {
 }
 
 impl Train {
-    /// Whether the checkpoint folder holds a run that has used the start of `tokens`. All ranks must
-    /// call it.
-    pub fn continues(&self, mesh: &DeviceMesh, tokens: &[u32]) -> Result<bool> {
+    /// Whether the checkpoint folder holds a run that the first release began on `tokens`. All ranks
+    /// must call it.
+    #[doc(hidden)]
+    pub fn resumes_first_release<'a>(
+        &self,
+        mesh: &DeviceMesh,
+        tokens: impl FnOnce() -> &'a [u32],
+    ) -> Result<bool> {
         let saved =
             self.checkpoint.as_ref().map(|path| Checkpoint::find(mesh, path)).transpose()?;
-        let position = saved.flatten().map(|saved| saved.value::<Position>("data")).transpose()?;
-        Ok(position.is_some_and(|position| position.is_in(tokens)))
+        let Some(saved) = saved.flatten() else { return Ok(false) };
+        Ok(lineage_of(&saved)?.is_of_first_release
+            && saved.value::<Position>("data")?.is_in(tokens()))
     }
 
     /// Loads the weights, from the checkpoint if there is one.
@@ -175,5 +181,8 @@ fn restore(
 }
 
 fn lineage_of(saved: &Checkpoint) -> Result<Lineage> {
-    if saved.has_value("lineage") { saved.value("lineage") } else { Ok(Lineage::default()) }
+    match saved.has_value("lineage") {
+        true => saved.value("lineage"),
+        false => Ok(Lineage { is_of_first_release: true, ..Lineage::default() }),
+    }
 }

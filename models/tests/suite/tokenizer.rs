@@ -77,6 +77,8 @@ fn what_is_not_covered_is_refused_by_name() {
     refusal(&saved("marks"), json!({"config.json": {"model_type": "bert"}}), "\"bert\"");
     for (pointer, value, cause) in [
         ("/model/merges", json!(["<0x0A> <0x0A>"]), "gives no token"),
+        ("/normalizer", json!({"type": "Precompiled"}), "precompiled_charsmap"),
+        ("/decoder", json!({"type": "Strip", "content": " ", "start": 1, "stop": 1}), "strips"),
         ("/model/dropout", json!(0.1), "dropout"),
         ("/post_processor/special_tokens", json!({}), "post_processor"),
     ] {

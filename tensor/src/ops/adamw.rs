@@ -84,8 +84,12 @@ impl Tensor {
         }
         kinds.into_iter().try_for_each(|(alike, numbers)| {
             let device = alike[0].grad.device();
-            let factors = Self::from_slice(&numbers, &[numbers.len()])?.to_device(device)?;
-            kernels::of(device)?.adamw(&alike, &factors)
+            let factors = {
+                // The host's copy takes none of a GPU's memory.
+                let _uncounted = crate::Memory::new().install();
+                Self::from_slice(&numbers, &[numbers.len()])?
+            };
+            kernels::of(device)?.adamw(&alike, &factors.to_device(device)?)
         })
     }
 }
