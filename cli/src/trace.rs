@@ -9,7 +9,7 @@ use shardwise::{Error, Log, Result, World, ensure};
 
 use crate::{output, paths};
 
-/// The most events that are kept of one rank, which come to 15 MB of text.
+/// The most events that are kept of one rank.
 const MOST_EVENTS: usize = 40_000;
 
 /// The trace of one launch.

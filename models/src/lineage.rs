@@ -30,7 +30,7 @@ impl Lineage {
 /// The sum of a hash of each element with its place, which is the same on any mesh. It is stored,
 /// so it must never change. All ranks must call it, and get nothing if any has no `share`.
 pub(crate) fn fingerprint(mesh: &DeviceMesh, share: Option<u64>) -> Result<Option<String>> {
-    let (world, group) = (mesh.world(), mesh.group_over(&(0..mesh.sizes().len()).collect_vec())?);
+    let (world, group) = (mesh.world(), mesh.whole_group()?);
     let mine = Tensor::from_vec(vec![share.is_some().into(), share.unwrap_or(0) as i64], &[2])?;
     let all = group.all_gather(&mine.to_device(world.device())?)?.wait()?;
     world.synchronize()?;

@@ -106,6 +106,11 @@ impl LanguageModel {
         self.data_parallel.as_ref()
     }
 
+    /// That of its weights.
+    pub(crate) fn dtype(&self) -> DType {
+        self.parameters()[0].dtype()
+    }
+
     /// Gives whether it was as its files have it. From now on it is not.
     pub(crate) fn leave_loaded_state(&self) -> bool {
         self.is_as_loaded.swap(false, Ordering::Relaxed)

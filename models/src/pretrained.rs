@@ -13,7 +13,9 @@ use crate::json::Object;
 use crate::names::Names;
 use crate::{Architecture, Config, LanguageModel, weight_files};
 
-const CONFIG: &str = "config.json";
+pub(crate) const CONFIG: &str = "config.json";
+/// The subfolder of the chat templates beside the default one.
+pub(crate) const TEMPLATES: &str = "additional_chat_templates";
 const GENERATION_CONFIG: &str = "generation_config.json";
 const HEAD: &str = "lm_head.weight";
 
@@ -29,10 +31,7 @@ impl Pretrained {
     /// Reads the configuration in `folder`, and finds the weights' files.
     pub fn open(folder: impl AsRef<Path>) -> Result<Self> {
         let folder = &Export::location(folder);
-        fs::read_dir(folder).map_err(|cause| Error::io(folder, cause))?;
-        Self::fetch(folder.display(), |name| {
-            Ok(Some(folder.join(name)).filter(|path| path.exists()))
-        })
+        Self::fetch(folder.display(), |name| file_in(folder, name))
     }
 
     /// [`open`](Self::open) for a model whose files come one by one, as from a hub. `file` is asked
@@ -100,4 +99,10 @@ impl Pretrained {
             )),
         }
     }
+}
+
+/// The file `name` of the model in `folder`, if it has one. A folder that can't be read is an error.
+pub(crate) fn file_in(folder: &Path, name: &str) -> Result<Option<PathBuf>> {
+    fs::read_dir(folder).map_err(|cause| Error::io(folder, cause))?;
+    Ok(Some(folder.join(name)).filter(|path| path.exists()))
 }

@@ -203,6 +203,13 @@ impl DeviceMesh {
         self.group_over(&[self.axis(name)?])
     }
 
+    /// All of its ranks.
+    #[track_caller]
+    #[doc(hidden)]
+    pub fn whole_group(&self) -> Result<Group> {
+        self.group_over(&(0..self.sizes().len()).collect_vec())
+    }
+
     /// The ranks that differ from this one only along `axes`, row-major in the order given.
     #[track_caller]
     #[doc(hidden)]

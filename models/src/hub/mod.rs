@@ -17,13 +17,11 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 
 use shardwise_parallel::Export;
-use shardwise_tensor::{Error, Result, ensure, usage};
+use shardwise_tensor::{Result, ensure, usage};
 
 use self::repository::{Lookup, Repository};
+use crate::pretrained::{CONFIG, TEMPLATES, file_in};
 use crate::{Config, Pretrained};
-
-const CONFIG: &str = "config.json";
-const TEMPLATES: &str = "additional_chat_templates";
 
 /// A model's files: those in a folder, or those of one commit on the hub.
 ///
@@ -166,11 +164,7 @@ impl Source {
     fn look_up(&self, name: &str) -> Result<Lookup> {
         ensure!(cache::stays_inside(name), "{name:?} is not a file inside the model's folder");
         match &self.0 {
-            Place::Path(folder) => {
-                folder.read_dir().map_err(|cause| Error::io(folder, cause))?;
-                let path = folder.join(name);
-                Ok(if path.exists() { Lookup::Found(path) } else { Lookup::Absent })
-            }
+            Place::Path(folder) => Ok(file_in(folder, name)?.map_or(Lookup::Absent, Lookup::Found)),
             Place::Hub(repository) => repository.look_up(name),
         }
     }

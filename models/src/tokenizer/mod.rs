@@ -25,6 +25,7 @@ use self::added::Added;
 use self::class::Class;
 pub use self::stream::TextStream;
 use crate::json::{Object, read_text};
+use crate::pretrained::{CONFIG, file_in};
 
 /// Keys of `tokenizer_config.json` that would change the ids, and are not applied.
 const REFUSED: [&str; 4] = ["fast_tokenizer_files", "gguf_file", "init_inputs", "post_processor"];
@@ -41,10 +42,7 @@ impl Tokenizer {
     /// truncation or padding that was saved with it is turned off.
     pub fn open(folder: impl AsRef<Path>) -> Result<Self> {
         let folder = &Export::location(folder);
-        folder.read_dir().map_err(|cause| Error::io(folder, cause))?;
-        Self::fetch(folder.display(), |name| {
-            Ok(Some(folder.join(name)).filter(|path| path.exists()))
-        })
+        Self::fetch(folder.display(), |name| file_in(folder, name))
     }
 
     /// [`open`](Self::open) for a model whose files come one by one, as for
@@ -54,7 +52,7 @@ impl Tokenizer {
         mut file: impl FnMut(&str) -> Result<Option<PathBuf>>,
     ) -> Result<Self> {
         let mut read = |name| File::read(name, file(name)?);
-        let (config, settings) = (read("config.json")?, read("tokenizer_config.json")?);
+        let (config, settings) = (read(CONFIG)?, read("tokenizer_config.json")?);
         let older = match settings.json.mentions("added_tokens_decoder") {
             true => None,
             false => Some([read("special_tokens_map.json")?, read("added_tokens.json")?]),

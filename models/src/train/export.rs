@@ -9,10 +9,8 @@ use shardwise_tensor::{Call, DType, Error, Result};
 
 use crate::family::Family;
 use crate::json::Object;
+use crate::pretrained::{CONFIG, TEMPLATES};
 use crate::{Architecture, LanguageModel, Pretrained, lineage, weight_files};
-
-const CONFIG: &str = "config.json";
-const TEMPLATES: &str = "additional_chat_templates";
 
 /// The files that an export copies whose names vary, by how those start and end.
 const FAMILIES: [(&str, &str); 7] = [
@@ -96,6 +94,7 @@ impl<'a> Exporter<'a> {
 
     /// Settles whose model the folder holds, and fails if it must stay or there is no room.
     pub fn judge(&mut self, overwrite: bool) -> Result<()> {
+        // Hosts may differ in `is_source`, so it must not decide whether ranks communicate.
         let is_own = !overwrite && self.holds_own_weights()?;
         self.replaces = match (overwrite || self.is_source, is_own) {
             (true, _) => Replaces::Anything,
@@ -136,8 +135,7 @@ impl<'a> Exporter<'a> {
             return Ok(false);
         }
         let share = || {
-            let dtype = self.model.parameters()[0].dtype();
-            let theirs = Pretrained::open(self.path())?.load(mesh, dtype)?;
+            let theirs = Pretrained::open(self.path())?.load(mesh, self.model.dtype())?;
             let cuts = mesh.shape().names().iter().map(|axis| (axis, Placement::shard(0)));
             theirs.parameters().iter().try_for_each(|param| param.place(cuts.clone()))?;
             lineage::share(&theirs)
@@ -191,7 +189,7 @@ fn small_files(folder: &Path, model: &LanguageModel) -> Result<Vec<(String, Vec<
         Family::name_language_model(&mut json).map(|()| json)
     })?;
     // transformers would round the weights to the dtype that the configuration names.
-    let dtype = match model.parameters()[0].dtype() {
+    let dtype = match model.dtype() {
         DType::BF16 => "bfloat16",
         DType::F16 => "float16",
         DType::F64 => "float64",

@@ -104,7 +104,7 @@ impl Train {
         model: &LanguageModel,
         tokens: &[u32],
     ) -> Result<(u64, usize)> {
-        let (folder, ours) = (path.display(), model.parameters()[0].dtype());
+        let (folder, ours) = (path.display(), model.dtype());
         if let Some((_, dtype, _)) = saved.tensors().find(|(name, ..)| name.starts_with("model.")) {
             ensure!(
                 dtype == ours,

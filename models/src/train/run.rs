@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::Instant;
 
-use itertools::Itertools;
 use serde::Serialize;
 use shardwise_dtensor::no_grad;
 use shardwise_mesh::{DeviceMesh, ReduceOp};
@@ -174,11 +173,9 @@ impl Train {
     /// Ranks hear of a signal at different times, or not at all, so they vote.
     fn must_stop(&self, mesh: &DeviceMesh) -> Result<bool> {
         let Some(handle) = &self.stop else { return Ok(false) };
-        let (world, axes) = (mesh.world(), (0..mesh.sizes().len()).collect_vec());
-        let vote = Tensor::from_vec(vec![u8::from(handle.is_aborted())], &[1])?;
-        let votes =
-            mesh.group_over(&axes)?.all_reduce(&vote.to_device(world.device())?, ReduceOp::Max);
-        let verdict = votes?.wait()?;
+        let (world, vote) = (mesh.world(), u8::from(handle.is_aborted()));
+        let vote = Tensor::from_vec(vec![vote], &[1])?.to_device(world.device())?;
+        let verdict = mesh.whole_group()?.all_reduce(&vote, ReduceOp::Max)?.wait()?;
         world.synchronize()?;
         Ok(verdict.to_vec::<u8>()? == [1])
     }

@@ -4,7 +4,6 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use shardwise_parallel::Module;
 use shardwise_tensor::{Result, ensure, usage};
 
 use super::Train;
@@ -43,7 +42,7 @@ impl Settings {
         let window = config.window.as_ref().map_or("none".into(), Window::to_string);
         let padding = config.padding.map_or("none".into(), |row| row.to_string());
         let experts = config.mixture.map_or(0, |mixture| mixture.per_token);
-        let compute_dtype = model.compute_dtype.unwrap_or(model.parameters()[0].dtype());
+        let compute_dtype = model.compute_dtype.unwrap_or(model.dtype());
         let new = |key, label, set_by, value: &dyn ToString| {
             Setting { key, label, set_by, value: value.to_string() }
         };

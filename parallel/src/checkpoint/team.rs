@@ -34,7 +34,7 @@ impl Team {
             world.backend() != Backend::Fake || mesh.size() == 1,
             "a checkpoint needs all ranks of its mesh, and the fake backend plays only one"
         );
-        let group = mesh.group_over(&(0..mesh.sizes().len()).collect_vec())?;
+        let group = mesh.whole_group()?;
         let index = group.index().ok_or_else(|| usage!("rank {rank} is outside mesh {mesh}"))?;
         Ok(Self { group, index })
     }
