@@ -31,7 +31,7 @@
 //! | train, save and resume it | [`Optimizer`], [`AdamW`], [`Schedule`], [`Save`], [`Checkpoint`] |
 //! | see and test what it sends | [`World::record`], [`strict`], [`verify`], [`Redistribution`] |
 //! | work on one rank's piece | [`local_map`], [`collective`], [`Tensor`], [`Group`] |
-//! | add an operator or a style | [`Rule`], [`DTensor::with_gradient`], [`testing`], [`Style`] |
+//! | add an operator, a style or a wrapper | [`Rule`], [`DTensor::with_gradient`], [`testing`], [`Style`], [`Wrapper`] |
 //! | run a Hugging Face checkpoint | [`models`] |
 //!
 //! | feature | adds |
@@ -56,30 +56,31 @@ pub use shardwise_dtensor::{
 };
 pub use shardwise_mesh::{
     Abort, Backend, Collective, CollectiveEvent, DeviceKind, DeviceMesh, Event, FakeWorld, Group,
-    Handle, Launch, Launcher, LauncherKind, Log, MAX_AXES, MAX_RANKS, MeshShape, OperatorEvent,
-    ReduceOp, Verify, World, launch, verify,
+    Handle, Launch, Log, MAX_AXES, MAX_RANKS, MeshShape, OperatorEvent, ReduceOp, Verify, World,
+    launch, verify,
 };
 #[doc(inline)]
 pub use shardwise_models as models;
 pub use shardwise_parallel::{
     AdamW, Checkpoint, Clip, ColwiseParallel, DataParallel, Embedding, ExpertParallel,
-    ExpertTensorParallel, Experts, Export, FullyShard, Init, LayerKind, LayerNorm, Linear, Module,
-    Optimizer, OptimizerState, OutputFolder, Param, ParamGroup, Plan, PrepareModuleInput,
-    PrepareModuleOutput, ReplicateOptions, Restore, RmsNorm, RowwiseParallel, Save, Schedule,
-    Scope, SequenceParallel, Sgd, Site, Style, Visitor, Weights, clip_grad_norm, fully_shard,
-    move_module, move_optimizer, parallelize_module, reduce_gradients, replicate, replicate_with,
+    ExpertTensorParallel, Experts, Export, FullyShard, Init, Inner, LayerKind, LayerNorm, Level,
+    Linear, MixedPrecision, Module, Optimizer, OptimizerState, OutputFolder, Param, ParamGroup,
+    Plan, PrepareModuleInput, PrepareModuleOutput, ReplicateOptions, Restore, RmsNorm,
+    RowwiseParallel, Save, Schedule, Scope, SequenceParallel, Sgd, Site, Style, Submodule, Visitor,
+    Weights, Wrapper, clip_grad_norm, fully_shard, move_module, move_optimizer, parallelize_module,
+    reduce_gradients, replicate, replicate_with,
 };
 pub use shardwise_tensor::{
-    Binary, Call, CallGuard, DType, Device, Distribution, Element, Error, ErrorKind, Memory,
-    MemoryGuard, Reduction, Result, Scalar, Tensor, Threads, ThreadsGuard, Unary, bf16, ensure,
-    f16, usage,
+    Binary, DType, Device, Distribution, Element, Error, ErrorKind, Memory, Reduction, Result,
+    Scalar, Tensor, Unary, bf16, ensure, f16, usage,
 };
 #[cfg(feature = "cuda")]
 pub use shardwise_tensor::{CudaDevice, CudaKernel, CudaLibrary, CudaReport};
 
-/// Why a collective was issued, and what for, as recordings and mismatch reports give it.
+/// A rank's context, which its other threads enter, and the labels that recordings and mismatch
+/// reports take from it.
 pub mod context {
-    pub use shardwise_mesh::context::{Cause, Guard, Phase, subject};
+    pub use shardwise_tensor::context::{Cause, Context, Phase, subject};
 }
 
 /// Checks of operators and redistributions against one device.

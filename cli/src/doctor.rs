@@ -5,9 +5,10 @@ use std::sync::{Mutex, PoisonError};
 
 use serde::Serialize;
 use shardwise::{
-    Backend, Binary, DType, Device, DeviceKind, DeviceMesh, Error, ErrorKind, Launcher, MeshShape,
-    ReduceOp, Result, Tensor, Threads,
+    Backend, Binary, DType, Device, DeviceKind, DeviceMesh, Error, ErrorKind, MeshShape, ReduceOp,
+    Result, Tensor,
 };
+use shardwise_mesh::Launcher;
 
 use crate::global::Global;
 
@@ -206,7 +207,7 @@ pub fn run(Args {}: Args, global: &Global) -> Result<()> {
         version: env!("CARGO_PKG_VERSION"),
         backends: backends.iter().filter(|pair| pair.1).map(|pair| pair.0.to_string()).collect(),
         launcher: launcher.transpose().map(|launcher| launcher.map(Place::from).into()),
-        cpu_threads: Threads::available(),
+        cpu_threads: std::thread::available_parallelism().map_or(1, usize::from),
         cuda: cuda.into(),
         advice: if cfg!(feature = "mpi") { vec![] } else { vec![for_mpi] },
         trial: outcome.transpose().map(Found::from),

@@ -1,5 +1,6 @@
 //! A sharded tensor that is written in place.
 
+use shardwise_tensor::seam::fused;
 use shardwise_tensor::{Call, Result, Tensor, ensure};
 
 use crate::DTensor;
@@ -80,20 +81,6 @@ impl Buffer {
         Ok(())
     }
 
-    /// [`append`](Self::append) for launches that don't change as the buffer fills: the replicated
-    /// `positions` say on the device where the values go. Gives all of the room, of which attention
-    /// must mask what is not filled.
-    #[track_caller]
-    #[doc(hidden)]
-    pub fn append_at(&mut self, positions: &DTensor, values: &DTensor) -> Result<DTensor> {
-        let _call = Call::enter("Buffer::append_at");
-        let (dim, values) = (self.dim, self.fitted(self.len, values)?);
-        let positions = positions.local_tensor();
-        self.room.update_local(|room| room.index_copy(dim, positions, values.local_tensor()))?;
-        self.len += values.shape()[dim];
-        Ok(self.room.clone())
-    }
-
     /// `values`, cut as the room is, if they fit from position `start` on.
     fn fitted(&self, start: usize, values: &DTensor) -> Result<DTensor> {
         DTensor::check_same_mesh("Buffer::write", &[&self.room, values])?;
@@ -120,4 +107,17 @@ impl Buffer {
         let _call = Call::enter("Buffer::contents");
         self.room.narrow(self.dim as isize, 0, self.len)
     }
+}
+
+/// [`Buffer::append`] for launches that don't change as the buffer fills: the replicated `positions`
+/// say on the device where the values go. Gives all of the room, of which attention must mask what
+/// is not filled.
+#[track_caller]
+pub fn append_at(buffer: &mut Buffer, positions: &DTensor, values: &DTensor) -> Result<DTensor> {
+    let _call = Call::enter("append_at");
+    let (dim, values) = (buffer.dim, buffer.fitted(buffer.len, values)?);
+    let (positions, piece) = (positions.local_tensor(), values.local_tensor());
+    buffer.room.update_local(|room| fused::index_copy(room, dim, positions, piece))?;
+    buffer.len += values.shape()[dim];
+    Ok(buffer.room.clone())
 }

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use shardwise_mesh::seam::rank_of;
 use shardwise_mesh::{Backend, DeviceMesh};
 use shardwise_tensor::{Call, DType, Device, Element, Result, Scalar, Tensor, ensure};
 
@@ -61,6 +62,7 @@ impl DTensor {
         placements: impl Placements,
     ) -> Result<DTensor> {
         let _call = Call::enter("from_vec");
+        rank_of(mesh.world()).adopt();
         Self::from_whole(&Tensor::from_vec(values, shape.as_ref())?, mesh, placements)
     }
 

@@ -9,30 +9,35 @@
 //! | `redistribute`, `local`, [`collective`] | between layouts and meshes, and to and from one rank |
 //! | `rule`, `strict` | which layouts an operator takes, and what it may move to get them |
 //! | `ops` | the operators |
-//! | `autograd` | their gradients |
+//! | `autograd`, `checkpoint` | their gradients, and recomputing what those need |
+//! | `program` | a closure's calls, recorded and run again |
 //! | [`testing`] | tries an operator on all layouts against one device |
+//! | [`seam`] | what the other crates build on |
 
 mod autograd;
 mod buffer;
+mod checkpoint;
 pub mod collective;
 mod create;
 mod layout;
 mod local;
 mod ops;
 mod plan;
+mod program;
 mod random;
 mod redistribute;
 mod rule;
-mod scoped;
+pub mod seam;
 mod strict;
 mod tensor;
 pub mod testing;
 
-// What parameters, data parallelism and experts are written against. None of it is a promise.
-#[doc(hidden)]
-pub use autograd::{Backward, Gradient, Saved, Sink, after_backward};
-pub use autograd::{checkpoint, is_grad_enabled, no_grad};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use autograd::{Backward, Saved};
+pub use autograd::{is_grad_enabled, no_grad};
 pub use buffer::Buffer;
+pub use checkpoint::checkpoint;
 pub use create::distribute_tensor;
 pub use layout::{Layout, Placement, Placements, Shard};
 pub use local::{Piece, local_map};
@@ -43,3 +48,8 @@ pub use redistribute::{Redistribute, Redistributing};
 pub use rule::{Operands, Rule};
 pub use strict::strict;
 pub use tensor::DTensor;
+
+/// Nothing that is locked here can be left half changed by a panic.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

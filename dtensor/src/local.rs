@@ -4,26 +4,45 @@
 //! compute are terms of one sum. So the ranks' gradients of a replicated input add up, and of the
 //! replicas of an output only the first counts.
 
-use std::cell::RefCell;
+use std::sync::{Arc, Mutex, Weak};
 
 use itertools::Itertools;
 use shardwise_mesh::DeviceMesh;
-use shardwise_tensor::{Call, Reduction, Result, Tensor, ensure};
+use shardwise_mesh::seam::{check_same_world, group_over, rank_of};
+use shardwise_tensor::{Call, Reduction, Result, Tensor, context, ensure};
 
 use crate::autograd::{Backward, Edge, is_grad_enabled};
 use crate::layout::{Axes, Shape};
-use crate::{DTensor, Layout, Placement, Placements, scoped};
+use crate::{DTensor, Layout, Placement, Placements, lock};
 
 /// What a running [`local_map`] has to reach in backward.
-#[derive(Default)]
 struct Crossings {
     /// Whether any input of the map is tracked, on which all ranks agree.
     tracked: bool,
-    edges: Vec<Edge>,
+    output: Layout,
+    edges: Mutex<Vec<Edge>>,
 }
 
-thread_local! {
-    static CROSSINGS: RefCell<Option<Crossings>> = const { RefCell::new(None) };
+/// A rank's running maps, innermost last, for threads that one of them spawned.
+#[derive(Default)]
+struct RunningMaps(Mutex<Vec<Weak<Crossings>>>);
+
+impl Crossings {
+    fn begin(tracked: bool, output: &Layout) -> Arc<Self> {
+        let map = Arc::new(Self { tracked, output: output.clone(), edges: Mutex::default() });
+        let maps = rank_of(output.mesh().world()).shared::<RunningMaps>();
+        let mut maps = lock(&maps.0);
+        maps.retain(|map| map.strong_count() > 0);
+        maps.push(Arc::downgrade(&map));
+        map
+    }
+
+    fn current() -> Option<Arc<Self>> {
+        context::provided().or_else(|| {
+            let maps = context::rank().filter(|rank| rank.is_guest())?.shared::<RunningMaps>();
+            lock(&maps.0).iter().rev().find_map(|map| map.upgrade())
+        })
+    }
 }
 
 /// Gives `output` a backward `formula` that all ranks must run, whatever becomes of `output`.
@@ -33,13 +52,20 @@ pub(crate) fn in_step(
     within_map: bool,
     formula: impl FnOnce(DTensor) -> Result<DTensor> + Send + 'static,
 ) -> DTensor {
-    let tracked = CROSSINGS.with_borrow(|map| map.as_ref().is_some_and(|map| map.tracked));
-    let backward =
-        Backward::new(&[input]).always().forced(within_map && tracked && is_grad_enabled());
+    let map = Crossings::current();
+    let forced = within_map && map.as_ref().is_some_and(|map| map.tracked) && is_grad_enabled();
+    let backward = Backward::new(&[input]).always().forced(forced);
     let output = backward.attach_one(output, |gradient| Ok(vec![Some(formula(gradient)?)]));
-    CROSSINGS
-        .with_borrow_mut(|map| map.iter_mut().for_each(|m| m.edges.extend(output.edge().cloned())));
+    map.iter().for_each(|map| lock(&map.edges).extend(output.edge().cloned()));
     output
+}
+
+/// Within a [`local_map`], has backward come to this point on every rank.
+pub(crate) fn have_backward_visit() {
+    if let Some(map) = Crossings::current().filter(|map| map.tracked) {
+        let local = Layout::replicated(&[], &map.output.mesh().local());
+        lock(&map.edges).push(Edge::marker(local));
+    }
 }
 
 /// Runs `body` on each rank's pieces of `inputs`, and takes what it returns as that rank's piece
@@ -67,13 +93,13 @@ pub fn local_map(
     output: &Layout,
     body: impl FnOnce(&[DTensor]) -> Result<DTensor>,
 ) -> Result<DTensor> {
-    let tracked = inputs.iter().any(|input| input.edge().is_some());
-    let (piece, crossings) =
-        scoped::with(&CROSSINGS, Some(Crossings { tracked, edges: Vec::new() }), || {
-            body(&inputs.iter().map(|input| input.to_local()).collect_vec())
-        });
-    let _call = Call::enter("local_map");
-    join(&piece?, output, crossings.unwrap_or_default().edges)
+    let map = Crossings::begin(inputs.iter().any(|input| input.edge().is_some()), output);
+    let piece = {
+        let _map = context::provide::<Crossings>(map.clone());
+        body(&inputs.iter().map(|input| input.to_local()).collect_vec())?
+    };
+    let (_call, crossings) = (Call::enter("local_map"), std::mem::take(&mut *lock(&map.edges)));
+    join(&piece, output, crossings)
 }
 
 /// This rank's piece of a tensor: a plain [`Tensor`], or a [`DTensor`] on the rank's own mesh.
@@ -140,6 +166,7 @@ impl DTensor {
 
 fn join(piece: &DTensor, layout: &Layout, crossings: Vec<Edge>) -> Result<DTensor> {
     piece.check_local()?;
+    check_same_world(layout.mesh().world(), piece.mesh().world())?;
     let (shape, rank) = (layout.piece_shape(), layout.mesh().world().rank());
     let tensor = match layout.mesh().coordinate() {
         Some(_) => piece.local_tensor().clone(),
@@ -175,7 +202,7 @@ fn agree_on_layout(mine: &[usize], mesh: &DeviceMesh, placements: &[Placement]) 
     let mut shapes = mine.repeat(mesh.size());
     if mesh.coordinate().is_some() {
         let sent = Tensor::from_vec(mine.iter().map(|&size| size as i64).collect(), &[ndim])?;
-        let group = mesh.group_over(&all.to_list())?;
+        let group = group_over(mesh, &all.to_list())?;
         let gathered = group.all_gather(&sent.to_device(mesh.device())?)?.wait()?;
         if mesh.world().backend() != shardwise_mesh::Backend::Fake {
             shapes = gathered.to_vec::<i64>()?.into_iter().map(|size| size as usize).collect();

@@ -5,9 +5,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use shardwise_mesh::DeviceMesh;
-use shardwise_tensor::{Call, DType, Distribution, RandomKey, Result, Tensor, ensure};
+use shardwise_tensor::seam::fused::{self, Draw, RandomKey};
+use shardwise_tensor::{Call, DType, Distribution, Result, Tensor, ensure};
 
-use crate::autograd::replayable_key;
 use crate::{DTensor, Layout, Placement, Placements, distribute_tensor};
 
 /// A source of random tensors. Each draw takes the next stream, and gives the same numbers, bit
@@ -68,17 +68,15 @@ impl Generator {
         dtype: DType,
     ) -> Result<DTensor> {
         let _call = Call::enter("sample");
-        let key = replayable_key(|| RandomKey {
-            seed: self.seed,
-            stream: self.stream.fetch_add(1, Ordering::Relaxed),
-        });
+        let key =
+            RandomKey { seed: self.seed, stream: self.stream.fetch_add(1, Ordering::Relaxed) };
         DTensor::from_pieces(layout, dtype, |held| {
             let offsets = |(dim, runs): (usize, &Vec<Range<usize>>)| {
                 let stride: usize = layout.shape()[dim + 1..].iter().product();
                 runs.iter().flat_map(Range::clone).map(|index| (index * stride) as u64).collect()
             };
             let offsets: Vec<Vec<u64>> = held.iter().enumerate().map(offsets).collect();
-            Tensor::random(distribution, key, &offsets, dtype, layout.device())
+            fused::random(Draw { distribution, key, offsets }, dtype, layout.device())
         })
     }
 }

@@ -4,12 +4,13 @@
 //! the input's history, and the gradient goes straight to the layout in which the value was made.
 
 use shardwise_mesh::DeviceMesh;
-use shardwise_mesh::context::{self, Cause};
+use shardwise_mesh::seam::check_same_world;
+use shardwise_tensor::context::{CAUSE, Cause};
 use shardwise_tensor::{Call, DType, Element, Result, Tensor, ensure};
 use smallvec::smallvec;
 
 use crate::autograd::{Backward, Edge};
-use crate::plan::{Job, Transfer, move_across};
+use crate::plan::{Move, Transfer, move_across};
 use crate::{DTensor, Layout, Placements, Redistribution};
 
 impl DTensor {
@@ -44,7 +45,7 @@ impl DTensor {
     /// The whole value, on every rank of the mesh.
     #[track_caller]
     pub fn full_tensor(&self) -> Result<Tensor> {
-        let (_call, _cause) = (Call::enter("full_tensor"), context::cause(Cause::Read));
+        let (_call, _cause) = (Call::enter("full_tensor"), CAUSE.set(Cause::Read));
         let whole = self.to_layout(&Layout::replicated(self.shape(), self.mesh()))?;
         self.mesh().world().synchronize()?;
         Ok(whole.local_tensor().clone())
@@ -71,12 +72,13 @@ impl DTensor {
     }
 
     pub(crate) fn follow(&self, plan: Redistribution, to: &Layout) -> Result<DTensor> {
-        let job = Job::new(self.local_tensor().clone(), self.dtype(), plan)?;
-        let piece = Transfer::start(smallvec![job])?.finish()?.remove(0);
+        let one = Move::new(self.local_tensor().clone(), self.dtype(), plan)?;
+        let piece = Transfer::start(smallvec![one])?.finish()?.remove(0);
         Ok(Arrival::new(self, to).with(piece))
     }
 
     fn cross_to(&self, layout: &Layout) -> Result<DTensor> {
+        check_same_world(layout.mesh().world(), self.mesh().world())?;
         let (from, to) = (self.layout().reduced(), layout.reduced());
         let piece = move_across(self.to_layout(&from)?.local_tensor(), &from, &to)?;
         let back = move |grad: DTensor| Ok(vec![Some(grad.to_layout(&from)?)]);
@@ -158,14 +160,14 @@ impl Redistribute {
     pub fn start(self) -> Result<Redistributing> {
         let _call = Call::enter("redistribute");
         ensure!(self.wire.is_none_or(DType::is_float), "the dtype on the wire must be a float");
-        let job = |(tensor, layout): &(DTensor, Layout)| {
+        let one = |(tensor, layout): &(DTensor, Layout)| {
             let plan = Redistribution::in_company(tensor.layout(), layout)?;
             match self.wire.filter(|_| tensor.dtype().is_float() && plan.communicates()) {
-                Some(wire) => Job::new(tensor.local_tensor().to_dtype(wire)?, wire, plan),
-                None => Job::new(tensor.local_tensor().clone(), tensor.dtype(), plan),
+                Some(wire) => Move::new(tensor.local_tensor().to_dtype(wire)?, wire, plan),
+                None => Move::new(tensor.local_tensor().clone(), tensor.dtype(), plan),
             }
         };
-        let transfer = Transfer::start(self.moves.iter().map(job).collect::<Result<_>>()?)?;
+        let transfer = Transfer::start(self.moves.iter().map(one).collect::<Result<_>>()?)?;
         let arrivals = self.moves.iter().map(|(tensor, layout)| Arrival::new(tensor, layout));
         Ok(Redistributing { transfer, arrivals: arrivals.collect(), wire: self.wire })
     }

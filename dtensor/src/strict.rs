@@ -1,22 +1,15 @@
 //! Communication that an operator implies, and the mode that refuses it.
 
-use std::cell::RefCell;
-
-use shardwise_mesh::context::{self, Cause};
+use shardwise_tensor::context::{self, CAUSE, Cause};
 use shardwise_tensor::{Result, ensure};
 
-use crate::{DTensor, Layout, Redistribution, scoped};
+use crate::{DTensor, Layout, Redistribution};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Mode {
-    Allowed,
     Refused,
     /// An operator is exchanging statistics, which is part of its job.
     Statistics,
-}
-
-thread_local! {
-    static MODE: RefCell<Mode> = const { RefCell::new(Mode::Allowed) };
 }
 
 /// Runs `body` in strict mode: an operator whose inputs would have to be redistributed fails
@@ -36,12 +29,14 @@ thread_local! {
 /// # Ok::<(), shardwise_tensor::Error>(())
 /// ```
 pub fn strict<T>(body: impl FnOnce() -> T) -> T {
-    scoped::with(&MODE, Mode::Refused, body).0
+    let _mode = context::provide(Mode::Refused);
+    body()
 }
 
 /// Runs `body`, in which nothing larger than a statistic of its inputs is redistributed.
 pub(crate) fn statistics<T>(body: impl FnOnce() -> T) -> T {
-    scoped::with(&MODE, Mode::Statistics, body).0
+    let _mode = context::provide(Mode::Statistics);
+    body()
 }
 
 impl DTensor {
@@ -50,15 +45,16 @@ impl DTensor {
         if self.layout() == to {
             return Ok(self.clone());
         }
-        let (plan, mode) = (Redistribution::between(self.layout(), to), MODE.with_borrow(|m| *m));
+        let plan = Redistribution::between(self.layout(), to);
+        let mode = context::provided::<Mode>().as_deref().copied();
         ensure!(
-            mode != Mode::Refused || !plan.communicates(),
+            mode != Some(Mode::Refused) || !plan.communicates(),
             "strict mode: {} would be redistributed by {}; if that is meant, call \
              redistribute(\"{to}\") first, or give the module that made it that output layout",
             self.summary(),
             plan.to_string().replace('\n', ", then ")
         );
-        let _cause = context::cause(if mode == Mode::Statistics {
+        let _cause = CAUSE.set(if mode == Some(Mode::Statistics) {
             Cause::Statistic
         } else {
             Cause::Implied

@@ -5,9 +5,11 @@ use std::fmt;
 use std::sync::Arc;
 
 use shardwise_mesh::DeviceMesh;
-use shardwise_tensor::{Call, DType, Result, Tensor, ensure};
+use shardwise_mesh::seam::{self, check_owner, rank_of};
+use shardwise_tensor::seam::program;
+use shardwise_tensor::{Call, DType, Result, Tensor, context, ensure, usage};
 
-use crate::autograd::{Edge, Source};
+use crate::autograd::Edge;
 use crate::layout::resolve_dim;
 use crate::{Layout, Placement};
 
@@ -39,8 +41,6 @@ pub(crate) struct Parts {
     pub dtype: DType,
     /// Where the gradient goes.
     pub history: Option<Edge>,
-    /// How backward can get this value again, instead of keeping it.
-    pub source: Option<Source>,
 }
 
 impl DTensor {
@@ -97,7 +97,10 @@ impl DTensor {
     /// This rank's piece as a plain tensor, with no gradient. If the layout is pending it is only
     /// this rank's term, and a half-precision sum's term is f32. On a rank outside the mesh it is
     /// shape-only.
+    #[inline]
     pub fn local_tensor(&self) -> &Tensor {
+        // Every operator comes by here, so what it goes on to do is done for this tensor's rank.
+        rank_of(self.mesh().world()).adopt();
         &self.0.piece
     }
 
@@ -105,8 +108,9 @@ impl DTensor {
     /// steps: replicas must make the same change, and the result has no history.
     #[track_caller]
     pub fn update_local<T>(&mut self, update: impl FnOnce(&mut Tensor) -> Result<T>) -> Result<T> {
+        rank_of(self.mesh().world()).adopt();
         let parts = self.parts_mut();
-        (parts.history, parts.source) = (None, None);
+        parts.history = None;
         let (dtype, result) = (parts.piece.dtype(), update(&mut parts.piece)?);
         let _call = Call::enter("update_local");
         ensure!(
@@ -125,7 +129,7 @@ impl DTensor {
     }
 
     pub(crate) fn with_dtype(piece: Tensor, layout: Layout, dtype: DType) -> Self {
-        Self(Arc::new(Parts { layout, piece, dtype, history: None, source: None }))
+        Self(Arc::new(Parts { layout, piece, dtype, history: None }))
     }
 
     pub(crate) fn parts(&self) -> &Parts {
@@ -146,31 +150,60 @@ impl DTensor {
 
     /// Such as `f32[8, 16] S(0),R`.
     pub(crate) fn summary(&self) -> String {
-        format!("{}{:?} {}", self.dtype(), self.shape(), self.layout())
+        summary(self.layout(), self.dtype())
     }
 
-    /// Tells the recorder, if one is on, that the primitive `name` made this tensor.
-    pub(crate) fn note(&self, name: &'static str, inputs: &[impl Borrow<DTensor>], flops: u128) {
-        let world = self.mesh().world();
-        if world.is_recording() {
-            let inputs = inputs.iter().map(|input| input.borrow().summary()).collect();
-            world.note_operator(name, inputs, self.summary(), flops);
+    /// Tells the recorder, now and in any replay, that the primitive `name` made this tensor.
+    pub(crate) fn note(&self, name: &'static str, inputs: &[impl Borrow<DTensor>]) {
+        self.note_at_least(name, inputs, 0);
+    }
+
+    /// [`note`](Self::note), with `flops` if the kernel calls counted fewer.
+    #[inline]
+    pub(crate) fn note_at_least(
+        &self,
+        name: &'static str,
+        inputs: &[impl Borrow<DTensor>],
+        flops: u128,
+    ) {
+        if !seam::is_recording(self.mesh().world()) && !program::is_recording() {
+            context::take_flops();
+            return;
         }
+        let form = |x: &DTensor| (x.layout().clone(), x.dtype());
+        let inputs: Vec<_> = inputs.iter().map(|input| form(input.borrow())).collect();
+        let (layout, dtype) = form(self);
+        let note = move || {
+            let (world, flops) = (layout.mesh().world(), context::take_flops().max(flops));
+            if seam::is_recording(world) {
+                let inputs = inputs.iter().map(|(layout, dtype)| summary(layout, *dtype)).collect();
+                seam::note_operator(world, name, inputs, summary(&layout, dtype), flops);
+            }
+        };
+        note();
+        program::when_replayed(&self.0.piece, note);
     }
 
     pub(crate) fn check_same_mesh(name: &str, inputs: &[&DTensor]) -> Result<()> {
-        for pair in inputs.windows(2) {
+        inputs.iter().take(1).try_for_each(|input| check_owner(input.mesh().world()))?;
+        if let Some(pair) = inputs.windows(2).find(|pair| pair[0].mesh() != pair[1].mesh()) {
             let (first, second) = (pair[0].mesh(), pair[1].mesh());
-            ensure!(
-                first == second,
+            seam::check_same_world(first.world(), second.world()).map_err(|error| {
+                error.about(format!("{name} got {} and {}", pair[0].summary(), pair[1].summary()))
+            })?;
+            return Err(usage!(
                 "{name} got {} on mesh [{first}] and {} on another mesh, [{second}]; move one \
                  with to_mesh, or cross between a mesh and a rank with to_local or from_local",
                 pair[0].summary(),
                 pair[1].summary()
-            );
+            ));
         }
         Ok(())
     }
+}
+
+fn summary(layout: &Layout, dtype: DType) -> String {
+    format!("{dtype}{:?} {layout}", layout.shape())
 }
 
 /// The dtype, shape and layout, then this rank's piece. Printing never communicates, so one rank

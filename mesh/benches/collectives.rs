@@ -8,7 +8,8 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Instant;
 
 use shardwise_mesh::{Group, Handle, Launch, ReduceOp, World};
-use shardwise_tensor::{DType, Device, Reduction, Result, Tensor, Threads};
+use shardwise_tensor::seam::fused;
+use shardwise_tensor::{DType, Device, Reduction, Result, Tensor};
 
 type Start = fn(&Group, &Tensor) -> Result<Handle>;
 
@@ -23,7 +24,10 @@ const COLLECTIVES: [(&str, Start); 5] = [
 const BATCHES: usize = 15;
 
 fn main() -> Result<()> {
-    println!("{} cores; microseconds a call, median of {BATCHES} batches", Threads::available());
+    println!(
+        "{} cores; microseconds a call, median of {BATCHES} batches",
+        std::thread::available_parallelism().map_or(1, usize::from)
+    );
     checks()?;
     let sizes = [64, 4 << 10, 256 << 10, 8 << 20];
     print!("\n{:16}{:>6}", "bytes a rank", "ranks");
@@ -62,7 +66,7 @@ fn checks() -> Result<()> {
                 if tries < 1000 { std::hint::spin_loop() } else { std::thread::yield_now() }
             }
             let theirs = slots[call % 2][1 - me].lock().unwrap().take().unwrap();
-            Tensor::combine(Reduction::Sum, &[&x, &theirs])
+            fused::combine(Reduction::Sum, &[&x, &theirs])
         })
     })?;
     let checked = on_ranks(2, |world| {

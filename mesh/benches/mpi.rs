@@ -12,7 +12,8 @@ use std::time::Instant;
 
 use mpi_sys::*;
 use shardwise_mesh::{Group, Handle, Launch, Launcher, ReduceOp};
-use shardwise_tensor::{DType, Device, Result, Tensor, internal};
+use shardwise_tensor::seam::raw;
+use shardwise_tensor::{DType, Device, Result, Tensor};
 
 type Checked = fn(&Group, &Tensor) -> Result<Handle>;
 
@@ -64,7 +65,7 @@ fn main() -> Result<()> {
                 let group = world.all();
                 median(calls, || checked(&group, &input)?.wait().map(drop))
             })?[0];
-            let (x, y) = (internal::as_mut_ptr(&mut input)?, internal::as_mut_ptr(&mut output)?);
+            let (x, y) = (raw::as_mut_ptr(&mut input)?, raw::as_mut_ptr(&mut output)?);
             let theirs = median(calls, || {
                 // SAFETY: the buffers are large enough, and between launches nothing else uses MPI.
                 let code = unsafe { bare(x.cast(), y.cast(), (share * ranks) as _, share as _) };

@@ -107,7 +107,7 @@ impl Group {
         &self.world
     }
 
-    pub(crate) fn team(&self) -> &Team {
+    pub(crate) fn team(&self) -> &Arc<Team> {
         &self.team
     }
 
@@ -125,7 +125,7 @@ impl Group {
     }
 
     /// The line from one member to another.
-    pub(crate) fn pair(&self, from: usize, to: usize) -> Result<Team> {
+    pub(crate) fn pair(&self, from: usize, to: usize) -> Result<Arc<Team>> {
         self.check_member(from)?;
         self.check_member(to)?;
         ensure!(from != to, "member {to} of {self} cannot send to itself; use permute");
@@ -133,7 +133,7 @@ impl Group {
         let axes = self.team.axes.to_vec();
         let mut pair = Team::new(self.world.rank(), ranks.into(), self.name(), axes);
         pair.members.point_to_point = true;
-        Ok(pair)
+        Ok(Arc::new(pair))
     }
 }
 

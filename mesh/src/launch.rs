@@ -8,14 +8,14 @@ use std::time::Duration;
 use std::{env, process, thread};
 
 use itertools::Itertools;
-use shardwise_tensor::{Error, ErrorKind, Result, Threads, ensure, usage};
+use shardwise_tensor::{Error, ErrorKind, Result, ensure, usage};
 
 use crate::backend::{self, Checks, Job, Settings};
 use crate::board::{Board, Seat};
 use crate::group::name_ranks;
 use crate::launcher::variable;
 use crate::stopwatch::{self, Stopwatch};
-use crate::world::{Connection, check_size};
+use crate::world::{Connection, check_size, rank_of};
 use crate::{Abort, Backend, DeviceKind, FakeWorld, World};
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
@@ -138,17 +138,7 @@ impl Launch {
         &self,
         body: impl Fn(World) -> Result<T> + Sync,
     ) -> Result<Vec<Result<T>>> {
-        self.run_each_on(backend::open, body)
-    }
-
-    /// [`run_each`](Self::run_each) on a backend of the caller's.
-    #[doc(hidden)]
-    pub fn run_each_on<T: Send>(
-        &self,
-        open: impl FnOnce(&Settings, &Arc<Board>) -> Result<Box<dyn Job>>,
-        body: impl Fn(World) -> Result<T> + Sync,
-    ) -> Result<Vec<Result<T>>> {
-        Ok(self.execute(open, body)?.results)
+        run_each_on(self, backend::open, body)
     }
 
     fn execute<T: Send>(
@@ -166,7 +156,7 @@ impl Launch {
 
         if self.settings.backend == Some(Backend::Fake) {
             let world = FakeWorld::new(0, ranks).abort_on(&abort).build_with(None)?;
-            let threads = self.threads.unwrap_or_else(Threads::available);
+            let threads = self.threads.unwrap_or_else(cores);
             let result = thread::scope(|scope| {
                 let thread = spawn_rank(scope, 0, || run_body(&world, threads, &body))?;
                 thread.join().map_err(|payload| panicked(0, &*payload))?
@@ -179,7 +169,7 @@ impl Launch {
         let mut settings = self.settings.clone();
         settings.synchronous_checks |= synchronous_checks_from_environment()?;
         let job = open(&settings, &board)?;
-        let (cores, neighbours) = (Threads::available(), job.ranks_on_host().max(1));
+        let (cores, neighbours) = (cores(), job.ranks_on_host().max(1));
         let threads = self.threads.unwrap_or((cores / neighbours).max(1));
         ensure!(
             neighbours.saturating_mul(threads) <= MAX_THREADS_ON_HOST,
@@ -265,6 +255,15 @@ impl Launch {
     }
 }
 
+/// [`Launch::run_each`] on a backend of the caller's.
+pub fn run_each_on<T: Send>(
+    launch: &Launch,
+    open: impl FnOnce(&Settings, &Arc<Board>) -> Result<Box<dyn Job>>,
+    body: impl Fn(World) -> Result<T> + Sync,
+) -> Result<Vec<Result<T>>> {
+    Ok(launch.execute(open, body)?.results)
+}
+
 /// How this process's ranks ended, in the order of their ranks.
 struct Outcomes<T> {
     results: Vec<Result<T>>,
@@ -319,11 +318,18 @@ fn spawn_rank<'scope, T: Send + 'scope>(
     )
 }
 
-/// Runs a rank's body on this thread, with its memory counted and its kernels' threads at hand.
+/// Runs a rank's body on this thread, in the rank's context.
 fn run_body<T>(world: &World, threads: usize, body: &impl Fn(World) -> Result<T>) -> Result<T> {
-    let threads = Threads::new(threads)?;
-    let _installed = (world.memory().install(), threads.install());
-    catching(world.rank(), || body(world.clone())).map_err(|error| error.on_rank(world.rank()))
+    rank_of(world).set_threads(threads)?;
+    let result = world.context().enter(|| catching(world.rank(), || body(world.clone())));
+    // Tensors that outlive the launch keep the rank alive, but must not keep its threads.
+    rank_of(world).set_threads(1)?;
+    result.map_err(|error| error.on_rank(world.rank()))
+}
+
+/// How many threads this process can run at once.
+fn cores() -> usize {
+    thread::available_parallelism().map_or(1, usize::from)
 }
 
 fn catching<T>(rank: usize, run: impl FnOnce() -> Result<T>) -> Result<T> {

@@ -11,14 +11,14 @@
 //! | `board` | where calls meet: sequence numbers, mismatches, dead ranks, deadlocks, deadlines |
 //! | `stopwatch` | the clock of those deadlines |
 //! | `backend` | what moves and reduces the buffers |
-//! | `record`, [`context`] | what a rank did and why: counts, tables, traces |
+//! | `record` | what a rank did and why: counts, tables, traces |
 //! | `verify` | checks a program's schedule without running its ranks together |
+//! | [`seam`] | what the other crates, and backends under test, build on |
 
 mod abort;
 mod backend;
 mod board;
 mod collective;
-pub mod context;
 mod device_mesh;
 mod group;
 mod launch;
@@ -26,6 +26,7 @@ mod launcher;
 #[cfg(feature = "cuda")]
 mod meeting;
 mod record;
+pub mod seam;
 mod stopwatch;
 mod verify;
 mod world;
@@ -42,14 +43,6 @@ pub use launcher::{Launcher, LauncherKind};
 pub use record::{CollectiveEvent, Event, Log, OperatorEvent};
 pub use verify::{Verify, verify};
 pub use world::{FakeWorld, World};
-
-/// What a backend is written against. None of it is a promise.
-#[doc(hidden)]
-pub mod internal {
-    pub use crate::backend::{Checks, Job, Settings, Transfer, Transport, reduce};
-    pub use crate::board::{Board, Link, Seat, Ticket};
-    pub use crate::collective::{Pattern, Signature, Split};
-}
 
 /// Locks `mutex` even if a rank panicked with it: no update in this crate is left half done, and
 /// the other ranks need the state to learn of the panic.

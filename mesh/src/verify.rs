@@ -71,8 +71,8 @@ impl Verify {
         for rank in ranks {
             let fake = FakeWorld::new(rank, self.size).device(self.device).zeros(self.zeros);
             let world = fake.build_with(Some(Schedule::default()))?;
-            let _memory = world.memory().install();
-            results.push(body(world.clone()).map_err(|error| error.on_rank(rank))?);
+            let result = world.context().enter(|| body(world.clone()));
+            results.push(result.map_err(|error| error.on_rank(rank))?);
             schedules.insert(rank, world.take_schedule().sharing(&mut groups));
         }
         Replay::new(&schedules).run()?;

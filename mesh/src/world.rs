@@ -6,7 +6,8 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 use itertools::Itertools;
-use shardwise_tensor::internal::lend;
+use shardwise_tensor::context::{self, Context, Rank, Supervisor};
+use shardwise_tensor::seam::raw::lend;
 use shardwise_tensor::{Call, Device, Error, Memory, Result, Tensor, ensure, usage};
 
 use crate::backend::{Checks, Transport};
@@ -29,7 +30,7 @@ struct Inner {
     size: usize,
     device: Device,
     backend: Backend,
-    memory: Memory,
+    state: Arc<Rank>,
     abort: Abort,
     peers: Peers,
     recorder: Recorder,
@@ -106,7 +107,7 @@ impl World {
     /// Plays `rank` of a world of `size` on this thread, alone. [`FakeWorld`] has more options.
     ///
     /// What a collective returns is shape-only, so reading it is an error and never a made-up
-    /// number. To count memory, install [`memory`](Self::memory) on the thread.
+    /// number.
     #[track_caller]
     pub fn fake(rank: usize, size: usize) -> Result<Self> {
         FakeWorld::new(rank, size).build()
@@ -124,7 +125,10 @@ impl World {
         backend: Backend,
         abort: Abort,
     ) -> Self {
-        Self::new(to.seat.rank(), to.seat.board().size(), device, backend, abort, Peers::Real(to))
+        let (rank, size) = (to.seat.rank(), to.seat.board().size());
+        let world = Self::new(rank, size, device, backend, abort, Peers::Real(to));
+        world.0.state.shared::<Launched>().0.get_or_init(|| rank);
+        world
     }
 
     fn new(
@@ -135,19 +139,22 @@ impl World {
         abort: Abort,
         peers: Peers,
     ) -> Self {
-        Self(Arc::new(Inner {
+        let world = Self(Arc::new(Inner {
             rank,
             size,
             device,
             backend,
-            memory: Memory::new(),
+            state: Rank::new(),
             abort,
             peers,
             recorder: Recorder::default(),
             calls: AtomicU64::new(0),
             everyone: OnceLock::new(),
             ended: OnceLock::new(),
-        }))
+        }));
+        world.0.state.supervise(Arc::<Inner>::downgrade(&world.0));
+        world.0.state.adopt();
+        world
     }
 
     /// Which rank this is, from 0.
@@ -161,7 +168,10 @@ impl World {
     }
 
     /// Where this rank keeps its tensors.
+    #[inline]
     pub fn device(&self) -> Device {
+        // Whoever asks is about to make one, which should count against this rank.
+        self.0.state.adopt();
         self.0.device
     }
 
@@ -172,7 +182,28 @@ impl World {
 
     /// Counts the bytes of this rank's tensors.
     pub fn memory(&self) -> &Memory {
-        &self.0.memory
+        self.0.state.memory()
+    }
+
+    /// This rank, with the modes that the calling thread is in, for another thread to enter.
+    ///
+    /// A thread that uses the rank's tensors works for the rank in any case. Entering adds the
+    /// closures that are running here: `no_grad`, `strict`, `checkpoint`, and a module's scope.
+    ///
+    /// ```
+    /// # use shardwise_mesh::launch;
+    /// # use shardwise_tensor::{DType, Device, Tensor};
+    /// launch(2, |world| {
+    ///     let context = world.context();
+    ///     let load = move || context.enter(|| Tensor::zeros(&[100], DType::F32, Device::Cpu));
+    ///     let batch = std::thread::spawn(load).join().unwrap()?;
+    ///     assert_eq!(world.memory().live(), batch.bytes());
+    ///     Ok(())
+    /// })?;
+    /// # Ok::<(), shardwise_tensor::Error>(())
+    /// ```
+    pub fn context(&self) -> Context {
+        self.0.state.context()
     }
 
     /// How long a wait in any group may last. `None` in a world that never waits.
@@ -223,28 +254,10 @@ impl World {
         body: impl FnOnce() -> Result<T>,
     ) -> Result<(T, Log, usize)> {
         let recording = self.0.recorder.begin(events);
+        context::take_flops();
         let value = body()?;
         let (events, left_out) = recording.events();
         Ok((value, Log::new(self, events), left_out))
-    }
-
-    /// Whether a [`record`](Self::record) is under way.
-    #[inline]
-    #[doc(hidden)]
-    pub fn is_recording(&self) -> bool {
-        self.0.recorder.is_on()
-    }
-
-    /// Adds an operator that has just run to the recordings under way.
-    #[doc(hidden)]
-    pub fn note_operator(
-        &self,
-        name: &'static str,
-        inputs: Vec<String>,
-        output: String,
-        flops: u128,
-    ) {
-        self.0.recorder.operator(name, inputs, output, flops);
     }
 
     /// Waits for the checks that run beside the work, so that what is read or saved next comes
@@ -253,7 +266,8 @@ impl World {
     #[track_caller]
     pub fn synchronize(&self) -> Result<()> {
         let _call = Call::enter("World::synchronize");
-        self.admitted()?;
+        check_owner(self)?;
+        self.0.admitted()?;
         match self.connection() {
             Some(to) if self.0.ended.get().is_none() => {
                 to.seat.check_used().and_then(|()| to.transport.synchronize())
@@ -329,6 +343,7 @@ impl World {
         input: &Tensor,
     ) -> Result<Handle> {
         let index = team.position()?;
+        check_owner(self)?;
         self.usable()?;
         if team.members.ranks.len() == 1 {
             let result = match signature.pattern {
@@ -394,23 +409,100 @@ impl World {
         }
     }
 
-    /// Fails if the job was stopped, or has gone on without this rank.
-    #[inline]
-    #[doc(hidden)]
-    pub fn admitted(&self) -> Result<()> {
-        match self.connection() {
-            Some(to) => to.seat.board().admits(self.rank()),
-            None => self.0.abort.check(),
-        }
-    }
-
     fn usable(&self) -> Result<()> {
         ensure!(
             self.0.ended.get().is_none(),
             "this world has shut down; communicate before `shutdown`, and inside the launch"
         );
-        self.admitted()
+        self.0.admitted()
     }
+
+    /// Whether its tensors may meet those of `other`. Worlds that no launch made are alike if they
+    /// play the same part.
+    pub(crate) fn is_same(&self, other: &World) -> bool {
+        let part =
+            |world: &World| world.connection().is_none().then(|| (world.rank(), world.size()));
+        Arc::ptr_eq(&self.0, &other.0) || part(self).is_some() && part(self) == part(other)
+    }
+}
+
+impl Inner {
+    /// Fails if the job was stopped, or has gone on without this rank.
+    #[inline]
+    fn admitted(&self) -> Result<()> {
+        match &self.peers {
+            Peers::Real(to) => to.seat.board().admits(self.rank),
+            Peers::Fake { .. } => self.abort.check(),
+        }
+    }
+}
+
+/// Once a rank has shut down, its tensors are only values.
+impl Supervisor for Inner {
+    fn check(&self) -> Result<()> {
+        self.admitted().or_else(|error| self.ended.get().map(drop).ok_or(error))
+    }
+
+    fn before_read(&self) -> Result<()> {
+        match &self.peers {
+            Peers::Real(to) if self.ended.get().is_none() => to.transport.synchronize(),
+            _ => Ok(()),
+        }
+        .map_err(|error| error.on_rank(self.rank))
+    }
+}
+
+/// Marks the ranks that a launch made.
+#[derive(Default)]
+struct Launched(OnceLock<usize>);
+
+/// What the threads of this world's rank share.
+#[inline]
+pub fn rank_of(world: &World) -> &Arc<Rank> {
+    &world.0.state
+}
+
+/// Refuses the world of one launched rank on a thread of another. Its tensors are pieces that the
+/// other does not hold, and its collectives are not the other's to join.
+#[inline]
+pub fn check_owner(world: &World) -> Result<()> {
+    let entered = world.connection().and_then(|_| world.0.state.other_entered());
+    match entered.and_then(|rank| rank.shared::<Launched>().0.get().copied()) {
+        Some(rank) => Err(foreign(world.rank(), rank)),
+        None => Ok(()),
+    }
+}
+
+/// Refuses two worlds whose tensors may not meet.
+pub fn check_same_world(first: &World, second: &World) -> Result<()> {
+    check_owner(first)?;
+    if first.is_same(second) { Ok(()) } else { Err(foreign(second.rank(), first.rank())) }
+}
+
+#[cold]
+fn foreign(owner: usize, user: usize) -> Error {
+    let launch = if owner == user { " of another launch or world" } else { "" };
+    usage!(
+        "rank {user} was given a tensor or a group of rank {owner}{launch}; each rank must make \
+         its own, so share a plain Tensor, and give it to from_whole"
+    )
+}
+
+/// Whether a [`World::record`] is under way.
+#[inline]
+pub fn is_recording(world: &World) -> bool {
+    world.0.recorder.is_on()
+}
+
+/// Adds an operator that has just run to the recordings under way.
+pub fn note_operator(
+    world: &World,
+    name: &'static str,
+    inputs: Vec<String>,
+    output: String,
+    flops: u128,
+) {
+    world.0.recorder.operator(name, inputs, output, flops);
 }
 
 impl fmt::Debug for World {

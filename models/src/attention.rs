@@ -1,5 +1,6 @@
 //! Causal attention over heads, and the keys and values that it remembers.
 
+use shardwise_dtensor::seam::append_at;
 use shardwise_dtensor::{Buffer, DTensor, Layout, Mask, Placement};
 use shardwise_tensor::{DType, Result, Tensor, ensure};
 
@@ -58,7 +59,7 @@ impl LayerCache {
         };
         let extend = |buffer: &mut Buffer, new| {
             buffer.truncate(past);
-            buffer.append_at(positions, new)
+            append_at(buffer, positions, new)
         };
         Ok([extend(keys, new[0])?, extend(values, new[1])?])
     }

@@ -7,6 +7,7 @@ use std::path::Path;
 use std::str::FromStr;
 
 use shardwise_dtensor::DTensor;
+use shardwise_dtensor::seam::swiglu;
 use shardwise_tensor::{DType, Error, Result, ensure, usage};
 
 use crate::decoding::Decoding;
@@ -51,7 +52,7 @@ pub(crate) struct Activation {
 impl Activation {
     /// The activation of `gate`, times `up`.
     pub fn gated(&self, gate: &DTensor, up: &DTensor) -> Result<DTensor> {
-        if self.name == "silu" { gate.swiglu(up) } else { (self.apply)(gate)?.mul(up) }
+        if self.name == "silu" { swiglu(gate, up) } else { (self.apply)(gate)?.mul(up) }
     }
 }
 

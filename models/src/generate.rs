@@ -5,7 +5,8 @@ use std::time::Instant;
 
 use serde::Serialize;
 use shardwise_parallel::Module;
-use shardwise_tensor::{DType, RandomKey, Result, Sampling, Tensor, ensure};
+use shardwise_tensor::seam::fused::{self, RandomKey, Sampling};
+use shardwise_tensor::{DType, Result, Tensor, ensure};
 
 use crate::penalty::RepetitionPenalty;
 use crate::{Cache, Config, LanguageModel};
@@ -152,10 +153,10 @@ impl Generate {
         let (how, logits) =
             ([Sampling { key, ..self.sampling }], logits.reshape(&[1, logits.numel()])?);
         let (token, logprob) = match penalty {
-            None => logits.sample(&how)?,
+            None => fused::sample(&logits, &how)?,
             Some(penalty) => {
                 let logits = logits.to_dtype(DType::F32)?;
-                let (token, _) = penalty.apply(&logits)?.sample(&how)?;
+                let (token, _) = fused::sample(&penalty.apply(&logits)?, &how)?;
                 penalty.note(&token)?;
                 let logprob = logits.softmax(true)?.index_select(1, &token)?;
                 (token, logprob)

@@ -6,7 +6,7 @@ use shardwise_tensor::{DType, Result};
 
 use crate::attention::{Pass, split_heads};
 use crate::config::{Activation, Config};
-use crate::model::head;
+use crate::layers::head;
 
 #[derive(Module)]
 pub(crate) struct Gpt2 {

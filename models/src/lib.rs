@@ -40,6 +40,7 @@ mod gpt2;
 #[cfg(feature = "hub")]
 mod hub;
 mod json;
+mod layers;
 mod lineage;
 mod llama;
 mod model;

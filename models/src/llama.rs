@@ -6,7 +6,7 @@ use shardwise_tensor::Result;
 
 use crate::attention::{Pass, split_heads};
 use crate::config::{Activation, Config, Mixture};
-use crate::model::{head, linear};
+use crate::layers::{head, linear};
 use crate::rope::{Angles, Tables};
 
 #[derive(Module)]

@@ -6,7 +6,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use shardwise_dtensor::{CrossEntropy, DTensor, Layout, no_grad};
 use shardwise_mesh::DeviceMesh;
-use shardwise_parallel::{DataParallel, Embedding, Linear, Module, Scope, Visitor, Weights};
+use shardwise_parallel::{DataParallel, Module, Scope, Visitor, Weights};
 use shardwise_tensor::{Call, DType, Result, ensure};
 
 use crate::attention::Pass;
@@ -95,7 +95,8 @@ impl LanguageModel {
     pub fn parallelize(&mut self, parallelism: &Parallelism) -> Result<()> {
         let _call = Call::enter("parallelize");
         ensure!(!self.is_parallelized, "the model is parallelized already");
-        self.data_parallel = parallelism.apply(self)?;
+        let (config, mesh) = (self.config.clone(), self.mesh.clone());
+        self.data_parallel = parallelism.apply(self, &config, &mesh)?;
         (self.is_parallelized, self.compute_dtype) = (true, parallelism.compute_dtype);
         Ok(())
     }
@@ -195,26 +196,5 @@ impl fmt::Debug for LanguageModel {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Config { architecture, layers, .. } = self.config;
         write!(f, "LanguageModel({architecture:?} of {layers} layers on {})", self.mesh)
-    }
-}
-
-pub(crate) fn linear(
-    weights: Weights,
-    inputs: usize,
-    outputs: usize,
-    bias: bool,
-) -> Result<Linear> {
-    match bias {
-        true => Linear::new(weights, inputs, outputs),
-        false => Linear::without_bias(weights, inputs, outputs),
-    }
-}
-
-/// The layer that gives the logits, which may share its weight with `embedding`.
-pub(crate) fn head(config: &Config, weights: &Weights, embedding: &Embedding) -> Result<Linear> {
-    let weights = weights.at("lm_head");
-    match config.tied {
-        true => Linear::from_params(weights, embedding.weight().clone(), None),
-        false => Linear::without_bias(weights, config.width, config.vocabulary),
     }
 }

@@ -3,16 +3,17 @@
 use shardwise_dtensor::Placement;
 use shardwise_mesh::{DeviceMesh, MeshShape};
 use shardwise_parallel::{
-    DataParallel, FullyShard, Plan, fully_shard, parallelize_module, replicate,
+    DataParallel, FullyShard, MixedPrecision, Module, Plan, fully_shard, parallelize_module,
+    replicate,
 };
 use shardwise_tensor::{DType, Result, ensure};
 
-use crate::{Config, LanguageModel, plans};
+use crate::{Config, plans};
 
 const AXES: [&str; 6] = ["dp", "fsdp", "ep", "cp", "tp", "tp2"];
 const TENSOR_AXES: [&str; 2] = ["tp", "tp2"];
 
-/// How a [`LanguageModel`] is spread over its mesh. The names of the axes decide, in any order:
+/// How a [`LanguageModel`](crate::LanguageModel) is spread over its mesh. The names of the axes decide, in any order:
 ///
 /// | axis | weights | batch |
 /// |---|---|---|
@@ -89,25 +90,29 @@ impl Parallelism {
         plans::tensor_parallel(config, &active(mesh, &TENSOR_AXES), self.sequence_parallel)
     }
 
-    pub(crate) fn apply(&self, model: &mut LanguageModel) -> Result<Option<DataParallel>> {
-        let (config, mesh) = (model.config().clone(), model.mesh().clone());
-        self.check(&config, mesh.shape())?;
-        if let Some(submesh) = submesh(&mesh, &TENSOR_AXES)? {
-            parallelize_module(model, &submesh, &self.plan(&config, mesh.shape()))?;
+    pub(crate) fn apply(
+        &self,
+        model: &mut impl Module,
+        config: &Config,
+        mesh: &DeviceMesh,
+    ) -> Result<Option<DataParallel>> {
+        self.check(config, mesh.shape())?;
+        if let Some(submesh) = submesh(mesh, &TENSOR_AXES)? {
+            parallelize_module(model, &submesh, &self.plan(config, mesh.shape()))?;
         }
-        if let Some(submesh) = submesh(&mesh, &["ep"])? {
+        if let Some(submesh) = submesh(mesh, &["ep"])? {
             parallelize_module(model, &submesh, &plans::expert_parallel())?;
         }
-        let replicas = submesh(&mesh, &["dp", "ep", "cp"])?.filter(|_| self.trains);
-        // The units of `fully_shard` also convert the weights, which needs no second rank.
-        let shards = submesh(&mesh, &["fsdp"])?.or(self.compute_dtype.map(|_| mesh.local()));
-        let Some(shards) = shards else {
+        let replicas = submesh(mesh, &["dp", "ep", "cp"])?.filter(|_| self.trains);
+        if let Some(dtype) = self.compute_dtype {
+            parallelize_module(model, mesh, &Plan::new().with("", MixedPrecision::new(dtype)))?;
+        }
+        let Some(shards) = submesh(mesh, &["fsdp"])? else {
             return replicas.map(|replicas| replicate(model, &replicas)).transpose();
         };
         let mut options = FullyShard::new()
-            .unit(plans::layers(&config))
+            .unit(plans::layers(config))
             .reshard_after_forward(self.reshard_after_forward);
-        options = self.compute_dtype.into_iter().fold(options, FullyShard::compute_dtype);
         options = replicas.iter().fold(options, FullyShard::replicate_on);
         fully_shard(model, &shards, &options).map(Some)
     }

@@ -1,5 +1,6 @@
 //! The repetition penalty, which makes the tokens of the text so far less likely.
 
+use shardwise_tensor::seam::fused::{self};
 use shardwise_tensor::{Binary, DType, Device, Result, Tensor};
 
 /// It learns of each token on the device, so all steps launch the same kernels on the same shapes.
@@ -28,6 +29,6 @@ impl RepetitionPenalty {
 
     /// Adds a token, of shape `[1]`, to the text.
     pub fn note(&mut self, token: &Tensor) -> Result<()> {
-        self.factors.index_copy(1, token, &self.penalty)
+        fused::index_copy(&mut self.factors, 1, token, &self.penalty)
     }
 }

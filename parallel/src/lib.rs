@@ -4,9 +4,9 @@
 //! |---|---|
 //! | `module`, `pattern` | [`Module`], and dotted paths with wildcards |
 //! | `param`, `weights` | [`Param`], and the seeds and files that its values come from |
-//! | `scope`, `layers` | what wraps a `forward`, and the layers that have it built in |
+//! | `scope`, `layers` | the [`Wrapper`]s around a `forward`, and the layers that have a place for them |
 //! | `experts` | a mixture of [`Experts`], and its styles |
-//! | `style` | tensor parallelism: styles, plans and [`parallelize_module`] |
+//! | `style` | tensor parallelism and mixed precision: styles, plans and [`parallelize_module`] |
 //! | `data` | data parallelism: [`replicate`] and [`fully_shard`] |
 //! | `survive` | moves a replicated model to the ranks that outlive a failure |
 //! | `optim` | [`Optimizer`]s with sharded state, schedules and clipping |
@@ -36,17 +36,17 @@ pub use data::{
 };
 pub use experts::{ExpertParallel, ExpertTensorParallel, Experts};
 pub use layers::{Embedding, LayerNorm, Linear, RmsNorm};
-pub use module::{LayerKind, Module, Visitor};
+pub use module::{LayerKind, Module, Submodule, Visitor};
 pub use optim::{
     AdamW, Clip, Optimizer, OptimizerState, ParamGroup, Schedule, Sgd, clip_grad_norm,
     reduce_gradients,
 };
 pub use param::Param;
-pub use scope::Scope;
+pub use scope::{Inner, Level, Scope, Wrapper};
 pub use shardwise_derive::Module;
 pub use style::{
-    ColwiseParallel, Plan, PrepareModuleInput, PrepareModuleOutput, RowwiseParallel,
-    SequenceParallel, Site, Style, parallelize_module,
+    ColwiseParallel, MixedPrecision, Plan, PrepareModuleInput, PrepareModuleOutput,
+    RowwiseParallel, SequenceParallel, Site, Style, parallelize_module,
 };
 pub use survive::{move_module, move_optimizer};
 pub use weights::{Init, Weights};

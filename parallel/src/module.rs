@@ -1,7 +1,7 @@
 //! A model as a tree of parameters and scopes, with a dotted path for each.
 
 use std::collections::BTreeMap;
-use std::fmt::Display;
+use std::fmt::{self, Display};
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -10,7 +10,7 @@ use shardwise_mesh::DeviceMesh;
 use shardwise_tensor::{Call, Result, ensure, usage};
 
 use crate::pattern::{self, join};
-use crate::{Param, Scope};
+use crate::{Param, Scope, Wrapper};
 
 /// Something that has parameters. Derive it; `forward` is an ordinary method of any signature.
 ///
@@ -46,6 +46,12 @@ pub trait Module {
         Tree::of(self).params.into_iter().unique_by(|(_, param)| param.id()).collect()
     }
 
+    /// This module and all within it, parents first. A list of modules counts as one too.
+    fn named_modules(&self) -> Vec<Submodule> {
+        let tree = Arc::new(Tree::of(self));
+        (0..tree.nodes.len()).map(|index| Submodule { tree: tree.clone(), index }).collect()
+    }
+
     /// Reads or draws this rank's piece of every parameter now, rather than on first use.
     #[track_caller]
     fn materialize(&self) -> Result<()> {
@@ -56,6 +62,48 @@ pub trait Module {
     /// Forgets the gradient of every parameter.
     fn zero_grad(&self) {
         self.parameters().iter().for_each(Param::zero_grad);
+    }
+}
+
+/// One of a model's modules, as it was when [`Module::named_modules`] listed it.
+#[derive(Clone)]
+pub struct Submodule {
+    tree: Arc<Tree>,
+    index: usize,
+}
+
+impl Submodule {
+    /// Its dotted path. That of the model itself is `""`.
+    pub fn path(&self) -> &str {
+        &self.node().path
+    }
+
+    /// The kind of layer that it says it is.
+    pub fn kind(&self) -> Option<LayerKind> {
+        self.node().kind
+    }
+
+    /// Its parameters and those of all within it, with their paths in the model.
+    pub fn named_parameters(&self) -> &[(String, Param)] {
+        &self.tree.params[self.node().params.clone()]
+    }
+
+    /// Has `wrapper` run around its `forward`. It needs a [`Scope`] for that.
+    #[track_caller]
+    pub fn wrap(&self, wrapper: impl Wrapper) -> Result<()> {
+        let _call = Call::enter("wrap");
+        self.node().admit(self.named_parameters(), &[], &wrapper)?.add(Arc::new(wrapper));
+        Ok(())
+    }
+
+    fn node(&self) -> &Node {
+        &self.tree.nodes[self.index]
+    }
+}
+
+impl fmt::Debug for Submodule {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Submodule({:?})", self.path())
     }
 }
 
@@ -86,12 +134,22 @@ impl Visitor {
         let (path, first) = (join(&self.tree.nodes[self.at].path, name), self.tree.params.len());
         self.tree.nodes.push(Node { path, params: first..first, ..Node::default() });
         (self.at, self.parent, self.is_leaf) = (index, self.at, false);
-        child.visit(self);
-        self.tree.nodes[index].params.end = self.tree.params.len();
+        self.fill(child);
         if self.is_leaf && self.tree.nodes.len() == index + 1 {
             self.tree.nodes.pop();
         }
         ((self.at, self.parent), self.is_leaf) = (outer, false);
+    }
+
+    /// Visits the fields of the module that it is at, and then those of that module's wrappers.
+    fn fill(&mut self, module: &(impl Module + ?Sized)) {
+        module.visit(self);
+        let is_leaf = self.is_leaf;
+        for wrapper in self.tree.nodes[self.at].scope.iter().flat_map(Scope::wrappers).collect_vec()
+        {
+            wrapper.visit(self);
+        }
+        (self.tree.nodes[self.at].params.end, self.is_leaf) = (self.tree.params.len(), is_leaf);
     }
 
     /// Says that the module is a layer of this kind, so that the built-in styles apply to it.
@@ -130,14 +188,40 @@ impl Node {
             )
         })
     }
+
+    /// The scope for `wrapper`, unless one of its parameters would have the path of another: of
+    /// those that the module was `listed` with, or of its wrappers and those that are `coming`.
+    pub fn admit(
+        &self,
+        listed: &[(String, Param)],
+        coming: &[Arc<dyn Wrapper>],
+        wrapper: &impl Wrapper,
+    ) -> Result<&Scope> {
+        let scope = self.scope()?;
+        for (name, param) in Tree::of(wrapper).params {
+            let path = join(&self.path, &name);
+            ensure!(
+                !name.is_empty(),
+                "a wrapper's parameter needs a name, so make {param:?} a named field of it"
+            );
+            let has_it =
+                |other: &Arc<dyn Wrapper>| Tree::of(other).params.iter().any(|(n, _)| *n == name);
+            ensure!(
+                listed.iter().all(|(other, _)| *other != path)
+                    && !scope.wrappers().iter().chain(coming).any(has_it),
+                "{} has a parameter {name:?} already, so a wrapper can't add one",
+                self.name()
+            );
+        }
+        Ok(scope)
+    }
 }
 
 impl Tree {
     pub fn of(module: &(impl Module + ?Sized)) -> Self {
         let tree = Tree { nodes: vec![Node::default()], params: Vec::new() };
         let mut visitor = Visitor { tree, at: 0, parent: 0, is_leaf: false };
-        module.visit(&mut visitor);
-        visitor.tree.nodes[0].params.end = visitor.tree.params.len();
+        visitor.fill(module);
         visitor.tree
     }
 

@@ -5,12 +5,13 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use itertools::Itertools;
-use shardwise_dtensor::{DTensor, Gradient, Layout, Placement, is_grad_enabled};
+use shardwise_dtensor::seam::{Gradient, from_source};
+use shardwise_dtensor::{DTensor, Layout, Placement, is_grad_enabled};
 use shardwise_mesh::Backend;
-use shardwise_mesh::context::{self, Cause};
+use shardwise_tensor::context::{self, CAUSE, Cause};
+use shardwise_tensor::seam::program::not_recomputed;
 use shardwise_tensor::{Call, DType, Result, ensure};
 
-use crate::data::Unit;
 use crate::lock;
 use crate::weights::Source;
 
@@ -33,8 +34,20 @@ use crate::weights::Source;
 #[derive(Clone)]
 pub struct Param {
     slot: Arc<Slot>,
-    /// Its data-parallel unit, and its index there. This is not in the slot, which the unit holds.
-    unit: Arc<OnceLock<(Arc<Unit>, usize)>>,
+    /// This is not in the slot, which the supplier holds.
+    supplier: Arc<OnceLock<Box<dyn Supplier>>>,
+}
+
+/// What stands between a parameter's stored value and the one that forward uses.
+pub(crate) trait Supplier: Send + Sync {
+    /// The value for a forward pass, in its compute dtype, and tracked if the slot is.
+    fn get(&self) -> Result<DTensor>;
+
+    /// Drops all that was made from the stored value, which is about to change.
+    fn forget(&self);
+
+    /// Fails if the parameter can no longer be given another layout.
+    fn check_placeable(&self) -> Result<()>;
 }
 
 /// What a parameter stores.
@@ -42,6 +55,7 @@ pub(crate) struct Slot {
     pub name: Arc<str>,
     shape: Vec<usize>,
     pub dtype: DType,
+    compute_dtype: Mutex<DType>,
     value: Mutex<Value>,
     pub gradient: Gradient,
     frozen: AtomicBool,
@@ -78,24 +92,26 @@ impl Param {
             name: name.into(),
             shape: value.layout().shape().to_vec(),
             dtype,
+            compute_dtype: Mutex::new(dtype),
             value: Mutex::new(value),
             gradient: Gradient::new(),
             frozen: AtomicBool::new(!dtype.is_float()),
             revision: AtomicU64::new(0),
         };
-        Self { slot: Arc::new(slot), unit: Arc::default() }
+        Self { slot: Arc::new(slot), supplier: Arc::default() }
     }
 
-    /// The value for a forward pass: tracked unless it is frozen, and gathered if
-    /// [`fully_shard`](crate::fully_shard) has cut it.
+    /// The value for a forward pass: tracked unless it is frozen, gathered if
+    /// [`fully_shard`](crate::fully_shard) has cut it, and cast under
+    /// [`MixedPrecision`](crate::MixedPrecision).
     #[track_caller]
     pub fn get(&self) -> Result<DTensor> {
         let _call = Call::enter("Param::get");
-        if let Some((unit, index)) = self.unit.get() {
-            return unit.get(*index);
+        if let Some(supplier) = self.supplier.get() {
+            return supplier.get();
         }
-        let value = self.slot.value()?;
-        if self.slot.is_tracked() { value.accumulating_into(self.gradient()) } else { Ok(value) }
+        let value = self.slot.for_compute()?;
+        if self.slot.is_tracked() { self.gradient().track(&value, self.dtype()) } else { Ok(value) }
     }
 
     /// The name that it was made with.
@@ -151,8 +167,7 @@ impl Param {
     }
 
     /// Where its gradient adds up: cut as the stored value is, and possibly still pending.
-    #[doc(hidden)]
-    pub fn gradient(&self) -> &Gradient {
+    pub(crate) fn gradient(&self) -> &Gradient {
         &self.slot.gradient
     }
 
@@ -161,7 +176,7 @@ impl Param {
     #[track_caller]
     pub fn grad(&self) -> Result<Option<DTensor>> {
         let _call = Call::enter("Param::grad");
-        let _labels = (context::subject(self.slot.name.clone()), context::cause(Cause::Gradient));
+        let _labels = (context::subject(self.slot.name.clone()), CAUSE.set(Cause::Gradient));
         let Some(gradient) = self.gradient().get() else { return Ok(None) };
         let gradient = gradient.to_layout(&self.layout().reduced())?;
         self.gradient().replace(Some(gradient.clone()));
@@ -226,11 +241,7 @@ impl Param {
         layout: &Layout,
         changes: &[(String, Placement)],
     ) -> Result<Layout> {
-        ensure!(
-            !self.unit.get().is_some_and(|(unit, _)| unit.is_sharded()),
-            "{} has been through fully_shard, which must come after parallelize_module and place",
-            self.name()
-        );
+        self.supplier.get().map_or(Ok(()), |supplier| supplier.check_placeable())?;
         let layout = layout.with(changes.iter().cloned()).map_err(|e| e.about(self.name()))?;
         ensure!(!layout.is_pending(), "{self:?} can be cut or replicated, but not {layout}");
         Ok(layout)
@@ -273,18 +284,25 @@ impl Param {
         *lock(&self.slot.value) = Value::Held(value);
     }
 
-    pub(crate) fn is_data_parallel(&self) -> bool {
-        self.unit.get().is_some()
+    /// Has forward use it as `dtype`, if it is a float.
+    pub(crate) fn compute_in(&self, dtype: DType) {
+        if self.dtype().is_float() {
+            self.will_change();
+            *lock(&self.slot.compute_dtype) = dtype;
+        }
     }
 
-    pub(crate) fn join(&self, unit: &Arc<Unit>, index: usize) {
-        self.unit.get_or_init(|| (unit.clone(), index));
+    pub(crate) fn has_supplier(&self) -> bool {
+        self.supplier.get().is_some()
+    }
+
+    /// It keeps its first supplier.
+    pub(crate) fn supply_by(&self, supplier: impl Supplier + 'static) {
+        self.supplier.get_or_init(|| Box::new(supplier));
     }
 
     fn will_change(&self) {
-        if let Some((unit, _)) = self.unit.get() {
-            unit.forget_values();
-        }
+        self.supplier.get().iter().for_each(|supplier| supplier.forget());
     }
 
     pub(crate) fn slot(&self) -> &Arc<Slot> {
@@ -305,12 +323,22 @@ impl Slot {
         let mut value = lock(&self.value);
         let tensor = match &*value {
             Value::Held(tensor) if !tensor.layout().is_pending() => return Ok(tensor.clone()),
-            Value::Held(tensor) => tensor.to_layout(&tensor.layout().reduced()),
-            Value::Unread(source, layout) => source.read(layout, self.dtype),
+            Value::Held(tensor) => not_recomputed(|| tensor.to_layout(&tensor.layout().reduced())),
+            Value::Unread(source, layout) => not_recomputed(|| source.read(layout, self.dtype)),
         };
         let tensor = tensor.map_err(|error| error.about(&self.name))?;
         *value = Value::Held(tensor.clone());
         Ok(tensor)
+    }
+
+    pub fn compute_dtype(&self) -> DType {
+        *lock(&self.compute_dtype)
+    }
+
+    /// The value in its compute dtype. Backward casts it again, and keeps no copy until then.
+    pub fn for_compute(&self) -> Result<DTensor> {
+        let (value, dtype) = (self.value()?, self.compute_dtype());
+        if dtype == self.dtype { Ok(value) } else { from_source(move || value.to_dtype(dtype)) }
     }
 
     pub fn is_frozen(&self) -> bool {
@@ -320,6 +348,11 @@ impl Slot {
     pub fn is_tracked(&self) -> bool {
         is_grad_enabled() && !self.is_frozen()
     }
+}
+
+pub(crate) fn check_compute_dtype(dtype: DType) -> Result<DType> {
+    ensure!(dtype.is_float(), "the compute dtype must be a float, not {dtype}");
+    Ok(dtype)
 }
 
 /// `tensor` in `layout`, with the first replica's values along `axes`.

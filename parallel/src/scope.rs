@@ -3,20 +3,100 @@
 use std::fmt;
 use std::sync::{Arc, Mutex};
 
+use itertools::Itertools;
 use shardwise_dtensor::DTensor;
-use shardwise_mesh::context;
-use shardwise_tensor::{Call, Result};
+use shardwise_tensor::context::MODULE;
+use shardwise_tensor::{Call, Result, usage};
 
-use crate::data::Unit;
-use crate::lock;
+use crate::{Module, lock};
 
-/// Changes a module's inputs or outputs.
-pub(crate) type Hook = Arc<dyn Fn(&mut [DTensor]) -> Result<()> + Send + Sync>;
-
-/// The place where styles, `fully_shard` and the recorder attach to a module.
+/// Something that runs around a module's `forward`. Styles, mixed precision and `fully_shard` are
+/// wrappers, and a [`Style`](crate::Style) adds one of yours with [`Site::wrap`](crate::Site::wrap).
 ///
-/// The built-in layers have one. A module of your own needs one only to have its inputs or outputs
-/// prepared, to be a unit of `fully_shard`, or to have a row in recordings. Clones share it.
+/// Its parameters become the wrapped module's, under the names that it gives them.
+///
+/// ```
+/// # use shardwise_dtensor::DTensor;
+/// # use shardwise_mesh::{DeviceMesh, World};
+/// # use shardwise_parallel::*;
+/// # use shardwise_tensor::Result;
+/// #[derive(Module)]
+/// struct Gained {
+///     gain: Param,
+/// }
+///
+/// impl Wrapper for Gained {
+///     fn forward(&self, inputs: Vec<DTensor>, inner: Inner) -> Result<Vec<DTensor>> {
+///         inner.run(inputs)?.iter().map(|output| output.mul(self.gain.get()?)).collect()
+///     }
+/// }
+///
+/// # let mesh = DeviceMesh::new(&World::solo(), [("tp", 1)])?;
+/// let weights = Weights::random(&mesh, 0);
+/// let layer = Linear::without_bias(&weights, 4, 4)?;
+/// layer.named_modules()[0].wrap(Gained { gain: weights.param("gain", [4], Init::Ones)? })?;
+/// assert_eq!(layer.named_parameters()[1].0, "gain");
+/// # Ok::<(), shardwise_tensor::Error>(())
+/// ```
+pub trait Wrapper: Module + Send + Sync + 'static {
+    /// Gives the module's outputs, usually by way of [`inner.run`](Inner::run).
+    fn forward(&self, inputs: Vec<DTensor>, inner: Inner) -> Result<Vec<DTensor>>;
+
+    /// Where it stands among the module's other wrappers.
+    fn level(&self) -> Level {
+        Level::Body
+    }
+}
+
+/// Where a [`Wrapper`] stands, from the outside in, whenever it was added.
+///
+/// Within a level, a later wrapper goes around the earlier ones. At `Inputs` it goes within them,
+/// so that both inputs and outputs are changed in the order of a plan.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[non_exhaustive]
+pub enum Level {
+    /// It makes the parameters ready, as `fully_shard` does.
+    Parameters,
+    /// It sees inputs and outputs as the module's caller does.
+    Caller,
+    /// It lays out the outputs, as styles do.
+    Outputs,
+    /// It lays out the inputs.
+    Inputs,
+    /// It sees inputs and outputs as the module's own code does. What it adds to a pending sum is
+    /// reduced with it.
+    Body,
+}
+
+type Body<'a> = dyn FnMut(Vec<DTensor>) -> Result<Vec<DTensor>> + 'a;
+
+/// What a [`Wrapper`] is around: the wrappers within it, and then the module's own code.
+pub struct Inner<'a> {
+    path: Option<&'a str>,
+    wrappers: &'a [Arc<dyn Wrapper>],
+    body: &'a mut Body<'a>,
+}
+
+impl<'a> Inner<'a> {
+    /// Runs it, on as many inputs as the wrapper got.
+    pub fn run(self, inputs: Vec<DTensor>) -> Result<Vec<DTensor>> {
+        match self.wrappers {
+            [] => (self.body)(inputs),
+            [next, wrappers @ ..] => next.forward(inputs, Self { wrappers, ..self }),
+        }
+    }
+
+    /// The module's path, if it has one.
+    pub fn path(&self) -> Option<&'a str> {
+        self.path
+    }
+}
+
+/// The place where [`Wrapper`]s attach to a module, and from which recordings take its name.
+///
+/// The built-in layers have one. A module of your own needs one only to be wrapped, as it is to
+/// have its inputs prepared or to be a unit of `fully_shard`, or to have a row in recordings. Clones
+/// share it.
 ///
 /// ```
 /// # use shardwise_dtensor::DTensor;
@@ -38,12 +118,10 @@ pub(crate) type Hook = Arc<dyn Fn(&mut [DTensor]) -> Result<()> + Send + Sync>;
 pub struct Scope(Arc<Mutex<Arc<Wrapping>>>);
 
 #[derive(Clone, Default)]
-pub(crate) struct Wrapping {
+struct Wrapping {
     label: Option<Arc<str>>,
-    pub on_inputs: Vec<Hook>,
-    pub on_outputs: Vec<Hook>,
-    /// What is gathered while the body runs.
-    pub units: Vec<Arc<Unit>>,
+    /// Outermost first.
+    wrappers: Vec<Arc<dyn Wrapper>>,
 }
 
 impl Scope {
@@ -79,21 +157,32 @@ impl Scope {
         body: impl FnOnce([&DTensor; N]) -> Result<[DTensor; M]>,
     ) -> Result<[DTensor; M]> {
         let wrapping = lock(&self.0).clone();
-        let _module = wrapping.label.clone().map(|label| context::module(Some(label)));
-        let mut inputs = inputs.map(DTensor::clone);
-        for unit in &wrapping.units {
-            let _call = Call::enter("Scope::run");
-            unit.enter()?;
+        let _module = wrapping.label.clone().map(|label| MODULE.set(Some(label)));
+        if wrapping.wrappers.is_empty() {
+            return body(inputs);
         }
-        wrapping.apply(&wrapping.on_inputs, &mut inputs)?;
-        let mut outputs = body(inputs.each_ref())?;
-        wrapping.apply(&wrapping.on_outputs, &mut outputs)?;
-        wrapping.units.iter().try_for_each(|unit| unit.exit(&mut outputs))?;
-        Ok(outputs)
+        // What the wrappers do is the work of this call, but the body's calls are its own.
+        let (outer, _call, mut body) = (Call::current(), Call::enter("Scope::run"), Some(body));
+        let mut body = |inputs: Vec<DTensor>| {
+            let inputs: [DTensor; N] = wrapping.counted("inputs", inputs)?;
+            let (body, _call) = (body.take().expect("an `Inner` runs once"), Call::resume(outer));
+            body(inputs.each_ref()).map(Vec::from)
+        };
+        let (path, wrappers) = (wrapping.label.as_deref(), &wrapping.wrappers);
+        let inputs = inputs.into_iter().cloned().collect_vec();
+        wrapping.counted("outputs", Inner { path, wrappers, body: &mut body }.run(inputs)?)
     }
 
-    pub(crate) fn change(&self, change: impl FnOnce(&mut Wrapping)) {
-        change(Arc::make_mut(&mut lock(&self.0)));
+    pub(crate) fn add(&self, wrapper: Arc<dyn Wrapper>) {
+        let (mut wrapping, level) = (lock(&self.0), wrapper.level());
+        let wrappers = &mut Arc::make_mut(&mut wrapping).wrappers;
+        let stays_outside =
+            |other: Level| other < level || other == level && level == Level::Inputs;
+        wrappers.insert(wrappers.partition_point(|other| stays_outside(other.level())), wrapper);
+    }
+
+    pub(crate) fn wrappers(&self) -> Vec<Arc<dyn Wrapper>> {
+        lock(&self.0).wrappers.clone()
     }
 
     pub(crate) fn label(&self) -> Option<Arc<str>> {
@@ -101,7 +190,7 @@ impl Scope {
     }
 
     pub(crate) fn set_label(&self, path: &str) {
-        self.change(|wrapping| wrapping.label = (!path.is_empty()).then(|| path.into()));
+        Arc::make_mut(&mut lock(&self.0)).label = (!path.is_empty()).then(|| path.into());
     }
 
     pub(crate) fn id(&self) -> *const () {
@@ -110,12 +199,10 @@ impl Scope {
 }
 
 impl Wrapping {
-    #[track_caller]
-    fn apply(&self, hooks: &[Hook], tensors: &mut [DTensor]) -> Result<()> {
-        let _call = Call::enter("Scope::run");
-        hooks.iter().try_for_each(|hook| hook(tensors)).map_err(|error| match &self.label {
-            Some(label) => error.about(label),
-            None => error,
+    fn counted<const N: usize>(&self, side: &str, tensors: Vec<DTensor>) -> Result<[DTensor; N]> {
+        tensors.try_into().map_err(|tensors: Vec<_>| {
+            let module = self.label.as_deref().unwrap_or("the module");
+            usage!("a wrapper of {module} gave {} {side}, but its scope has {N}", tensors.len())
         })
     }
 }

@@ -5,7 +5,8 @@
 
 use itertools::Itertools;
 use shardwise_dtensor::{DTensor, Layout, Placement};
-use shardwise_mesh::{Backend, DeviceMesh, context};
+use shardwise_mesh::{Backend, DeviceMesh};
+use shardwise_tensor::context;
 use shardwise_tensor::{Call, Result, usage};
 
 use crate::param::from_first_replica;

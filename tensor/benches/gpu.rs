@@ -8,7 +8,10 @@ use std::hint::black_box;
 use std::time::{Duration, Instant};
 
 use shardwise_tensor::DType::{BF16, F32, I64};
-use shardwise_tensor::internal::Gpu;
+use shardwise_tensor::seam::fused::{
+    self, AdamWStep, AdamWUpdate, Attention, Draw, RandomKey, Sampling,
+};
+use shardwise_tensor::seam::raw::Gpu;
 use shardwise_tensor::*;
 
 const GPU: Device = Device::Cuda(0);
@@ -20,7 +23,15 @@ fn random(shape: &[usize], dtype: DType) -> Result<Tensor> {
     };
     let offsets: Vec<_> = (0..shape.len()).map(list).collect();
     let range = Distribution::Uniform { low: 0.0, high: 1.0 };
-    Tensor::random(range, RandomKey { seed: 0, stream: 0 }, &offsets, dtype, GPU)
+    fused::random(
+        Draw {
+            distribution: range,
+            key: RandomKey { seed: 0, stream: 0 },
+            offsets: offsets.to_vec(),
+        },
+        dtype,
+        GPU,
+    )
 }
 
 /// Prints the mean of the first burst that is long enough, after a run that compiles the kernels.
@@ -60,12 +71,12 @@ fn activations(batch: usize, positions: usize, width: usize) -> Result<()> {
     time("cast to f32", 12 * one, || inner().to_dtype(F32))?;
     time("transpose", 8 * one, || inner().transpose(0, 1)?.contiguous())?;
     time("softmax", 8 * one, || inner().softmax(false))?;
-    time("rms norm", 2 * one, || x().norm(&weight, None, 1e-5, false))?;
-    time("rms norm backward", 3 * one, || x().norm_backward(&weight, &x(), 1e-5, false))?;
+    time("rms norm", 2 * one, || fused::norm(&x(), &weight, None, 1e-5, false))?;
+    time("rms norm backward", 3 * one, || fused::norm_backward(&x(), &weight, &x(), 1e-5, false))?;
     let mut heads = || x().reshape(&[batch, positions, width / 64, 64])?.transpose(1, 2);
     let table = random(&[positions, 32], F32)?;
     time("split heads", 2 * one, || heads()?.contiguous())?;
-    time("rope", 2 * one, || heads()?.rope(&table, &table, false))?;
+    time("rope", 2 * one, || fused::rope(&heads()?, &table, &table, false))?;
 
     let matrix = random(&[4 * width, width], BF16)?.transpose(0, 1)?;
     time("linear", 0, || x().matmul(&matrix, BF16))?;
@@ -79,11 +90,11 @@ fn vocabulary(rows: usize, width: usize, size: usize) -> Result<()> {
     let lse = logits.logsumexp()?;
     time("logsumexp", logits.bytes(), || logits.logsumexp())?;
     time("cross entropy backward", 2 * logits.bytes(), || {
-        logits.softmax_cross_entropy_grad(&lse, &ids, &lse, 1.0, 0.0)
+        fused::cross_entropy_grad(&logits, &lse, &ids, &lse, 1.0, 0.0)
     })?;
     let (row, key) = (logits.narrow(0, 0, 1)?, RandomKey { seed: 0, stream: 0 });
-    time("greedy", 0, || row.sample(&[Sampling { temperature: 0.0, top_p: 1.0, key }]))?;
-    time("top-p", 0, || row.sample(&[Sampling { temperature: 1.0, top_p: 0.9, key }]))?;
+    time("greedy", 0, || fused::sample(&row, &[Sampling { temperature: 0.0, top_p: 1.0, key }]))?;
+    time("top-p", 0, || fused::sample(&row, &[Sampling { temperature: 1.0, top_p: 0.9, key }]))?;
 
     let (table, grad) = (random(&[size, width], F32)?, random(&[rows, width], BF16)?);
     let (half, zeros) =
@@ -96,7 +107,7 @@ fn vocabulary(rows: usize, width: usize, size: usize) -> Result<()> {
 fn optimizer(width: usize) -> Result<()> {
     let grads = (0..16).map(|_| random(&[4 * width, width], F32)).collect::<Result<Vec<_>>>()?;
     let (bytes, all) = (16 * grads[0].bytes(), Vec::from_iter(&grads));
-    time("gradient norm", bytes, || Tensor::sum_of_squares(&all, F32))?;
+    time("gradient norm", bytes, || fused::sum_of_squares(&all, F32))?;
     let mut states = Vec::from_iter(grads.iter().map(|grad| [(); 3].map(|()| grad.clone())));
     let step = AdamWStep { betas: [0.9, 0.999], eps: 1e-8, grad_scale: 1.0 };
     time("adamw", 7 * bytes, || {
@@ -104,7 +115,7 @@ fn optimizer(width: usize) -> Result<()> {
             let state = state.each_mut();
             AdamWUpdate { state, rounded: None, grad, lr: 1e-3, weight_decay: 0.01, count: 9 }
         });
-        Tensor::adamw(&mut updates.collect::<Vec<_>>(), &step)
+        fused::adamw(&mut updates.collect::<Vec<_>>(), &step)
     })
 }
 
@@ -114,14 +125,14 @@ fn attention(batch: usize, positions: usize, heads: usize, size: usize) -> Resul
     let causal = Attention { ends: Some(ends), ..all.clone() };
     let split = |heads| random(&[batch, positions, heads, size], BF16)?.transpose(1, 2);
     let (q, k, v) = (split(heads)?, split(heads / 4)?, split(heads / 4)?);
-    let (out, lse) = q.attention(&k, &v, &causal)?;
-    time(&format!("attention {size}"), 0, || q.attention(&k, &v, &causal))?;
+    let (out, lse) = fused::attention(&q, &k, &v, &causal)?;
+    time(&format!("attention {size}"), 0, || fused::attention(&q, &k, &v, &causal))?;
     time(&format!("attention {size} backward"), 0, || {
-        q.attention_backward(&k, &v, &out, &lse, &q, &causal)
+        fused::attention_backward(&q, &k, &v, &out, &lse, &q, &causal)
     })?;
     let [q, k, v] = [q.narrow(2, 0, 1)?, k, v].map(|x| x.narrow(0, 0, 1));
     let (q, k, v) = (q?, k?, v?);
-    time(&format!("attention {size} of one query"), 0, || q.attention(&k, &v, &all))
+    time(&format!("attention {size} of one query"), 0, || fused::attention(&q, &k, &v, &all))
 }
 
 fn main() -> Result<()> {

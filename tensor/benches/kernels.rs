@@ -6,6 +6,7 @@ use std::hint::black_box;
 use std::time::{Duration, Instant};
 
 use shardwise_tensor::DType::{BF16, F16, F32};
+use shardwise_tensor::seam::fused::{self, AdamWStep, AdamWUpdate, Attention, Draw, RandomKey};
 use shardwise_tensor::*;
 
 /// Weights are cycled through this many bytes, so that each comes cold from memory.
@@ -19,7 +20,8 @@ fn random(shape: &[usize], dtype: DType) -> Result<Tensor> {
     let offsets = [(0..shape.iter().product::<usize>() as u64).collect()];
     let (range, key) =
         (Distribution::Uniform { low: -1.0, high: 1.0 }, RandomKey { seed: 0, stream: 0 });
-    Tensor::random(range, key, &offsets, dtype, Device::Cpu)?.reshape(shape)
+    fused::random(Draw { distribution: range, key, offsets: offsets.to_vec() }, dtype, Device::Cpu)?
+        .reshape(shape)
 }
 
 /// Prints the best mean time among many short bursts, and `amount` a second in billions of `unit`.
@@ -93,10 +95,12 @@ fn main() -> Result<()> {
         product("nt", sizes, F32)?;
     }
 
-    let threads = Threads::new(Threads::available())?.install();
-    product("nt on all threads", [1, 768, 768], F32)?;
-    product("nt on all threads", [256, 768, 2048], F32)?;
-    drop(threads);
+    let rank = context::Rank::new();
+    rank.set_threads(std::thread::available_parallelism().map_or(1, usize::from))?;
+    rank.context().enter(|| {
+        product("nt on all threads", [1, 768, 768], F32)?;
+        product("nt on all threads", [256, 768, 2048], F32)
+    })?;
 
     let small = random(&[8, 8], F32)?;
     time("small add", 64, "FLOP", || small.binary(Binary::Add, &small))?;
@@ -105,23 +109,25 @@ fn main() -> Result<()> {
     let ends = Some(Tensor::from_vec((1..=256_i64).collect(), &[256])?);
     let how = Attention { ends, ..Attention::new(0.125, 3) };
     let (q, kv) = (random(&[1, 6, 256, 64], F32)?, random(&[1, 2, 256, 64], F32)?);
-    let (flops, (out, lse)) = (2 * q.numel() * 256, q.attention(&kv, &kv, &how)?);
-    time("attention", flops, "FLOP", || q.attention(&kv, &kv, &how))?;
+    let (flops, (out, lse)) = (2 * q.numel() * 256, fused::attention(&q, &kv, &kv, &how)?);
+    time("attention", flops, "FLOP", || fused::attention(&q, &kv, &kv, &how))?;
     time("attention backward", flops * 5 / 2, "FLOP", || {
-        q.attention_backward(&kv, &kv, &out, &lse, &q, &how)
+        fused::attention_backward(&q, &kv, &kv, &out, &lse, &q, &how)
     })?;
     let (last, all) = (q.narrow(2, 255, 1)?, Attention { ends: None, ..how });
-    time("attention of one query", 2 * kv.bytes(), "B", || last.attention(&kv, &kv, &all))?;
+    time("attention of one query", 2 * kv.bytes(), "B", || {
+        fused::attention(&last, &kv, &kv, &all)
+    })?;
     let table = random(&[256, 32], F32)?;
-    time("rope", q.bytes(), "B", || q.rope(&table, &table, false))?;
+    time("rope", q.bytes(), "B", || fused::rope(&q, &table, &table, false))?;
 
     let (x, weight) = (random(&[256, 1024], F32)?, random(&[1024], F32)?);
     time("add", x.bytes(), "B", || x.binary(Binary::Add, &x))?;
     time("swiglu", x.bytes(), "B", || x.binary(Binary::SwiGlu, &x))?;
     time("softmax", x.bytes(), "B", || x.softmax(false))?;
-    time("norm", x.bytes(), "B", || x.norm(&weight, None, 1e-5, false))?;
-    time("norm backward", x.bytes(), "B", || x.norm_backward(&weight, &x, 1e-5, false))?;
-    time("sum of squares", x.bytes(), "B", || Tensor::sum_of_squares(&[&x], F32))?;
+    time("norm", x.bytes(), "B", || fused::norm(&x, &weight, None, 1e-5, false))?;
+    time("norm backward", x.bytes(), "B", || fused::norm_backward(&x, &weight, &x, 1e-5, false))?;
+    time("sum of squares", x.bytes(), "B", || fused::sum_of_squares(&[&x], F32))?;
     time("column sums", x.bytes(), "B", || x.reduce(Reduction::Sum, &[0], F32))?;
     time("argmax", x.bytes(), "B", || x.reshape(&[16, 16384])?.topk(1, 1, true))?;
     time("transpose", x.bytes(), "B", || x.transpose(0, 1)?.contiguous())?;
@@ -129,7 +135,7 @@ fn main() -> Result<()> {
     let mut state = [x.clone(), x.clone(), x.unary(Unary::Abs)?];
     let step = AdamWStep { betas: [0.9, 0.99], eps: 1e-8, grad_scale: 1.0 };
     time("adamw", x.bytes(), "B", || {
-        Tensor::adamw(
+        fused::adamw(
             &mut [AdamWUpdate {
                 state: state.each_mut(),
                 rounded: None,

@@ -5,6 +5,7 @@ use std::fmt;
 use std::marker::PhantomData;
 use std::panic::Location;
 
+// This is not in the context, because errors name it and the context has errors.
 thread_local! {
     static CURRENT: Cell<Option<Call>> = const { Cell::new(None) };
 }
@@ -32,14 +33,12 @@ impl Call {
     }
 
     /// Puts `call` in place of the open call, as backward does for each operator that it revisits.
-    #[doc(hidden)]
     pub fn resume(call: Option<Call>) -> CallGuard {
         CallGuard { outer: CURRENT.replace(call), thread_bound: PhantomData }
     }
 
     /// The call that is open on this thread.
     #[inline]
-    #[doc(hidden)]
     pub fn current() -> Option<Call> {
         CURRENT.get()
     }

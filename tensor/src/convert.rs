@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use ndarray::{Array, ArrayD, ArrayRef, Dimension};
 
 use crate::tensor::checked_numel;
-use crate::{DType, Device, Element, Error, Result, Tensor, ensure, internal, usage};
+use crate::{DType, Device, Element, Error, Kernel, Result, Tensor, ensure, raw, usage};
 
 impl Tensor {
     /// A CPU tensor of `values`, in row-major order.
@@ -34,7 +34,7 @@ impl Tensor {
         fill: impl FnOnce(&mut [u8]) -> Result<()>,
     ) -> Result<Self> {
         let mut tensor = Self::empty(shape, dtype, Device::Cpu)?;
-        fill(internal::bytes_mut(&mut tensor)?)?;
+        fill(raw::bytes_mut(&mut tensor)?)?;
         Ok(tensor)
     }
 
@@ -52,7 +52,7 @@ impl Tensor {
     pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
         ensure!(self.dtype == T::DTYPE, "cannot read {self} as {}: cast it first", T::DTYPE);
         let host = self.on_host()?;
-        Ok(internal::bytes(&host)?.chunks_exact(size_of::<T>()).map(T::from_bytes).collect())
+        Ok(raw::bytes(&host)?.chunks_exact(size_of::<T>()).map(T::from_bytes).collect())
     }
 
     /// The values as an array of the same shape. `T` must be the tensor's dtype.
@@ -63,9 +63,9 @@ impl Tensor {
     /// The values' bytes in row-major order, borrowed if they lie so in host memory.
     pub fn to_bytes(&self) -> Result<Cow<'_, [u8]>> {
         if self.device() == Device::Cpu && self.is_contiguous() {
-            return internal::bytes(self).map(Cow::Borrowed);
+            return raw::bytes(self).map(Cow::Borrowed);
         }
-        Ok(Cow::Owned(internal::bytes(&self.on_host()?)?.to_vec()))
+        Ok(Cow::Owned(raw::bytes(&self.on_host()?)?.to_vec()))
     }
 
     fn on_host(&self) -> Result<Self> {
@@ -82,11 +82,10 @@ impl Tensor {
             "cannot read {self}: it is shape-only, as values are on the meta device and the fake backend"
         );
         let out = Self::empty(self.shape(), self.dtype, device)?;
-        if out.needs_values() {
-            let driver = if device == Device::Cpu { self.device() } else { device };
-            crate::kernels::of(driver)?.transfer(&out, &*self.dense()?)?;
+        if out.is_meta() {
+            return Ok(out);
         }
-        Ok(out)
+        out.computed(Kernel::Transfer, &[&*self.dense()?])
     }
 }
 

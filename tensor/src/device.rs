@@ -3,7 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-use crate::{Error, Result, usage};
+use crate::{Error, ErrorKind, Result, usage};
 
 /// Where a tensor's values are kept and its operators run.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -16,6 +16,13 @@ pub enum Device {
     Cuda(usize),
     /// Nowhere: a shape and a dtype without values.
     Meta,
+}
+
+impl Device {
+    pub(crate) fn unavailable(self) -> Error {
+        let message = format!("device {self} is not available: build with the `cuda` feature");
+        Error::new(ErrorKind::Backend, message)
+    }
 }
 
 impl fmt::Display for Device {

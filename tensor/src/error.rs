@@ -64,7 +64,6 @@ impl Error {
 
     /// Names the rank on which this happened, unless one is named already.
     #[must_use]
-    #[doc(hidden)]
     pub fn on_rank(mut self, rank: usize) -> Self {
         self.0.rank.get_or_insert(rank);
         self

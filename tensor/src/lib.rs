@@ -1,37 +1,50 @@
-//! One device's tensor and its kernels. This crate knows nothing of ranks.
+//! One device's tensor and its kernels. Of a rank, this crate knows only its context.
 //!
 //! | module | job |
 //! |---|---|
-//! | `error`, `call` | the error type of every Shardwise crate, and the user's line that it names |
+//! | `call`, `error` | the user's line, and the error type of every Shardwise crate, which names it |
 //! | `dtype`, `device` | element types, scalars and devices |
-//! | `tensor`, `view`, `convert` | [`Tensor`], its strided views, and the ways in and out |
-//! | `storage`, `host`, `memory` | who owns the bytes, where host bytes come from, and their count |
-//! | `pointwise`, `real` | the table of elementwise operators, and the arithmetic under it |
-//! | `ops` | each operator's checks and result shape, once for all devices |
-//! | `kernels` | the primitives that a device supplies |
-//! | `cpu`, `threads` | those primitives on the processor, and the threads that share them |
-//! | `cuda` | those primitives on NVIDIA GPUs, under the feature of that name |
+//! | `memory`, `pool`, [`context`] | a rank's count of bytes, its threads, and all else that it has one of |
+//! | `host`, `storage` | where host bytes come from, and who owns a tensor's |
+//! | `tensor`, `view` | [`Tensor`], and its strided views |
+//! | `real`, `pointwise`, `reduction`, `random` | arithmetic, the table of elementwise operators, and other attributes of kernels |
+//! | `kernel`, `contract` | a kernel call as a value, and the check of its tensors |
+//! | `cpu`, `cuda` | those kernels on the processor, and on NVIDIA GPUs under the feature of that name |
+//! | `tape`, `dispatch` | recording calls, and the one function that makes them |
+//! | `ops`, `raw`, `convert` | each operator's checks and result shape, and the ways in and out |
+//! | `program`, `recompute` | running recorded calls again |
+//! | [`seam`] | what the other crates build on |
 
 mod call;
+pub mod context;
+mod contract;
 mod convert;
 mod cpu;
 #[cfg(feature = "cuda")]
 mod cuda;
 mod device;
+mod dispatch;
 mod dtype;
 mod error;
 mod host;
-#[doc(hidden)]
-pub mod internal;
-mod kernels;
+mod kernel;
 mod memory;
 mod ops;
 mod pointwise;
+mod pool;
+mod program;
+mod random;
+mod raw;
 mod real;
+mod recompute;
+mod reduction;
+pub mod seam;
 mod storage;
+mod tape;
 mod tensor;
-mod threads;
 mod view;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use call::{Call, CallGuard};
 #[cfg(feature = "cuda")]
@@ -40,10 +53,14 @@ pub use device::Device;
 pub use dtype::{DType, Element, Scalar};
 pub use error::{Error, ErrorKind, Result};
 pub use half::{bf16, f16};
-pub use memory::{Memory, MemoryGuard};
-#[doc(hidden)]
-pub use ops::{AdamWStep, AdamWUpdate, Attention, RandomKey, Sampling};
-pub use ops::{Distribution, Reduction};
+use kernel::Kernel;
+pub use memory::Memory;
 pub use pointwise::{Binary, Unary};
+pub use random::Distribution;
+pub use reduction::Reduction;
 pub use tensor::Tensor;
-pub use threads::{Threads, ThreadsGuard};
+
+/// No update under this crate's locks can stop halfway, so a panic elsewhere does not spoil them.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -34,7 +34,6 @@ macro_rules! operators {
             }
 
             /// Whether the operator is defined on integers and `Bool`.
-            #[doc(hidden)]
             pub fn takes_integers(self) -> bool {
                 self.cuda_formula(false).is_some()
             }
@@ -161,15 +160,12 @@ operators! {
     /// `silu(a) * b`.
     SwiGlu "swiglu" { float: silu(a) * b, "silu(a) * b" }
     /// `b` times the slope of [`Unary::Silu`] at `a`.
-    #[doc(hidden)]
     SiluGrad "silu_grad" { float: silu_slope(a) * b, "silu_slope(a) * b" }
     /// `b` times the slope of [`Unary::Gelu`] at `a`.
-    #[doc(hidden)]
     GeluGrad "gelu_grad" {
         float: (a.normal_cdf() + a * a.normal_pdf()) * b, "(normcdf(a) + a * normal_pdf(a)) * b",
     }
     /// `b` times the slope of [`Unary::GeluTanh`] at `a`.
-    #[doc(hidden)]
     GeluTanhGrad "gelu_tanh_grad" { float: gelu_tanh_slope(a) * b, "gelu_tanh_slope(a) * b" }
     /// `a == b`.
     Eq "eq" { float: R::flag(a == b), "R(a == b)", int: i64::from(a == b), "a == b" }
@@ -187,7 +183,6 @@ operators! {
 
 impl Binary {
     /// Whether the result is `Bool`.
-    #[doc(hidden)]
     pub fn is_comparison(self) -> bool {
         matches!(self, Self::Eq | Self::Ne | Self::Lt | Self::Le | Self::Gt | Self::Ge)
     }

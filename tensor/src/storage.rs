@@ -1,10 +1,13 @@
 //! The bytes behind a tensor and its views.
 
+use std::any::Any;
 use std::cell::UnsafeCell;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
+use std::sync::atomic::{AtomicU64, fence};
 
+use crate::context::{self, Charge};
 use crate::host::HostBuffer;
-use crate::memory::Charge;
 use crate::{Device, Result};
 
 /// Tensors up to this many bytes live beside their reference count, in one allocation.
@@ -12,8 +15,12 @@ const INLINE: usize = 256;
 
 pub(crate) struct Storage {
     device: Device,
+    bytes: usize,
     data: Data,
-    _charge: Option<Charge>,
+    #[cfg_attr(not(feature = "cuda"), expect(dead_code, reason = "it counts until it is dropped"))]
+    charge: Option<Charge>,
+    /// Zero until [`version`](Self::version) is asked.
+    version: AtomicU64,
 }
 
 #[expect(clippy::large_enum_variant, reason = "holding small tensors inline is the point")]
@@ -23,6 +30,8 @@ enum Data {
     Host(Arc<HostBuffer>),
     #[cfg(feature = "cuda")]
     Cuda(Arc<crate::cuda::Buffer>),
+    /// The bytes of another storage, which are never written through this one, and a note on them.
+    Alias(Arc<Storage>, Option<Arc<dyn Any + Send + Sync>>),
 }
 
 // SAFETY: the bytes are owned, and are written only through the one tensor that holds them.
@@ -37,17 +46,26 @@ impl Storage {
             Device::Meta => Data::None,
             Device::Cpu if bytes <= INLINE => {
                 // Built apart, or the compiler copies the zeros from place to place.
-                let (_charge, data) =
-                    (Charge::new(bytes), Data::Inline(UnsafeCell::new([0; INLINE / 8])));
-                return Ok(Arc::new(Self { device, data, _charge }));
+                let charge = context::charge(bytes);
+                return Ok(Self::of(
+                    device,
+                    bytes,
+                    Data::Inline(UnsafeCell::new([0; INLINE / 8])),
+                    charge,
+                ));
             }
             Device::Cpu => Data::Host(HostBuffer::new(bytes)?.into()),
             #[cfg(feature = "cuda")]
             Device::Cuda(ordinal) => Data::Cuda(crate::cuda::Buffer::new(bytes, ordinal)?.into()),
             #[cfg(not(feature = "cuda"))]
-            Device::Cuda(_) => return Err(crate::kernels::unavailable(device)),
+            Device::Cuda(_) => return Err(device.unavailable()),
         };
-        Ok(Arc::new(Self { device, data, _charge: Charge::new(bytes) }))
+        Ok(Self::of(device, bytes, data, context::charge(bytes)))
+    }
+
+    #[inline(always)]
+    fn of(device: Device, bytes: usize, data: Data, charge: Option<Charge>) -> Arc<Self> {
+        Arc::new(Self { device, bytes, data, charge, version: AtomicU64::new(0) })
     }
 
     /// The same bytes, without holding on to their count. Inline ones are too few to matter.
@@ -57,18 +75,62 @@ impl Storage {
             Data::Host(buffer) => Data::Host(buffer.clone()),
             #[cfg(feature = "cuda")]
             Data::Cuda(buffer) => Data::Cuda(buffer.clone()),
+            Data::Alias(storage, _) => return storage.uncounted(),
         };
-        Arc::new(Self { device: self.device, data, _charge: None })
+        Self::of(self.device, self.bytes, data, None)
     }
 
-    /// Whether no other storage has these bytes.
+    /// The same bytes with a version of their own, and with `note`.
+    pub(crate) fn alias(self: &Arc<Self>, note: Option<Arc<dyn Any + Send + Sync>>) -> Arc<Self> {
+        Self::of(self.device, self.bytes, Data::Alias(self.clone(), note), None)
+    }
+
+    /// If this is an alias with a note of type `T`, the storage behind it, and the note.
     #[inline]
-    pub(crate) fn is_alone(&mut self) -> bool {
-        match &mut self.data {
-            Data::None | Data::Inline(_) => true,
-            Data::Host(buffer) => Arc::get_mut(buffer).is_some(),
-            #[cfg(feature = "cuda")]
-            Data::Cuda(buffer) => Arc::get_mut(buffer).is_some(),
+    pub(crate) fn noted<T: Send + Sync + 'static>(&self) -> Option<(&Arc<Self>, Arc<T>)> {
+        let Data::Alias(storage, Some(note)) = &self.data else { return None };
+        Some((storage, note.clone().downcast().ok()?))
+    }
+
+    /// A number for the values that it holds now, which no other storage ever has.
+    pub(crate) fn version(&self) -> u64 {
+        static NEXT: AtomicU64 = AtomicU64::new(1);
+        let fresh = |version| (version == 0).then(|| NEXT.fetch_add(1, Relaxed));
+        self.version.fetch_update(Relaxed, Relaxed, fresh).ok();
+        self.version.load(Relaxed)
+    }
+
+    /// Notes that its one holder is about to write to it.
+    #[inline]
+    pub(crate) fn retire_version(&self) {
+        self.version.store(0, Relaxed);
+    }
+
+    /// Whether nothing but this reference sees its bytes.
+    #[inline]
+    pub(crate) fn is_alone(self: &mut Arc<Self>) -> bool {
+        // No weak reference is ever made, so a count of one cannot rise behind the caller's back.
+        let is_alone = Arc::strong_count(self) == 1
+            && match &self.data {
+                Data::None | Data::Inline(_) => true,
+                Data::Host(buffer) => Arc::strong_count(buffer) == 1,
+                #[cfg(feature = "cuda")]
+                Data::Cuda(buffer) => Arc::strong_count(buffer) == 1,
+                Data::Alias(..) => false,
+            };
+        // The reads of those who have let go come before the caller's writes.
+        fence(Acquire);
+        is_alone
+    }
+
+    /// The rank that answers for work on these bytes: the one that this thread has entered, or else
+    /// the one that they count against.
+    #[cfg(feature = "cuda")]
+    pub(crate) fn responsible_rank(&self) -> Option<Arc<context::Rank>> {
+        match (&self.data, &self.charge) {
+            (Data::Alias(storage, _), _) => storage.responsible_rank(),
+            (_, Some(charge)) if !context::is_entered() => Some(charge.rank().clone()),
+            _ => context::rank(),
         }
     }
 
@@ -77,15 +139,26 @@ impl Storage {
         self.device
     }
 
+    pub(crate) fn bytes(&self) -> usize {
+        self.bytes
+    }
+
     /// The first byte, in the device's address space.
     #[inline]
     pub(crate) fn ptr(&self) -> *mut u8 {
-        match &self.data {
-            Data::None => std::ptr::null_mut(),
-            Data::Inline(words) => words.get().cast(),
-            Data::Host(buffer) => buffer.ptr(),
-            #[cfg(feature = "cuda")]
-            Data::Cuda(buffer) => buffer.ptr(),
+        let mut data = &self.data;
+        loop {
+            return match data {
+                Data::None => std::ptr::null_mut(),
+                Data::Inline(words) => words.get().cast(),
+                Data::Host(buffer) => buffer.ptr(),
+                #[cfg(feature = "cuda")]
+                Data::Cuda(buffer) => buffer.ptr(),
+                Data::Alias(storage, _) => {
+                    data = &storage.data;
+                    continue;
+                }
+            };
         }
     }
 }

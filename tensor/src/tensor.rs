@@ -1,12 +1,13 @@
 //! The tensor type, and how one is made.
 
+use std::any::Any;
 use std::fmt;
 use std::sync::Arc;
 
 use smallvec::SmallVec;
 
 use crate::storage::Storage;
-use crate::{DType, Device, Element, Result, Scalar, ensure, usage};
+use crate::{DType, Device, Element, Result, ensure, usage};
 
 /// Sizes or strides, one for each dim.
 pub(crate) type Dims = SmallVec<[usize; INLINE_DIMS]>;
@@ -51,29 +52,12 @@ impl Tensor {
     /// The most dims that a tensor may have.
     pub const MAX_DIMS: usize = 16;
 
-    /// A tensor of arbitrary values, which costs nothing to fill.
+    /// A tensor of arbitrary values that no tape hears of, such as a kernel's scratch.
     #[inline]
-    #[doc(hidden)]
-    pub fn empty(shape: &[usize], dtype: DType, device: Device) -> Result<Self> {
+    pub(crate) fn allocate(shape: &[usize], dtype: DType, device: Device) -> Result<Self> {
         let storage = Storage::new(checked_numel(shape, dtype)? * dtype.size(), device)?;
         let (shape, strides) = (dims(shape), contiguous_strides(shape));
         Ok(Self { storage, shape, strides, offset: 0, dtype })
-    }
-
-    /// A tensor that holds `value` everywhere.
-    pub fn full(
-        shape: &[usize],
-        value: impl Into<Scalar>,
-        dtype: DType,
-        device: Device,
-    ) -> Result<Self> {
-        let value = value.into();
-        Self::empty(shape, dtype, device)?.computed(|kernels, out| kernels.fill(out, value))
-    }
-
-    /// A tensor of zeros.
-    pub fn zeros(shape: &[usize], dtype: DType, device: Device) -> Result<Self> {
-        Self::full(shape, 0, dtype, device)
     }
 
     /// The size of each dim.
@@ -138,17 +122,15 @@ impl Tensor {
     }
 
     /// Whether writing to the elements would change nothing else.
+    #[inline]
     pub(crate) fn is_exclusive(&mut self) -> bool {
         let repeats = self.shape.iter().zip(&self.strides).any(|(&n, &step)| n > 1 && step == 0);
-        !repeats && Arc::get_mut(&mut self.storage).is_some_and(Storage::is_alone)
+        !repeats && self.storage.is_alone()
     }
 
-    /// Makes this tensor contiguous and exclusive, by a copy if need be.
-    pub(crate) fn make_exclusive(&mut self) -> Result<()> {
-        if !(self.is_contiguous() && self.is_exclusive()) {
-            *self = self.copied(self.dtype)?;
-        }
-        Ok(())
+    /// The same values, in storage that tapes take for another. It is never written in place.
+    pub(crate) fn alias(&self, note: Option<Arc<dyn Any + Send + Sync>>) -> Self {
+        Self { storage: self.storage.alias(note), ..self.clone() }
     }
 
     /// The size of `dim`, which must exist.

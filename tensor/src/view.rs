@@ -1,12 +1,75 @@
 //! Other ways to look at the same storage.
 
 use std::borrow::Cow;
+use std::fmt;
+use std::sync::Arc;
 
+use crate::storage::Storage;
 use crate::tensor::{Dims, checked_numel, contiguous_strides, dims};
-use crate::{Result, Tensor, ensure, usage};
+use crate::{DType, Result, Tensor, ensure, usage};
+
+/// How a tensor lies in its storage.
+#[derive(Clone, PartialEq)]
+pub(crate) struct View {
+    shape: Dims,
+    strides: Dims,
+    offset: usize,
+    dtype: DType,
+}
+
+impl View {
+    pub fn contiguous(shape: &[usize], dtype: DType) -> Self {
+        Self { shape: dims(shape), strides: contiguous_strides(shape), offset: 0, dtype }
+    }
+
+    /// The tensor that lies so in `storage`.
+    pub fn of(&self, storage: Arc<Storage>) -> Tensor {
+        assert!(self.extent() * self.dtype.size() <= storage.bytes(), "{self} is past its storage");
+        let Self { shape, strides, offset, dtype } = self.clone();
+        Tensor { storage, shape, strides, offset, dtype }
+    }
+
+    pub fn is_like(&self, tensor: &Tensor) -> bool {
+        self.dtype == tensor.dtype && same(&self.shape, &tensor.shape)
+    }
+
+    /// How many elements its storage needs.
+    pub fn extent(&self) -> usize {
+        let mut dims = self.shape.iter().zip(&self.strides);
+        let last =
+            dims.try_fold(self.offset, |at, (size, step)| Some(at + size.checked_sub(1)? * step));
+        last.map_or(0, |last| last + 1)
+    }
+}
+
+impl fmt::Display for View {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}{:?}", self.dtype, self.shape)
+    }
+}
 
 impl Tensor {
-    fn view(&self, shape: Dims, strides: Dims) -> Self {
+    pub(crate) fn view(&self) -> View {
+        let Self { offset, dtype, .. } = *self;
+        View { shape: dims(&self.shape), strides: dims(&self.strides), offset, dtype }
+    }
+
+    /// Calls `write` on the view that `window` gives, which is exclusive if this tensor is.
+    pub(crate) fn through(
+        &mut self,
+        window: impl FnOnce(&Self) -> Result<Self>,
+        write: impl FnOnce(&mut Self) -> Result<()>,
+    ) -> Result<()> {
+        let (whole, window) = (self.view(), window(self)?);
+        assert!(Arc::ptr_eq(&self.storage, &window.storage), "a window is a view");
+        *self = window;
+        let written = write(self);
+        View { shape: self.shape, strides: self.strides, offset: self.offset, dtype: self.dtype } =
+            whole;
+        written
+    }
+
+    fn viewed(&self, shape: Dims, strides: Dims) -> Self {
         let Self { offset, dtype, .. } = *self;
         Self { storage: self.storage.clone(), shape, strides, offset, dtype }
     }
@@ -18,7 +81,7 @@ impl Tensor {
             start <= size && len <= size - start,
             "cannot take {len} entries from {start} on in dim {dim} of {self}"
         );
-        let mut view = self.view(dims(&self.shape), dims(&self.strides));
+        let mut view = self.viewed(dims(&self.shape), dims(&self.strides));
         view.shape[dim] = len;
         if len > 0 {
             view.offset += start * self.strides[dim];
@@ -33,13 +96,13 @@ impl Tensor {
             "{order:?} does not name each dim of {self} once"
         );
         let pick = |from: &[usize]| order.iter().map(|&dim| from[dim]).collect();
-        Ok(self.view(pick(&self.shape), pick(&self.strides)))
+        Ok(self.viewed(pick(&self.shape), pick(&self.strides)))
     }
 
     /// The view with dims `a` and `b` swapped.
     pub fn transpose(&self, a: usize, b: usize) -> Result<Self> {
         self.size(a.max(b))?;
-        let mut view = self.view(dims(&self.shape), dims(&self.strides));
+        let mut view = self.viewed(dims(&self.shape), dims(&self.strides));
         view.shape.swap(a, b);
         view.strides.swap(a, b);
         Ok(view)
@@ -56,9 +119,9 @@ impl Tensor {
         if !self.is_contiguous()
             && let Some(strides) = self.strides_as(shape)
         {
-            return Ok(self.view(dims(shape), strides));
+            return Ok(self.viewed(dims(shape), strides));
         }
-        Ok(self.dense()?.view(dims(shape), contiguous_strides(shape)))
+        Ok(self.dense()?.viewed(dims(shape), contiguous_strides(shape)))
     }
 
     /// [`reshape`](Self::reshape) that merges the leading dims into the rows of one matrix. Most
@@ -66,7 +129,7 @@ impl Tensor {
     #[inline]
     pub(crate) fn as_batch(&self, shape: [usize; 3]) -> Result<Self> {
         match self.strides[..] {
-            [down, across] => Ok(self.view(dims(&shape), dims(&[down * shape[1], down, across]))),
+            [down, across] => Ok(self.viewed(dims(&shape), dims(&[down * shape[1], down, across]))),
             _ => self.reshape(&shape),
         }
     }
@@ -106,7 +169,7 @@ impl Tensor {
                 return Err(refusal());
             }
         }
-        Ok(self.view(dims(shape), strides))
+        Ok(self.viewed(dims(shape), strides))
     }
 
     /// The dims in the order in which they lie in memory.
@@ -135,6 +198,11 @@ impl Tensor {
 #[inline]
 pub(crate) fn same(a: &[usize], b: &[usize]) -> bool {
     a.len() == b.len() && a.iter().zip(b).all(|(a, b)| a == b)
+}
+
+/// Whether the shapes are equal, but perhaps for `dim`.
+pub(crate) fn same_but_for(dim: usize, a: &[usize], b: &[usize]) -> bool {
+    a.len() == b.len() && a.iter().zip(b).enumerate().all(|(d, (a, b))| d == dim || a == b)
 }
 
 /// The shape to which both shapes broadcast, if there is one.

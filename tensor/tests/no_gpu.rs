@@ -1,7 +1,8 @@
 //! What holds on a machine that has NVIDIA's real compiler, and no GPU that it may use.
 
 use cudarc::nvrtc::sys;
-use shardwise_tensor::{CudaReport, DType, Device, ErrorKind, Result, Tensor, internal};
+use shardwise_tensor::seam::raw;
+use shardwise_tensor::{CudaReport, DType, Device, ErrorKind, Result, Tensor};
 
 #[test]
 fn asking_for_a_gpu_is_a_clear_error() {
@@ -29,7 +30,7 @@ fn compiles(architecture: u32) -> Result<()> {
     const EM_CUDA: [u8; 2] = 190u16.to_le_bytes();
     const MOST_SPILLED: usize = 128;
     let (mut kernels, mut spilling) = (0, Vec::new());
-    for (file, cubin, report) in internal::compile_all(architecture)? {
+    for (file, cubin, report) in raw::compile_all(architecture)? {
         assert_eq!((&cubin[..4], &cubin[18..20]), (&b"\x7fELF"[..], &EM_CUDA[..]));
         for (kernel, bytes) in spills(&report) {
             kernels += 1;

@@ -5,7 +5,6 @@
 
 mod encoder;
 mod extensions;
-mod names;
 mod plan;
 mod support;
 mod training;

@@ -73,8 +73,7 @@ fn sums_equal_those_of_one_device_bit_for_bit() {
     };
     let sum =
         launch(3, |world| world.all().all_reduce(&input(world.rank()), ReduceOp::Sum)?.wait());
-    let expected =
-        shardwise_mesh::internal::reduce(ReduceOp::Sum, &[&input(0), &input(1), &input(2)]);
+    let expected = shardwise_mesh::seam::reduce(ReduceOp::Sum, &[&input(0), &input(1), &input(2)]);
     assert_eq!(sum.unwrap()[0].to_bytes().unwrap(), expected.unwrap().to_bytes().unwrap());
 }
 

@@ -6,7 +6,7 @@ use std::thread;
 use std::time::Duration;
 
 use shardwise_mesh::{Abort, Backend, DeviceKind, DeviceMesh, Launch, ReduceOp, World};
-use shardwise_tensor::internal::Library;
+use shardwise_tensor::seam::raw::Library;
 use shardwise_tensor::{DType, Device, ErrorKind, Result, Tensor};
 
 use crate::scenarios::{SCENARIOS, ones};

@@ -6,7 +6,7 @@
 
 use std::ffi::{CStr, c_int, c_void};
 
-use shardwise_tensor::internal::{Gpu, Library, Stream, as_ptr};
+use shardwise_tensor::seam::raw::{Gpu, Library, Stream, as_ptr};
 use shardwise_tensor::{DType, Device, Result, Tensor};
 
 use crate::alone;

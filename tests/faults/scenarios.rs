@@ -6,7 +6,8 @@
 use std::thread;
 use std::time::Duration;
 
-use shardwise_mesh::{DeviceMesh, ReduceOp, World, context};
+use shardwise_mesh::{DeviceMesh, ReduceOp, World};
+use shardwise_tensor::context;
 use shardwise_tensor::{DType, Error, ErrorKind, Result, Tensor};
 
 /// The timeout of the scenarios that only a timeout can find.
@@ -142,10 +143,6 @@ pub const SCENARIOS: &[Scenario] = &[
             _ => world.all().recv(&[3], DType::F32, 0)?.wait().map(drop),
         },
     ),
-    mismatch("bucket", 2, &["f32([1], [2])", "f32([2], [1])"], |world| {
-        let bucket = [ones(world, &[1 + world.rank()])?, ones(world, &[2 - world.rank()])?];
-        world.all().all_reduce_coalesced(&bucket, ReduceOp::Sum)?.wait().map(drop)
-    }),
     mismatch(
         "skipped",
         2,

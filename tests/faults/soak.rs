@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 use std::{fs, thread};
 
+use shardwise_mesh::seam;
 use shardwise_mesh::{DeviceMesh, Group, Handle, Launch, ReduceOp, World, launch};
 use shardwise_tensor::{Result, Tensor, usage};
 
@@ -73,7 +74,11 @@ fn mixed_collectives(world: &World, steps: std::ops::Range<usize>) -> Result<()>
         [steps.start, world.rank() + 1].map(|seed| fastrand::Rng::with_seed(seed as u64));
     let mut open = Vec::new();
     for step in steps {
-        open.push(start(&mesh.group_over(axes[shared.usize(..6)])?, shared.usize(..7), step)?);
+        open.push(start(
+            &seam::group_over(&mesh, axes[shared.usize(..6)])?,
+            shared.usize(..7),
+            step,
+        )?);
         if own.usize(..200) == 0 {
             thread::sleep(Duration::from_micros(own.u64(..300)));
         }

@@ -4,7 +4,8 @@ use std::sync::{Arc, Barrier, mpsc};
 use std::thread;
 use std::time::Duration;
 
-use shardwise_mesh::internal::{Board, Job};
+use shardwise_mesh::seam;
+use shardwise_mesh::seam::{Board, Job};
 use shardwise_mesh::{Abort, DeviceMesh, Launch, ReduceOp, World, launch, verify};
 use shardwise_tensor::{ErrorKind, Result, usage};
 
@@ -259,7 +260,7 @@ fn a_stuck_initialisation_ends_at_the_deadline_or_on_an_abort() {
             began.send(()).unwrap();
             board.poll_until("the other host", &[], || Ok(None::<Box<dyn Job>>))
         };
-        launch.run_each_on(open, Ok)
+        seam::run_each_on(&launch, open, Ok)
     };
     let (abort, (began, beginnings)) = (Abort::new(), mpsc::channel());
     thread::scope(|scope| {

@@ -1,9 +1,11 @@
 //! The nodes that operators leave behind for backward.
 
-use std::cell::Cell;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
-use shardwise_mesh::context;
+use shardwise_mesh::seam::rank_of;
+use shardwise_tensor::context::{self, MODULE, Rank};
+use shardwise_tensor::seam::program::Recomputation;
 use shardwise_tensor::{Call, DType, Result};
 use smallvec::SmallVec;
 
@@ -26,9 +28,14 @@ pub(crate) struct Edge {
 }
 
 pub(super) struct Node {
-    /// Greater than that of every node before it. Ranks make the nodes that communicate in the
-    /// same order, so going by it keeps them in step.
+    /// Greater than that of every node that its rank made before it.
     pub order: u64,
+    pub threads: Threads,
+    /// Whether a guest thread made it while the rank was in `no_grad`, which may or may not have
+    /// been meant for it.
+    pub is_in_doubt: bool,
+    /// What computes the values that it saved.
+    pub recomputation: Option<Arc<Recomputation>>,
     pub call: Option<Call>,
     pub module: Option<Arc<str>>,
     pub inputs: SmallVec<[Option<Edge>; 2]>,
@@ -48,8 +55,51 @@ pub(super) enum Action {
     Receive(Receiver),
 }
 
-thread_local! {
-    static LAST_ORDER: Cell<u64> = const { Cell::new(0) };
+/// The threads that made a node and those before it. Only nodes that all ranks have count.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Threads {
+    None,
+    One(u64),
+    Several,
+}
+
+impl Threads {
+    pub fn are_several(self) -> bool {
+        self == Self::Several
+    }
+
+    fn and(self, other: Self) -> Self {
+        match (self, other) {
+            (Self::None, threads) | (threads, Self::None) => threads,
+            _ if self == other => self,
+            _ => Self::Several,
+        }
+    }
+}
+
+/// How many `no_grad` closures a rank's own threads are in.
+#[derive(Default)]
+struct NoGradDepth(AtomicUsize);
+
+/// Lets a rank's guest threads know of a `no_grad`, while it lives.
+pub(super) struct NoGradElsewhere(Arc<NoGradDepth>);
+
+impl NoGradElsewhere {
+    pub fn announce() -> Option<Self> {
+        let depth = context::rank().filter(|rank| !rank.is_guest())?.shared::<NoGradDepth>();
+        depth.0.fetch_add(1, Relaxed);
+        Some(Self(depth))
+    }
+
+    fn concerns(rank: &Rank) -> bool {
+        rank.is_guest() && rank.shared::<NoGradDepth>().0.load(Relaxed) > 0
+    }
+}
+
+impl Drop for NoGradElsewhere {
+    fn drop(&mut self) {
+        self.0.0.fetch_sub(1, Relaxed);
+    }
 }
 
 impl Node {
@@ -62,12 +112,22 @@ impl Node {
     pub fn for_layouts(backward: Backward, outputs: Outputs, action: Action) -> Arc<Self> {
         let Backward { inputs, keeps_pending, always, .. } = backward;
         let before = || inputs.iter().flatten().map(|edge| &edge.node);
-        let order = before().map(|node| node.order).fold(LAST_ORDER.get(), u64::max) + 1;
-        LAST_ORDER.set(order);
+        let mesh = outputs.first().map(|(layout, _)| layout.mesh());
+        let rank = mesh.map(|mesh| rank_of(mesh.world()));
+        let latest = before().map(|node| node.order).max().unwrap_or(0);
+        let own = match always || mesh.is_some_and(|mesh| mesh.size() > 1) {
+            true => Threads::One(context::thread_id()),
+            false => Threads::None,
+        };
         Arc::new(Node {
-            order,
+            order: rank.map_or(latest + 1, |rank| rank.tick(latest)),
+            threads: before().map(|node| node.threads).fold(own, Threads::and),
+            is_in_doubt: rank.is_some_and(|rank| NoGradElsewhere::concerns(rank)),
+            recomputation: matches!(action, Action::Formula(_))
+                .then(Recomputation::current)
+                .flatten(),
             call: Call::current(),
-            module: context::current_module(),
+            module: MODULE.get(),
             shared_with_other_ranks: always || before().any(|node| node.shared_with_other_ranks),
             outputs,
             inputs,
@@ -91,12 +151,18 @@ impl Drop for Node {
 }
 
 impl Edge {
-    pub(super) fn leaf(value: &DTensor, gradient: Gradient, keeps_pending: bool) -> Self {
-        let backward = Backward { keeps_pending, ..Backward::new(&[]) };
+    pub(super) fn leaf(value: &DTensor, gradient: Gradient, backward: Backward) -> Self {
         Self {
             node: Node::new(backward, std::slice::from_ref(value), Action::Store(gradient)),
             output: 0,
         }
+    }
+
+    /// A node that does nothing but be visited, for a tensor like `layout`.
+    pub(crate) fn marker(layout: Layout) -> Self {
+        let action = Action::Formula(Mutex::new(None));
+        let node = Node::for_layouts(Backward::new(&[]), [(layout, DType::F32)].into(), action);
+        Self { node, output: 0 }
     }
 
     pub(super) fn gradient(&self) -> Option<&Gradient> {

@@ -4,45 +4,40 @@
 //! a formula runs, its gradient is brought to the layout in which the value was made. Until then,
 //! contributions add up as they are, pending or not, so a value with many uses is reduced once.
 //!
-//! `graph` records the nodes, `engine` walks them, and `saved` holds what formulas need. A
-//! `sink` takes the gradients of several leaves together.
+//! `graph` records the nodes, `engine` walks them in their `order`, and `saved` holds what formulas
+//! need. A `sink` takes the gradients of several leaves together.
 
 mod engine;
 mod graph;
+mod order;
 mod saved;
 mod sink;
 
-use std::cell::RefCell;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 
+use shardwise_mesh::seam::check_owner;
+use shardwise_tensor::context::NO_GRAD;
 use shardwise_tensor::{Call, DType, Result, ensure, usage};
 
-use crate::{DTensor, scoped};
+use crate::{DTensor, lock};
 
 pub use engine::after_backward;
 pub use graph::Backward;
 pub(crate) use graph::Edge;
-pub use saved::{Saved, checkpoint};
-pub(crate) use saved::{Source, replayable_key};
+pub use saved::{Saved, from_source};
 pub use sink::Sink;
 
-thread_local! {
-    static ENABLED: RefCell<bool> = const { RefCell::new(true) };
-}
-
-/// Runs `body` without recording any history.
+/// Runs `body` without recording any history. A thread that it spawns must enter the
+/// [context](shardwise_mesh::World::context) to be part of that.
 pub fn no_grad<T>(body: impl FnOnce() -> T) -> T {
-    scoped::with(&ENABLED, false, body).0
+    let _no_grad = (NO_GRAD.set(true), graph::NoGradElsewhere::announce());
+    body()
 }
 
 /// Whether operators on this thread record history: not within [`no_grad`], nor within backward.
+#[inline]
 pub fn is_grad_enabled() -> bool {
-    ENABLED.with_borrow(|enabled| *enabled)
-}
-
-/// Nothing that is locked here can be left half changed by a panic.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+    !NO_GRAD.get()
 }
 
 /// A place in which gradients add up, over any number of uses and backward calls. Clones share it.
@@ -69,12 +64,19 @@ impl Gradient {
     #[track_caller]
     pub fn add(&self, gradient: &DTensor) -> Result<()> {
         let _call = Call::enter("Gradient::add");
-        let sum = match self.get() {
-            Some(sum) => engine::accumulate(&sum, gradient)?,
+        let mut sum = lock(&self.0);
+        *sum = Some(match &*sum {
+            Some(sum) => engine::accumulate(sum, gradient)?,
             None => gradient.detach(),
-        };
-        self.replace(Some(sum));
+        });
         Ok(())
+    }
+
+    /// `value` as a leaf whose gradient is added here as `dtype`, cut as `value` is but with any
+    /// pending sum left pending. Parameters use it, so that their gradients can be reduced together
+    /// and once a step.
+    pub fn track(&self, value: &DTensor, dtype: DType) -> Result<DTensor> {
+        value.leaf(self.clone(), Backward::new(&[]).keep_pending().taking(dtype))
     }
 }
 
@@ -83,17 +85,7 @@ impl DTensor {
     #[track_caller]
     pub fn requires_grad(&self) -> Result<DTensor> {
         let _call = Call::enter("requires_grad");
-        self.leaf(Gradient::new(), false)
-    }
-
-    /// This value as a leaf whose gradient is added to `gradient`, cut as this value is but with
-    /// any pending sum left pending. Parameters use it, so that their gradients can be reduced
-    /// together and once a step.
-    #[track_caller]
-    #[doc(hidden)]
-    pub fn accumulating_into(&self, gradient: &Gradient) -> Result<DTensor> {
-        let _call = Call::enter("accumulating_into");
-        self.leaf(gradient.clone(), true)
+        self.leaf(Gradient::new(), Backward::new(&[]))
     }
 
     /// Whether a gradient would flow back through this tensor.
@@ -104,11 +96,6 @@ impl DTensor {
     /// The gradient of a leaf, summed over the backward calls so far.
     pub fn grad(&self) -> Option<DTensor> {
         self.parts().history.as_ref()?.gradient()?.get()
-    }
-
-    /// The gradient of a leaf, which starts again from nothing.
-    pub fn take_grad(&self) -> Option<DTensor> {
-        self.parts().history.as_ref()?.gradient()?.replace(None)
     }
 
     /// The same value without its history.
@@ -144,6 +131,7 @@ impl DTensor {
                 self.summary()
             )
         })?;
+        check_owner(self.mesh().world())?;
         engine::run(root, gradient)
     }
 
@@ -173,7 +161,7 @@ impl DTensor {
         if !backward.is_needed() || !self.dtype().is_float() {
             return self;
         }
-        let (saved, wanted) = (saved.map(DTensor::save), backward.wanted());
+        let (saved, wanted) = (saved.map(Saved::new), backward.wanted());
         backward.attach_one(self, move |gradient| {
             let saved = Saved::load_all(saved)?;
             let of =
@@ -205,10 +193,10 @@ impl DTensor {
         self.parts().history.as_ref().filter(|_| is_grad_enabled())
     }
 
-    fn leaf(&self, gradient: Gradient, keeps_pending: bool) -> Result<DTensor> {
+    fn leaf(&self, gradient: Gradient, backward: Backward) -> Result<DTensor> {
         ensure!(self.dtype().is_float(), "only floats have gradients, not {}", self.summary());
         let mut leaf = self.clone();
-        leaf.parts_mut().history = Some(Edge::leaf(self, gradient, keeps_pending));
+        leaf.parts_mut().history = Some(Edge::leaf(self, gradient, backward));
         Ok(leaf)
     }
 }

@@ -16,7 +16,7 @@ use crate::{DTensor, Layout};
 /// that is older. Any number of backward calls may do so.
 ///
 /// ```
-/// # use shardwise_dtensor::{DTensor, Gradient, Sink};
+/// # use shardwise_dtensor::{DTensor, seam::{Gradient, Sink}};
 /// # use shardwise_mesh::{DeviceMesh, World};
 /// # let mesh = DeviceMesh::new(&World::solo(), [("dp", 1)])?;
 /// let (x, total) = (DTensor::ones([2], &mesh, "R")?, Gradient::new());

@@ -99,7 +99,6 @@ impl Shard {
     }
 
     /// Whether the cut has neither a `unit` nor `groups`.
-    #[doc(hidden)]
     pub fn is_plain(&self) -> bool {
         self.groups == 1 && self.unit == 1
     }

@@ -4,7 +4,8 @@ use std::borrow::Borrow;
 use std::ops::Range;
 
 use shardwise_mesh::DeviceMesh;
-use shardwise_tensor::{Attention, Call, DType, Reduction, Result, Tensor, ensure};
+use shardwise_tensor::seam::fused::{self, Attention};
+use shardwise_tensor::{Call, DType, Reduction, Result, Tensor, ensure};
 use smallvec::smallvec;
 
 use super::Mask;
@@ -61,26 +62,26 @@ impl DTensor {
         let [starts, ends] = mask.borrow().bounds(&q, keys.shape()[2])?;
         let options = Attention { starts, ends, ..options };
         let (out, lse) =
-            q.local_tensor().attention(k.local_tensor(), v.local_tensor(), &options)?;
-        let flops = 4 * out.numel() as u128 * keys.shape()[2] as u128;
+            fused::attention(q.local_tensor(), k.local_tensor(), v.local_tensor(), &options)?;
         let y = DTensor::new(out, q_layout.clone());
-        y.note("attention", &[&q, &k, &v], flops);
+        y.note("attention", &[&q, &k, &v]);
 
         let backward = Backward::new(&[&q, &k, &v]);
         if !backward.is_needed() {
             return Ok(y);
         }
         let lse = DTensor::new(lse, q_layout.with_dims(q_layout.dims()[..3].into()));
-        let saved = [&q, &k, &v, &y, &lse].map(DTensor::save);
+        let saved = [&q, &k, &v, &y, &lse].map(Saved::new);
         Ok(backward.attach_one(y, move |g| {
             let saved = Saved::load_all(saved)?;
             let [q, k, v, y, lse] = saved.each_ref().map(DTensor::local_tensor);
-            let (dq, dk, dv) = q.attention_backward(k, v, y, lse, g.local_tensor(), &options)?;
+            let (dq, dk, dv) =
+                fused::attention_backward(q, k, v, y, lse, g.local_tensor(), &options)?;
             // Ranks that share kv heads, or keys, each have a term of their gradient.
             let terms =
                 kv_layout.with_pending(q_layout.cut_axes() - kv_layout.cut_axes(), Reduction::Sum);
             let dq = DTensor::new(dq, q_layout);
-            dq.note("attention_backward", &saved[..3], flops * 5 / 2);
+            dq.note("attention_backward", &saved[..3]);
             Ok(vec![Some(dq), Some(DTensor::new(dk, terms.clone())), Some(DTensor::new(dv, terms))])
         }))
     }
@@ -117,7 +118,8 @@ impl DTensor {
 
     fn rotated(&self, cos: &DTensor, sin: &DTensor, inverse: bool) -> Result<DTensor> {
         let operands = ROPE.align("rope", &[self, cos, sin])?;
-        let y = operands.output(operands.piece(0).rope(
+        let y = operands.output(fused::rope(
+            operands.piece(0),
             operands.piece(1),
             operands.piece(2),
             inverse,

@@ -87,8 +87,6 @@ binary_operators! {
     maximum: Maximum;
     /// The smaller of the two, or NaN if either is.
     minimum: Minimum;
-    /// `silu(self) * other`, in one pass.
-    swiglu: SwiGlu;
     /// `self == other`, as bools.
     eq: Eq;
     /// `self != other`, as bools.
@@ -215,7 +213,7 @@ fn slope(kernel: Binary, input: usize, a: &DTensor, b: &DTensor, g: &DTensor) ->
         (Binary::Pow, 0) => g.mul(a.pow(b.sub(1)?)?.mul(b)?.masked_fill(&b.eq(0)?, 0)?),
         (Binary::Pow, _) => g.mul(a.pow(b)?.mul(a.log()?)?.masked_fill(&a.eq(0)?, 0)?),
         (Binary::SwiGlu, 0) => a.binary(Binary::SiluGrad, g.mul(b)?.into()),
-        (Binary::SwiGlu, _) => a.swiglu(g),
+        (Binary::SwiGlu, _) => swiglu(a, g),
         // A tie shares the gradient evenly.
         (Binary::Maximum | Binary::Minimum, _) => {
             let loses = if kernel == Binary::Maximum { own.lt(other)? } else { own.gt(other)? };
@@ -223,4 +221,11 @@ fn slope(kernel: Binary, input: usize, a: &DTensor, b: &DTensor, g: &DTensor) ->
         }
         _ => Err(shardwise_tensor::usage!("{} has no gradient", kernel.name())),
     }
+}
+
+/// `silu(gate) * up`, in one pass.
+#[track_caller]
+pub fn swiglu(gate: &DTensor, up: &DTensor) -> Result<DTensor> {
+    let _call = Call::enter("swiglu");
+    gate.binary(Binary::SwiGlu, up.into())
 }

@@ -22,7 +22,7 @@ impl DTensor {
             false => x.local_tensor().to_dtype(dtype)?,
         };
         let y = DTensor::with_dtype(piece, x.layout().clone(), dtype);
-        y.note("to_dtype", &[&x], 0);
+        y.note("to_dtype", &[&x]);
         // Backward gives every gradient the dtype of its value.
         Ok(Backward::new(&[&x]).keep_pending().attach_one(y, |g| Ok(vec![Some(g)])))
     }

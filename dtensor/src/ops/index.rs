@@ -1,6 +1,7 @@
 //! Reading and adding at given indices. Where the indexed dim is cut, each rank handles the indices
 //! that it holds, so a read is a pending sum and an addition needs no communication.
 
+use shardwise_tensor::seam::fused;
 use shardwise_tensor::{Call, DType, Reduction, Result, Tensor, ensure};
 
 use crate::layout::Shape;
@@ -165,5 +166,5 @@ fn terms(ndim: usize, dim: usize, indices: &DTensor) -> (String, String, String)
 /// The indices (input 1) as positions in this rank's piece of the table (input 0).
 fn locate(operands: &Operands, dim: usize, skipped: Option<i64>) -> Result<Tensor> {
     let table = operands.inputs()[0].layout();
-    operands.piece(1).locate(&table.runs(dim), table.shape()[dim], skipped)
+    fused::locate(operands.piece(1), &table.runs(dim), table.shape()[dim], skipped)
 }

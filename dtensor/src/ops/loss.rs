@@ -1,5 +1,6 @@
 //! Cross entropy. If the classes are cut, two numbers a row travel and the logits never do.
 
+use shardwise_tensor::seam::fused;
 use shardwise_tensor::{Binary, Call, DType, Reduction, Result, Tensor, ensure};
 
 use super::matmul::rows;
@@ -148,7 +149,8 @@ impl DTensor {
         let (last, wide) = (self.ndim() - 1, self.dtype().accumulator());
         let (classes, piece) = (self.shape()[last], rows(self.local_tensor())?);
         let (on_target, everywhere) = (1.0 - options.smoothing, options.smoothing / classes as f64);
-        let here = targets.local_tensor().locate(
+        let here = fused::locate(
+            targets.local_tensor(),
             &self.layout().runs(last),
             classes,
             Some(options.ignore_index),
@@ -174,14 +176,20 @@ impl DTensor {
 
         let per_row = |piece: Tensor| DTensor::new(piece, targets.layout().clone());
         let losses = per_row(lse.binary(Binary::Sub, &credit)?).masked_fill(ignored, 0)?;
-        losses.note("cross_entropy", &[self, targets], 0);
+        losses.note("cross_entropy", &[self, targets]);
         let saved = [self, &per_row(lse), &per_row(here), ignored];
         Ok(losses.with_gradient(&[self], saved, move |_, [logits, lse, here, ignored], g| {
             let column = |x: &DTensor| x.local_tensor().reshape(&[count, 1]);
             let (piece, here) = (logits.local_tensor(), here.local_tensor().reshape(&[count])?);
             let (lse, scale) = (column(lse)?, column(&g.masked_fill(ignored, 0)?)?);
-            let gradient = rows(piece)?
-                .softmax_cross_entropy_grad(&lse, &here, &scale, on_target, everywhere)?;
+            let gradient = fused::cross_entropy_grad(
+                &rows(piece)?,
+                &lse,
+                &here,
+                &scale,
+                on_target,
+                everywhere,
+            )?;
             Ok(DTensor::new(gradient.reshape(piece.shape())?, logits.layout().clone()))
         }))
     }

@@ -47,8 +47,6 @@ impl DTensor {
     fn linear_as(&self, weight: &DTensor, dtype: DType) -> Result<DTensor> {
         let operands = align(LINEAR, "linear", self, weight)?;
         let piece = each_row_times(operands.piece(0), &operands.piece(1).transpose(0, 1)?, dtype)?;
-        let (elements, times) = (operands.piece(0).numel(), operands.piece(1).shape()[0]);
-        let operands = operands.multiply_adds(elements, times);
         let (x, w) = (&operands.inputs()[0], &operands.inputs()[1]);
         let wanted = w.gradient_dtype();
         Ok(operands.output(piece)?.with_gradient(&[x, w], [x, w], move |input, [x, w], g| {
@@ -62,8 +60,6 @@ impl DTensor {
     fn times_matrix(&self, matrix: &DTensor) -> Result<DTensor> {
         let operands = align(MATRIX, "matmul", self, matrix)?;
         let piece = each_row_times(operands.piece(0), operands.piece(1), self.dtype())?;
-        let (elements, times) = (operands.piece(0).numel(), operands.piece(1).shape()[1]);
-        let operands = operands.multiply_adds(elements, times);
         let (x, w) = (&operands.inputs()[0], &operands.inputs()[1]);
         let wanted = w.gradient_dtype();
         Ok(operands.output(piece)?.with_gradient(&[x, w], [x, w], move |input, [x, w], g| {
@@ -77,8 +73,6 @@ impl DTensor {
     fn batched(&self, other: &DTensor) -> Result<DTensor> {
         let operands = align(BATCHED, "matmul", self, other)?;
         let piece = operands.piece(0).matmul(operands.piece(1), self.dtype())?;
-        let (elements, times) = (piece.numel(), operands.piece(0).shape()[self.ndim() - 1]);
-        let operands = operands.multiply_adds(elements, times);
         let (a, b) = (&operands.inputs()[0], &operands.inputs()[1]);
         Ok(operands.output(piece)?.with_gradient(&[a, b], [a, b], |input, [a, b], g| match input {
             0 => g.batched(&b.transpose(-1, -2)?)?.sum_to(a.shape()),
@@ -91,7 +85,7 @@ fn weight_gradient(gradient: &DTensor, x: &DTensor, dtype: DType) -> Result<DTen
     let operands = align(WEIGHT_GRADIENT, "weight_gradient", gradient, x)?;
     let (gradient, x) = (rows(operands.piece(0))?, rows(operands.piece(1))?);
     let piece = gradient.transpose(0, 1)?.matmul(&x, dtype)?;
-    operands.multiply_adds(gradient.numel(), x.shape()[1]).output(piece)
+    operands.output(piece)
 }
 
 fn align(rule: Rule, name: &'static str, a: &DTensor, b: &DTensor) -> Result<Operands> {

@@ -19,6 +19,7 @@ mod unary;
 mod view;
 
 pub use binary::Operand;
+pub use binary::swiglu;
 pub use loss::{CrossEntropy, LossReduction};
 pub use mask::Mask;
 pub use reduce::{Dims, Keep};

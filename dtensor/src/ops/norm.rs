@@ -1,5 +1,6 @@
 //! RMSNorm and LayerNorm: one kernel if the last dim is whole, else an exchange of statistics.
 
+use shardwise_tensor::seam::fused;
 use shardwise_tensor::{Call, Result, ensure};
 
 use crate::{Backward, DTensor, Rule, Saved};
@@ -56,7 +57,8 @@ impl DTensor {
         }
 
         let operands = if bias.is_some() { BIASED } else { PLAIN }.align(name, &inputs)?;
-        let piece = operands.piece(0).norm(
+        let piece = fused::norm(
+            operands.piece(0),
             operands.piece(1),
             bias.map(|_| operands.piece(2)),
             eps,
@@ -66,11 +68,13 @@ impl DTensor {
         if !backward.is_needed() {
             return Ok(y);
         }
-        let (saved, biased) = ([0, 1].map(|input| operands.inputs()[input].save()), bias.is_some());
+        let (saved, biased) =
+            ([0, 1].map(|input| Saved::new(&operands.inputs()[input])), bias.is_some());
         Ok(backward.attach_one(y, move |g| {
             let [x, weight] = Saved::load_all(saved)?;
             let operands = BACKWARD.align("norm_backward", &[&x, &weight, &g])?;
-            let (dx, dweight) = operands.piece(0).norm_backward(
+            let (dx, dweight) = fused::norm_backward(
+                operands.piece(0),
                 operands.piece(1),
                 operands.piece(2),
                 eps,

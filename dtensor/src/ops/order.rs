@@ -43,7 +43,7 @@ impl DTensor {
         let (from, layout) = (x.layout().clone(), x.layout().with_dim(dim, Dim::whole(k)));
         let (values, indices) =
             (DTensor::new(values, layout.clone()), DTensor::new(indices, layout));
-        values.note("topk", &[&x], 0);
+        values.note("topk", &[&x]);
         let values = values.with_gradient(&[&x], [&indices], move |_, [indices], g| {
             DTensor::scattered(&from, g.dtype(), dim, indices, g, None)
         });

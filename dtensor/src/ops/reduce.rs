@@ -251,7 +251,7 @@ impl DTensor {
             let piece =
                 x.local_tensor().transpose(dim, last)?.softmax(log)?.transpose(dim, last)?;
             let y = DTensor::new(piece, x.layout().clone());
-            y.note(if log { "log_softmax" } else { "softmax" }, &[&x], 0);
+            y.note(if log { "log_softmax" } else { "softmax" }, &[&x]);
             y
         } else {
             let wide = x.detach().to_accumulator()?;

@@ -113,8 +113,7 @@ impl DTensor {
 
     /// This tensor's result: the pieces of `source` in `layout`.
     fn reshaped(&self, source: &DTensor, layout: Layout) -> Result<DTensor> {
-        let (y, from) = (source.relaid(layout.clone())?, self.layout().clone());
-        let y = source.lend_source(y, move |x| x.relaid(layout.clone()));
+        let (y, from) = (source.relaid(layout)?, self.layout().clone());
         Ok(self.as_view("reshape", y, move |g| g.view(from.shape())))
     }
 

@@ -81,7 +81,6 @@ impl DTensor {
         let piece =
             x.local_tensor().narrow(dim, offset, layout.dims()[dim].len_at(layout.here()))?;
         let y = DTensor::with_dtype(piece, layout, x.dtype());
-        let y = x.lend_source(y, move |x| x.narrow(dim as isize, start, length));
         Ok(x.as_view("narrow", y, move |g| {
             let (part, mut starts) = (g.local_tensor(), Shape::from_elem(0, g.ndim()));
             let mut piece = Tensor::zeros(&from.piece_shape(), part.dtype(), part.device())?;
@@ -140,24 +139,9 @@ impl DTensor {
         let dims = order.iter().map(|&dim| self.layout().dims()[dim].clone()).collect();
         let piece = self.local_tensor().permute(&order)?;
         let y = DTensor::with_dtype(piece, self.layout().with_dims(dims), self.dtype());
-        let again = order.clone();
-        let y = self.lend_source(y, move |x| x.permuted(again.clone()));
         Ok(self.as_view("permute", y, move |g| {
             g.permuted((0..order.len()).sorted_by_key(|&index| order[index]).collect())
         }))
-    }
-
-    /// If backward gets this tensor from a source, it gets `view` by applying `again` to that, so
-    /// that saving the view doesn't keep this tensor's memory alive.
-    pub(super) fn lend_source(
-        &self,
-        view: DTensor,
-        again: impl Fn(DTensor) -> Result<DTensor> + Send + Sync + 'static,
-    ) -> DTensor {
-        match self.parts().source.clone() {
-            Some(source) => view.with_source(move || again(source()?)),
-            None => view,
-        }
     }
 
     /// Finishes `output`, a view of this tensor. A pending gradient passes through a view, to be
@@ -168,7 +152,7 @@ impl DTensor {
         output: DTensor,
         back: impl FnOnce(DTensor) -> Result<DTensor> + Send + 'static,
     ) -> DTensor {
-        output.note(name, &[self], 0);
+        output.note(name, &[self]);
         Backward::new(&[self]).keep_pending().attach_one(output, |g| Ok(vec![Some(back(g)?)]))
     }
 }

@@ -1,13 +1,14 @@
 //! Moves a tensor to another mesh of the same world, in one exchange.
 
 use itertools::Itertools;
-use shardwise_mesh::{Collective, DeviceMesh, context};
+use shardwise_mesh::seam::{root, seen_from};
+use shardwise_mesh::{Collective, DeviceMesh};
 use shardwise_tensor::{Device, Reduction, Result, Tensor};
 use smallvec::smallvec;
 
+use super::packing::{Packed, Share};
 use super::region::Region;
-use super::routes::Routes;
-use super::transfer::{Cargo, Flight, fingerprint};
+use super::routes::{Routes, carrying};
 use crate::layout::Layout;
 
 /// This rank's piece under `to`. Neither layout may be pending.
@@ -17,15 +18,16 @@ use crate::layout::Layout;
 pub(crate) fn move_across(piece: &Tensor, from: &Layout, to: &Layout) -> Result<Tensor> {
     let (source, target, world) = (from.mesh(), to.mesh(), from.mesh().world());
     let (me, dtype) = (world.rank(), piece.dtype());
-    let roots = [source.root(), target.root()];
-    let ranks = roots.iter().flat_map(DeviceMesh::ranks).copied().sorted().dedup().collect_vec();
+    let roots = [root(source), root(target)];
+    let ranks =
+        roots.into_iter().flat_map(DeviceMesh::ranks).copied().sorted().dedup().collect_vec();
     let shape_only = || Tensor::empty(&to.piece_shape(), dtype, Device::Meta);
     if ranks.binary_search(&me).is_err() {
         return shape_only();
     }
 
     let (old, new) = (Region::held(from), Region::held(to));
-    let wanted_at = |rank| target.seen_from(rank).coordinate_of(rank);
+    let wanted_at = |rank| seen_from(target, rank).coordinate_of(rank);
     let mut routes = Routes::default();
     for (member, &rank) in ranks.iter().enumerate() {
         if rank == me {
@@ -53,17 +55,18 @@ pub(crate) fn move_across(piece: &Tensor, from: &Layout, to: &Layout) -> Result<
         None => Tensor::empty(&[0], dtype, world.device())?,
     };
     let new_shape = target.coordinate().map_or(smallvec![0], |_| to.piece_shape());
-    let cargo = smallvec![Cargo { piece, routes, new_shape }];
-    let _whole = context::whole(from.shape(), fingerprint([(from, to)]));
-    let flight = Flight::start(&world.group(&ranks)?, Collective::AllToAll, Reduction::Sum, cargo)?;
-    let arrived = flight.land()?.remove(0);
+    let shares = smallvec![Share { piece, routes, new_shape }];
+    let _whole = carrying(from.shape(), [(from, to)]);
+    let packed =
+        Packed::start(&world.group(&ranks)?, Collective::AllToAll, Reduction::Sum, shares)?;
+    let arrived = packed.wait()?.remove(0);
     target.coordinate().map_or_else(shape_only, |_| Ok(arrived))
 }
 
 /// The coordinate of `giver` in the source, if it is the replica that serves `taker`. A rank of
 /// the source is served by the replicas in line with it, and outsiders take turns.
 fn supplier_at(from: &Layout, giver: usize, taker: usize) -> Option<Vec<usize>> {
-    let (slice, replicas) = (from.mesh().seen_from(taker), from.replica_axes());
+    let (slice, replicas) = (seen_from(from.mesh(), taker), from.replica_axes());
     let (at, sizes) = (slice.coordinate_of(giver)?, slice.sizes());
     let turn = match slice.coordinate_of(taker) {
         Some(own) => replicas.position(sizes, &own),

@@ -9,12 +9,13 @@
 //! - Becoming pending never communicates: one rank keeps each element and the others pad.
 //!
 //! `exchange` and `reduce` choose the steps, `routes` says what one rank sends and receives in a
-//! step, and `transfer` carries steps out, with a short cut in `dry` for pieces without values.
-//! `across` moves a tensor to another mesh.
+//! step, and `packing` puts that into one buffer. `transfer` carries steps out, with a short cut in
+//! `dry` for pieces without values. `across` moves a tensor to another mesh.
 
 mod across;
 mod dry;
 mod exchange;
+mod packing;
 mod reduce;
 mod region;
 mod routes;
@@ -31,7 +32,7 @@ use crate::layout::{Axes, Dim, DimList, Layout, cut_axes, elements_at};
 pub(crate) use across::move_across;
 pub(crate) use reduce::all_reduce_cost;
 pub(crate) use region::take;
-pub(crate) use transfer::{Job, Transfer};
+pub(crate) use transfer::{Move, Transfer};
 
 /// The steps that take a tensor from one layout to another on the same mesh.
 ///

@@ -1,6 +1,10 @@
 //! What this rank sends and receives in one step. Only the step's own group is looked at.
 
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::sync::Arc;
+
 use shardwise_mesh::Collective;
+use shardwise_tensor::context::{Guard, WHOLE, Whole};
 
 use super::Step;
 use super::region::Region;
@@ -103,4 +107,19 @@ pub(super) fn elements_sent(from: &Layout, step: &Step) -> usize {
         Collective::ReduceScatter => total(&routes.send) - total(&routes.receive),
         _ => total(&routes.send),
     }
+}
+
+/// A number for these changes of layout that is the same in every process.
+pub(super) fn fingerprint<'a>(legs: impl IntoIterator<Item = (&'a Layout, &'a Layout)>) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    legs.into_iter().for_each(|(from, to)| (from.dims(), to.dims()).hash(&mut hasher));
+    hasher.finish()
+}
+
+/// Says that the collectives which follow carry pieces of a tensor through these changes of layout.
+pub(super) fn carrying<'a>(
+    shape: &[usize],
+    legs: impl IntoIterator<Item = (&'a Layout, &'a Layout)>,
+) -> Guard<Option<Arc<Whole>>> {
+    WHOLE.set(Some(Arc::new(Whole { shape: shape.into(), cuts: fingerprint(legs) })))
 }

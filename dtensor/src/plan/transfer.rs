@@ -1,19 +1,18 @@
 //! Carries out plans. Tensors whose next steps are alike share one collective.
 
-use std::hash::{DefaultHasher, Hash, Hasher};
-
 use itertools::Itertools;
-use shardwise_mesh::{Collective, Group, Handle, context};
-use shardwise_tensor::{DType, Device, Reduction, Result, Tensor};
-use smallvec::{SmallVec, smallvec};
+use shardwise_mesh::Collective;
+use shardwise_mesh::seam::group_over;
+use shardwise_tensor::{DType, Device, Result, Tensor};
+use smallvec::SmallVec;
 
-use super::region::{self, Region};
-use super::routes::{Route, Routes};
-use super::{Action, Redistribution, Step, Steps, dry};
-use crate::layout::{Layout, Shape};
+use super::packing::{Packed, Share};
+use super::routes::{Routes, carrying};
+use super::{Action, Redistribution, Step, Steps, dry, region};
+use crate::layout::Layout;
 
 /// One tensor on its way.
-pub(crate) struct Job {
+pub(crate) struct Move {
     piece: Tensor,
     at: Layout,
     steps: Steps,
@@ -21,17 +20,17 @@ pub(crate) struct Job {
     dtype: DType,
 }
 
-impl Job {
+impl Move {
     pub fn new(piece: Tensor, dtype: DType, plan: Redistribution) -> Result<Self> {
-        let mut job = Self { piece, at: plan.from, steps: plan.steps, dtype };
-        if job.at.mesh().coordinate().is_none()
-            && let Some(last) = job.steps.drain(..).next_back()
+        let mut one = Self { piece, at: plan.from, steps: plan.steps, dtype };
+        if one.at.mesh().coordinate().is_none()
+            && let Some(last) = one.steps.drain(..).next_back()
         {
-            job.piece = Tensor::empty(&last.to.piece_shape(), dtype, Device::Meta)?;
-            job.at = last.to;
+            one.piece = Tensor::empty(&last.to.piece_shape(), dtype, Device::Meta)?;
+            one.at = last.to;
         }
-        job.advance()?;
-        Ok(job)
+        one.advance()?;
+        Ok(one)
     }
 
     /// Does all that comes before the next collective.
@@ -58,7 +57,7 @@ impl Job {
     }
 
     /// A permute has a single peer, so it can't be shared.
-    fn can_join(&self, other: &Job) -> bool {
+    fn can_join(&self, other: &Move) -> bool {
         let (Some(mine), Some(theirs)) = (self.steps.first(), other.steps.first()) else {
             return false;
         };
@@ -70,71 +69,71 @@ impl Job {
     }
 }
 
-/// Jobs whose last collectives are under way. All earlier ones are done when `start` returns, so
+/// Moves whose last collectives are under way. All earlier ones are done when `start` returns, so
 /// transfers can be finished in any order, or never.
 pub(crate) struct Transfer {
-    jobs: SmallVec<[Job; 1]>,
-    flights: SmallVec<[(Indices, Flight); 1]>,
+    moves: SmallVec<[Move; 1]>,
+    under_way: SmallVec<[(Indices, Packed); 1]>,
 }
 
 type Indices = SmallVec<[usize; 1]>;
 
 impl Transfer {
-    pub fn start(jobs: SmallVec<[Job; 1]>) -> Result<Self> {
-        let mut transfer = Self { jobs, flights: SmallVec::new() };
-        let mut grounded: Indices = (0..transfer.jobs.len()).collect();
+    pub fn start(moves: SmallVec<[Move; 1]>) -> Result<Self> {
+        let mut transfer = Self { moves, under_way: SmallVec::new() };
+        let mut waiting: Indices = (0..transfer.moves.len()).collect();
         loop {
-            let jobs = &transfer.jobs;
-            grounded.retain(|job| !jobs[*job].steps.is_empty());
-            // The job with the longest way ahead leads, so that the others can join it later too.
-            let longest = grounded.iter().rev().max_by_key(|&&job| jobs[job].collectives_left());
+            let moves = &transfer.moves;
+            waiting.retain(|one| !moves[*one].steps.is_empty());
+            // The move with the longest way ahead leads, so that the others can join it later too.
+            let longest = waiting.iter().rev().max_by_key(|&&one| moves[one].collectives_left());
             let Some(&leader) = longest else { return Ok(transfer) };
-            let aboard = |job: usize| job == leader || jobs[job].can_join(&jobs[leader]);
-            let indices: Indices = grounded.iter().copied().filter(|&job| aboard(job)).collect();
-            let flight = launch(jobs, &indices, &jobs[leader])?;
-            if jobs[leader].collectives_left() > 1 {
-                transfer.land(&indices, flight)?;
+            let joins = |one: usize| one == leader || moves[one].can_join(&moves[leader]);
+            let indices: Indices = waiting.iter().copied().filter(|&one| joins(one)).collect();
+            let packed = launch(moves, &indices, &moves[leader])?;
+            if moves[leader].collectives_left() > 1 {
+                transfer.wait(&indices, packed)?;
             } else {
-                grounded.retain(|job| !aboard(*job));
-                transfer.flights.push((indices, flight));
+                waiting.retain(|one| !joins(*one));
+                transfer.under_way.push((indices, packed));
             }
         }
     }
 
-    /// The new pieces, in the order of the jobs.
+    /// The new pieces, in the order of the moves.
     pub fn finish(mut self) -> Result<SmallVec<[Tensor; 1]>> {
-        for (indices, flight) in std::mem::take(&mut self.flights) {
-            self.land(&indices, flight)?;
+        for (indices, packed) in std::mem::take(&mut self.under_way) {
+            self.wait(&indices, packed)?;
         }
-        Ok(self.jobs.into_iter().map(|job| job.piece).collect())
+        Ok(self.moves.into_iter().map(|one| one.piece).collect())
     }
 
-    fn land(&mut self, indices: &[usize], flight: Flight) -> Result<()> {
-        for (&index, piece) in indices.iter().zip(flight.land()?) {
-            let job = &mut self.jobs[index];
-            (job.piece, job.at) = (piece, job.steps.remove(0).to);
-            job.advance()?;
+    fn wait(&mut self, indices: &[usize], packed: Packed) -> Result<()> {
+        for (&index, piece) in indices.iter().zip(packed.wait()?) {
+            let one = &mut self.moves[index];
+            (one.piece, one.at) = (piece, one.steps.remove(0).to);
+            one.advance()?;
         }
         Ok(())
     }
 }
 
-fn launch(jobs: &[Job], indices: &[usize], leader: &Job) -> Result<Flight> {
+fn launch(moves: &[Move], indices: &[usize], leader: &Move) -> Result<Packed> {
     let step = &leader.steps[0];
-    let group = leader.at.mesh().group_over(&step.axes.to_list())?;
+    let group = group_over(leader.at.mesh(), &step.axes.to_list())?;
     let collective = step.collective().unwrap_or(Collective::AllToAll);
-    let legs = indices.iter().map(|&index| (&jobs[index].at, &jobs[index].steps[0].to));
-    let _whole = context::whole(leader.at.shape(), fingerprint(legs.clone()));
+    let legs = indices.iter().map(|&index| (&moves[index].at, &moves[index].steps[0].to));
+    let _whole = carrying(leader.at.shape(), legs.clone());
     let is_dry = leader.at.device() == Device::Meta
         && indices.len() > 1
         && matches!(collective, Collective::AllGather | Collective::ReduceScatter);
-    let cargo = indices.iter().map(|&index| &jobs[index]).map(|job| Cargo {
-        routes: if is_dry { Routes::default() } else { Routes::new(&job.at, &job.steps[0]) },
-        piece: job.piece.clone(),
-        new_shape: job.steps[0].to.piece_shape(),
+    let shares = indices.iter().map(|&index| &moves[index]).map(|one| Share {
+        routes: if is_dry { Routes::default() } else { Routes::new(&one.at, &one.steps[0]) },
+        piece: one.piece.clone(),
+        new_shape: one.steps[0].to.piece_shape(),
     });
     if !is_dry {
-        return Flight::start(&group, collective, leader.at.reduction(), cargo.collect());
+        return Packed::start(&group, collective, leader.at.reduction(), shares.collect());
     }
     let counts = dry::counts(&legs.collect_vec(), step.axes);
     let packed = |elements| Tensor::empty(&[elements], leader.piece.dtype(), Device::Meta);
@@ -143,119 +142,5 @@ fn launch(jobs: &[Job], indices: &[usize], leader: &Job) -> Result<Flight> {
     } else {
         group.reduce_scatter_uneven(&packed(counts.iter().sum())?, &counts, leader.at.reduction())
     }?;
-    Ok(Flight { cargo: cargo.collect(), handle })
-}
-
-/// A number for these changes of layout that is the same in every process.
-pub(super) fn fingerprint<'a>(legs: impl IntoIterator<Item = (&'a Layout, &'a Layout)>) -> u64 {
-    let mut hasher = DefaultHasher::new();
-    legs.into_iter().for_each(|(from, to)| (from.dims(), to.dims()).hash(&mut hasher));
-    hasher.finish()
-}
-
-/// One tensor's share of a collective.
-pub(super) struct Cargo {
-    pub piece: Tensor,
-    pub routes: Routes,
-    pub new_shape: Shape,
-}
-
-/// A collective under way. Its buffers are flat: member by member, and within that cargo by cargo.
-pub(super) struct Flight {
-    cargo: SmallVec<[Cargo; 1]>,
-    handle: Handle,
-}
-
-impl Flight {
-    pub fn start(
-        group: &Group,
-        collective: Collective,
-        reduction: Reduction,
-        cargo: SmallVec<[Cargo; 1]>,
-    ) -> Result<Self> {
-        let outgoing = match &cargo[..] {
-            [only] if collective == Collective::AllReduce => only.piece.clone(),
-            _ => pack(&cargo)?,
-        };
-        let counts = |side: Side| {
-            let mut counts = vec![0; group.size()];
-            let routes = cargo.iter().flat_map(|cargo| side(&cargo.routes));
-            routes.for_each(|(member, region)| counts[*member] += region.numel());
-            counts
-        };
-        let handle = match collective {
-            Collective::AllReduce => group.all_reduce(&outgoing, reduction),
-            Collective::ReduceScatter => {
-                group.reduce_scatter_uneven(&outgoing, &counts(SEND), reduction)
-            }
-            Collective::AllGather => group.all_gather_uneven(&outgoing, &counts(RECEIVE)),
-            Collective::Permute => {
-                let peer = |side: Side| side(&cargo[0].routes).first().map(|(member, _)| *member);
-                group.permute(&outgoing, peer(SEND), peer(RECEIVE), &[counts(RECEIVE).iter().sum()])
-            }
-            _ => group.all_to_all_uneven(&outgoing, &counts(SEND), &counts(RECEIVE)),
-        }?;
-        Ok(Self { cargo, handle })
-    }
-
-    /// Waits, and gives each cargo's new piece.
-    pub fn land(self) -> Result<SmallVec<[Tensor; 1]>> {
-        let arrived = self.handle.wait()?;
-        if let [only] = &self.cargo[..]
-            && region::tile(only.routes.receive.iter().map(|(_, region)| region), &only.new_shape)
-        {
-            return Ok(smallvec![arrived.reshape(&only.new_shape)?]);
-        }
-        let arrived = arrived.reshape(&[arrived.numel()])?;
-        let mut blocks = vec![Vec::new(); self.cargo.len()];
-        let mut offset = 0;
-        for (index, region) in in_buffer_order(&self.cargo, RECEIVE) {
-            blocks[index]
-                .push(arrived.narrow(0, offset, region.numel())?.reshape(&region.shape())?);
-            offset += region.numel();
-        }
-        let assemble = |(cargo, blocks): (&Cargo, Vec<Tensor>)| {
-            if let [block] = &blocks[..]
-                && block.shape() == &cargo.new_shape[..]
-            {
-                return Ok(block.clone());
-            }
-            let mut piece = Tensor::empty(&cargo.new_shape, arrived.dtype(), arrived.device())?;
-            if let Some((old, new)) = &cargo.routes.keep {
-                new.write(&mut piece, &old.read(&cargo.piece)?)?;
-            }
-            for ((_, region), block) in cargo.routes.receive.iter().zip(&blocks) {
-                region.write(&mut piece, block)?;
-            }
-            Ok(piece)
-        };
-        self.cargo.iter().zip(blocks).map(assemble).collect()
-    }
-}
-
-type Side = fn(&Routes) -> &[Route];
-const SEND: Side = |routes| &routes.send;
-const RECEIVE: Side = |routes| &routes.receive;
-
-fn in_buffer_order(cargo: &[Cargo], side: Side) -> impl Iterator<Item = (usize, &Region)> {
-    let routes = cargo.iter().enumerate().flat_map(|(index, cargo)| {
-        side(&cargo.routes).iter().map(move |(member, region)| (*member, index, region))
-    });
-    routes.sorted_by_key(|(member, ..)| *member).map(|(_, index, region)| (index, region))
-}
-
-fn pack(cargo: &[Cargo]) -> Result<Tensor> {
-    let first = &cargo[0].piece;
-    if let [only] = cargo
-        && region::tile(only.routes.send.iter().map(|(_, region)| region), first.shape())
-    {
-        return first.reshape(&[first.numel()]);
-    }
-    let blocks =
-        in_buffer_order(cargo, SEND).map(|(index, region)| region.read(&cargo[index].piece));
-    let blocks: Vec<Tensor> = blocks.try_collect()?;
-    if blocks.is_empty() {
-        return Tensor::empty(&[0], first.dtype(), first.device());
-    }
-    Tensor::pack(&blocks.iter().collect_vec())
+    Ok(Packed { shares: shares.collect(), handle })
 }

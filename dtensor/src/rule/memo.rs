@@ -16,6 +16,7 @@ use crate::layout::{Axes, DimList, Layout};
 
 const SLOT_BITS: u32 = 8;
 
+// It is asked for every operator, which is too often for a lock, and changes no result.
 thread_local! {
     static SLOTS: RefCell<[Option<Arc<Decision>>; 1 << SLOT_BITS]> =
         const { RefCell::new([const { None }; _]) };

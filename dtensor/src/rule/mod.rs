@@ -86,8 +86,6 @@ impl<'a> Rule<'a> {
         let _call = Call::enter(name);
         DTensor::check_same_mesh(name, inputs)?;
         let decision = memo::decide(self, name, inputs)?;
-        // A rank that only computes must notice an abort too.
-        inputs.iter().take(1).try_for_each(|input| input.mesh().world().admitted())?;
         let (Decision { binding, choice, agrees, .. }, mut aligned) = (&*decision, SmallVec::new());
         for (index, &input) in inputs.iter().enumerate() {
             aligned.push(match agrees {
@@ -130,14 +128,10 @@ impl Operands {
     }
 
     /// Notes how many floating-point operations the kernel takes on this rank, for recordings.
+    /// Matrix products and attention count their own.
     #[must_use]
     pub fn flops(self, flops: usize) -> Self {
         Self { flops: flops as u128, ..self }
-    }
-
-    /// Notes a product in which each of `elements` is multiplied and added `times` times.
-    pub(crate) fn multiply_adds(self, elements: usize, times: usize) -> Self {
-        Self { flops: 2 * elements as u128 * times as u128, ..self }
     }
 
     /// The operator's result, given this rank's piece of it.
@@ -146,7 +140,7 @@ impl Operands {
             && twin.local_tensor().shape().iter().eq(piece.shape())
         {
             let output = DTensor::new(piece, twin.layout().clone());
-            output.note(self.name, &self.inputs, self.flops);
+            output.note_at_least(self.name, &self.inputs, self.flops);
             return Ok(output);
         }
         let output = self.wrap(&self.output_labels::<1>()?[0], piece);
@@ -178,7 +172,7 @@ impl Operands {
             self.inputs.iter().map(|input| input.summary()).format(" and "),
             layout.local_shape()
         );
-        output.note(self.name, &self.inputs, self.flops);
+        output.note_at_least(self.name, &self.inputs, self.flops);
         Ok(())
     }
 

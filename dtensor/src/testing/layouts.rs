@@ -3,6 +3,7 @@
 use fastrand::Rng;
 use itertools::Itertools;
 use shardwise_mesh::DeviceMesh;
+use shardwise_tensor::seam::fused;
 use shardwise_tensor::{DType, Reduction, Result, Tensor};
 
 use crate::layout::{Axes, Dim, DimList};
@@ -101,7 +102,7 @@ pub(super) fn spread(tensor: &Tensor, layout: &Layout, rng: &mut Rng) -> Result<
     }
     let identity = Tensor::full(&[], layout.reduction().identity(dtype), dtype, tensor.device())?;
     let term = Tensor::from_vec(owned, tensor.shape())?.where_else(tensor, &identity)?;
-    let term = Tensor::combine(
+    let term = fused::combine(
         Reduction::Sum,
         &[&term, &Tensor::from_vec(shifts, tensor.shape())?.to_dtype(dtype)?],
     )?;

@@ -190,14 +190,12 @@ fn leaf(input: DTensor) -> Result<DTensor> {
 }
 
 /// A layout of any kind for a tensor like `tensor`. Ranks that give the same seed get the same one.
-#[doc(hidden)]
 pub fn random_layout(tensor: &Tensor, mesh: &DeviceMesh, seed: u64) -> Result<Layout> {
     layouts::random(tensor, mesh, &mut Rng::with_seed(seed))
 }
 
 /// `tensor`, which every rank has, in `layout`. If that is pending, the ranks get random terms
 /// that reduce to it exactly. All ranks must give the same seed.
-#[doc(hidden)]
 pub fn spread(tensor: &Tensor, layout: &Layout, seed: u64) -> Result<DTensor> {
     layouts::spread(tensor, layout, &mut Rng::with_seed(seed))
 }

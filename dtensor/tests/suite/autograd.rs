@@ -1,19 +1,18 @@
 //! The graph: what it keeps, what it frees, and when it reduces.
 
-use shardwise_dtensor::{DTensor, Generator, checkpoint, no_grad};
+use shardwise_dtensor::{DTensor, no_grad};
 use shardwise_mesh::Collective;
 use shardwise_tensor::Result;
 
 use crate::{assert_refused, fake, gradient, on, vector};
 
 #[test]
-fn gradients_add_up_over_backward_calls_until_taken() {
+fn gradients_add_up_over_backward_calls() {
     on("tp=3", |mesh| {
         let x = vector(&[1., 2.], mesh, "S(0)")?.requires_grad()?;
         x.mul(&x)?.sum(..)?.backward()?;
         x.redistribute("R")?.sum(..)?.backward()?;
         assert_eq!(gradient(&x)?, [3., 5.]);
-        assert!(x.take_grad().is_some() && x.grad().is_none());
         Ok(())
     });
 }
@@ -52,10 +51,11 @@ fn three_uses_of_a_replicated_value_share_one_reduction() -> Result<()> {
 #[test]
 fn saved_tensors_are_freed_as_backward_passes_them() {
     on("tp=1", |mesh| {
-        let memory = mesh.world().memory().clone();
+        let world = mesh.world().clone();
         let x = DTensor::ones([1000], mesh, "R")?.requires_grad()?;
         let watched = x.on_backward(move || {
-            assert!(memory.live() < 5 * 4000, "{} bytes are still held", memory.live());
+            let live = world.memory().live();
+            assert!(live < 5 * 4000, "{live} bytes are still held");
             Ok(())
         });
         let loss = (0..50).try_fold(watched, |y, _| y.sin())?.sum(..)?;
@@ -69,39 +69,14 @@ fn saved_tensors_are_freed_as_backward_passes_them() {
 #[test]
 fn a_very_deep_graph_neither_overflows_nor_leaks() {
     on("tp=1", |mesh| {
-        let x = vector(&[3.], mesh, "R")?.requires_grad()?;
-        let (one, before) = (vector(&[1.], mesh, "R")?, mesh.world().memory().live());
+        let (three, one) = (vector(&[3.], mesh, "R")?, vector(&[1.], mesh, "R")?);
+        let (x, before) = (three.requires_grad()?, mesh.world().memory().live());
         let deep = || (0..100_000).try_fold(x.clone(), |y, _| y.mul(&one));
         drop(deep()?);
         deep()?.backward()?;
-        assert_eq!(x.take_grad().unwrap().to_vec::<f32>()?, [1.]);
+        assert_eq!(gradient(&x)?, [1.]);
+        drop(x);
         assert_eq!(mesh.world().memory().live(), before);
-        Ok(())
-    });
-}
-
-#[test]
-fn a_checkpoint_saves_memory_and_gives_the_same_gradient() {
-    on("tp=3", |mesh| {
-        let run = |checkpointed: bool| {
-            let generator = Generator::resume(5, 0);
-            let x = DTensor::randn([7, 40], mesh, "S(1)", &generator)?.requires_grad()?;
-            let body = move |x: &[DTensor]| {
-                (0..6).try_fold(x[0].clone(), |y, _| y.softmax(1)?.dropout(0.3, &generator)?.sin())
-            };
-            let before = mesh.world().memory().live();
-            let y = if checkpointed {
-                checkpoint(&[&x], body)?
-            } else {
-                body(std::slice::from_ref(&x))?
-            };
-            let held = mesh.world().memory().live().saturating_sub(before);
-            y.mul(&x)?.sum(..)?.backward()?;
-            Result::Ok((held, gradient(&x)?))
-        };
-        let (plain, checkpointed) = (run(false)?, run(true)?);
-        assert_eq!(plain.1, checkpointed.1);
-        assert!(4 * checkpointed.0 < plain.0, "{} against {}", checkpointed.0, plain.0);
         Ok(())
     });
 }

@@ -1,6 +1,7 @@
 //! The tests of the dtensor crate. One device is the oracle.
 
 mod autograd;
+mod checkpoint;
 mod layout;
 mod local;
 mod masks;
@@ -11,6 +12,7 @@ mod programs;
 mod random;
 mod redistribute;
 mod strict;
+mod threads;
 
 use fastrand::Rng;
 use shardwise_dtensor::{DTensor, Layout};

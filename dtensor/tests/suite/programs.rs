@@ -2,11 +2,13 @@
 
 use fastrand::Rng;
 use itertools::Itertools;
-use shardwise_dtensor::testing::{LayoutCheck, random_layout};
+use shardwise_dtensor::seam::Program;
+use shardwise_dtensor::testing::{LayoutCheck, random_layout, spread};
 use shardwise_dtensor::{DTensor, Generator, Keep, Placement, checkpoint};
+use shardwise_mesh::DeviceMesh;
 use shardwise_tensor::{DType, Device, Result, Tensor};
 
-use crate::eighths;
+use crate::{assert_refused, eighths, gradient, on, read, vector};
 
 /// A new value from `x`, which has at least one dim. Choices depend on shapes alone, never on
 /// layouts, so a seed names one program on every mesh.
@@ -82,4 +84,77 @@ fn random_programs_match_one_device() {
             panic!("program {seed} on {shape:?}: {error}");
         }
     }
+}
+
+/// Runs `check` on an awkward mesh for each seed, with a way to draw two inputs in random layouts.
+fn for_each_seed(check: impl Fn(u64, &dyn Fn(u64) -> Result<[DTensor; 2]>) -> Result<()> + Sync) {
+    for seed in 0..100 {
+        let mut rng = Rng::with_seed(seed);
+        let shape = (0..rng.usize(1..4)).map(|_| rng.usize(..7)).collect_vec();
+        let draw = |mesh: &DeviceMesh, input: u64, values: u64| {
+            let whole = eighths(&shape, &mut Rng::with_seed(2 * values + input));
+            spread(&whole, &random_layout(&whole, mesh, 2 * seed + input)?, values)
+        };
+        on(["a=2", "a=3", "a=5", "a=7", "a=2,b=3"][rng.usize(..5)], |mesh| {
+            let inputs = |values| Ok([draw(mesh, 0, values)?, draw(mesh, 1, values)?]);
+            check(seed, &inputs).map_err(|error| error.about(format!("program {seed}")))
+        });
+    }
+}
+
+fn bits(values: Vec<f32>) -> Vec<u32> {
+    values.into_iter().map(f32::to_bits).collect()
+}
+
+#[test]
+fn recomputed_programs_have_the_bits_of_their_gradients() {
+    for_each_seed(|seed, inputs| {
+        let run = |recomputes: bool| {
+            let [a, b] = inputs(0)?.map(|x| x.to_layout(&x.layout().reduced())?.requires_grad());
+            let (a, b, body) = (a?, b?, |x: &[DTensor]| program(seed, x)?.mul(x[1].sum(..)?));
+            let y = if recomputes {
+                checkpoint(&[&a, &b], body)
+            } else {
+                body(&[a.clone(), b.clone()])
+            };
+            y?.sum(..)?.backward()?;
+            Result::<_>::Ok([bits(gradient(&a)?), bits(gradient(&b)?)])
+        };
+        assert_eq!(run(true)?, run(false)?, "program {seed}");
+        Ok(())
+    });
+}
+
+#[test]
+fn replayed_programs_have_the_bits_of_eager_ones_on_other_inputs() {
+    for_each_seed(|seed, inputs| {
+        let body = |x: &[DTensor]| Ok(vec![program(seed, x)?]);
+        let (_, recorded) = Program::record(&inputs(0)?.each_ref(), body)?;
+        for values in 1..3 {
+            let given = inputs(values)?;
+            let (replayed, eager) = (recorded.run(&given.each_ref())?, body(&given)?);
+            assert_eq!(bits(read(&replayed[0])?), bits(read(&eager[0])?), "program {seed}");
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_program_prints_and_refuses_what_it_could_not_repeat() {
+    on("a=2", |mesh| {
+        let x = vector(&[1., 2., 3., 4.], mesh, "S(0)")?;
+        let (_, gathered) = Program::record(&[&x], |x| {
+            let _unused = x[0].cos()?;
+            Ok(vec![x[0].exp()?.redistribute("R")?])
+        })?;
+        let text = "%2 f32[2] = Unary(Exp)(%0 f32[2])\n\
+                    #4 = all_gather over a(%2 f32[2])\n\
+                    %3 f32[4] = wait(#4)\n";
+        assert_eq!(gathered.to_string(), text);
+        assert_refused(gathered.run(&[&x.redistribute("R")?]), "was recorded as");
+        assert_refused(gathered.run(&[]), "with 1 inputs");
+        let reads = |x: &[DTensor]| Ok(vec![x[0].div(x[0].sum(..)?.item::<f32>()?)?]);
+        assert_refused(Program::record(&[&x], reads), "the host read a value in item at");
+        Ok(())
+    });
 }

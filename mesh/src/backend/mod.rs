@@ -26,6 +26,7 @@ use std::ops::Range;
 use std::str::FromStr;
 use std::sync::Arc;
 
+use shardwise_tensor::seam::fused;
 use shardwise_tensor::{Binary, Device, Error, Result, Tensor, usage};
 
 use crate::board::{Board, Seat, Ticket};
@@ -130,7 +131,7 @@ pub(crate) fn open(settings: &Settings, board: &Arc<Board>) -> Result<Box<dyn Jo
 
 fn visible_gpus() -> usize {
     #[cfg(feature = "cuda")]
-    if let Ok(count) = shardwise_tensor::internal::Gpu::count() {
+    if let Ok(count) = shardwise_tensor::seam::raw::Gpu::count() {
         return count;
     }
     0
@@ -216,13 +217,13 @@ pub trait Transfer: Send {
 /// What reducing `pieces` means on every backend: in order, half precision rounded once.
 pub fn reduce(op: ReduceOp, pieces: &[&Tensor]) -> Result<Tensor> {
     let (ReduceOp::Avg, [first, ..]) = (op, pieces) else {
-        return Tensor::combine(op.reduction(), pieces);
+        return fused::combine(op.reduction(), pieces);
     };
     // The sum may overflow a half-precision type in which the average fits.
     let dtype = first.dtype();
     let wide: Vec<_> =
         pieces.iter().map(|x| x.to_dtype(dtype.accumulator())).collect::<Result<_>>()?;
-    Tensor::combine(op.reduction(), &Vec::from_iter(&wide))?
+    fused::combine(op.reduction(), &Vec::from_iter(&wide))?
         .binary_scalar(Binary::Div, pieces.len().into())?
         .to_dtype(dtype)
 }

@@ -7,7 +7,8 @@
 
 use std::ops::Range;
 
-use shardwise_tensor::{Result, Tensor, internal};
+use shardwise_tensor::seam::raw;
+use shardwise_tensor::{Result, Tensor};
 
 use super::reduce;
 use crate::ReduceOp;
@@ -131,7 +132,7 @@ impl Relay {
 
     /// Members start with their next neighbour, so that they do not all write to one at once.
     fn messages(&self, buffer: &Tensor, ranges: &[Range<usize>]) -> Result<Vec<Message>> {
-        let (start, size) = (internal::as_ptr(buffer)?.cast_mut(), buffer.dtype().size());
+        let (start, size) = (raw::as_ptr(buffer)?.cast_mut(), buffer.dtype().size());
         let others = (self.me + 1..ranges.len()).chain(0..self.me);
         let message = |member: usize| Message {
             member,

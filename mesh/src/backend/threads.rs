@@ -8,7 +8,8 @@ use std::borrow::Cow;
 use std::ops::Range;
 use std::sync::Arc;
 
-use shardwise_tensor::{DType, Device, Memory, Result, Tensor, ensure};
+use shardwise_tensor::context::UNCOUNTED;
+use shardwise_tensor::{DType, Device, Result, Tensor, ensure};
 use smallvec::{SmallVec, smallvec};
 
 use super::{Backend, Checks, DeviceKind, Job, Settings, Transfer, Transport, reduce};
@@ -129,7 +130,7 @@ fn all_reduce_in_slices(ticket: &Ticket, op: ReduceOp) -> Result<Tensor> {
         let part = split.range(member);
         let slice = ticket.shared(member).get_or_init(|| {
             // The slice is the group's, whichever member gets to it first.
-            let _uncounted = Memory::new().install();
+            let _uncounted = UNCOUNTED.set(true);
             reduce_inputs(ticket, op, |x| x.narrow(dim, part.start, part.len()).map(Cow::Owned))
         });
         let slice = slice.as_ref().map_err(Clone::clone)?;

@@ -70,8 +70,7 @@ fn fits(calls: &[(usize, &Signature)], me: usize, call: &Signature) -> bool {
     let first = calls[0].1;
     let same_rows = || call.shape.get(1..) == first.shape.get(1..);
     let alike = (call.dtype, call.meta) == (first.dtype, first.meta)
-        && (&call.subject, &call.parts, &call.whole)
-            == (&first.subject, &first.parts, &first.whole);
+        && (&call.subject, &call.whole) == (&first.subject, &first.whole);
     alike
         && match (&first.pattern, &call.pattern) {
             (Pattern::Send, Pattern::Recv) => call.result == first.shape,

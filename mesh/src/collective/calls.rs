@@ -1,13 +1,14 @@
 //! Each collective's arguments, validated and turned into a [`Pattern`].
 
 use std::borrow::Cow;
+use std::sync::Arc;
 
 use shardwise_tensor::{Call, DType, Device, Result, Tensor, ensure, usage};
 use smallvec::smallvec;
 
-use super::{Handle, Pattern, ReduceOp, Shape, Signature, Site, Split, rows};
+use super::{CollectiveCall, Handle, Pattern, ReduceOp, Shape, Split, rows};
+use crate::Group;
 use crate::group::Team;
-use crate::{Group, context};
 
 impl Group {
     /// Gives every member the elementwise reduction of all members' tensors.
@@ -16,21 +17,22 @@ impl Group {
     #[track_caller]
     pub fn all_reduce(&self, tensor: &Tensor, op: impl Into<ReduceOp>) -> Result<Handle> {
         let _call = Call::enter("all_reduce");
-        self.start_all_reduce(tensor, op.into(), None)
+        let pattern = Pattern::AllReduce(op_for(op.into(), tensor.dtype())?);
+        self.start(tensor, pattern, tensor.shape().into())
     }
 
     /// Gives every member all members' tensors, joined along dim 0. A scalar counts as one row.
     #[track_caller]
     pub fn all_gather(&self, tensor: &Tensor) -> Result<Handle> {
         let _call = Call::enter("all_gather");
-        self.start_all_gather(tensor, Split::Even(rows(tensor.shape())), None)
+        self.start_all_gather(tensor, Split::Even(rows(tensor.shape())))
     }
 
     /// [`all_gather`](Self::all_gather) where member `i` has `counts[i]` rows.
     #[track_caller]
     pub fn all_gather_uneven(&self, tensor: &Tensor, counts: &[usize]) -> Result<Handle> {
         let _call = Call::enter("all_gather_uneven");
-        self.start_all_gather(tensor, self.joining(tensor, counts)?, None)
+        self.start_all_gather(tensor, self.joining(tensor, counts)?)
     }
 
     /// Reduces all members' tensors, and gives each an equal piece of dim 0.
@@ -38,7 +40,7 @@ impl Group {
     pub fn reduce_scatter(&self, tensor: &Tensor, op: impl Into<ReduceOp>) -> Result<Handle> {
         let _call = Call::enter("reduce_scatter");
         let split = self.cutting_evenly(tensor, "reduce_scatter_uneven")?;
-        self.start_reduce_scatter(tensor, split, op.into(), None)
+        self.start_reduce_scatter(tensor, split, op.into())
     }
 
     /// [`reduce_scatter`](Self::reduce_scatter) where member `i` gets `counts[i]` rows.
@@ -50,7 +52,7 @@ impl Group {
         op: impl Into<ReduceOp>,
     ) -> Result<Handle> {
         let _call = Call::enter("reduce_scatter_uneven");
-        self.start_reduce_scatter(tensor, self.cutting(tensor, counts)?, op.into(), None)
+        self.start_reduce_scatter(tensor, self.cutting(tensor, counts)?, op.into())
     }
 
     /// Sends piece `i` of dim 0 to member `i`, and joins what arrives in the members' order.
@@ -59,7 +61,7 @@ impl Group {
         let _call = Call::enter("all_to_all");
         let send = self.cutting_evenly(tensor, "all_to_all_uneven")?;
         let pattern = Pattern::AllToAll { receive: send.clone(), send };
-        self.start(tensor, pattern, tensor.shape().into(), None)
+        self.start(tensor, pattern, tensor.shape().into())
     }
 
     /// [`all_to_all`](Self::all_to_all) that sends `send[i]` rows to member `i`, and expects
@@ -77,7 +79,7 @@ impl Group {
         let (sent, received) = (send.count(me), receive.count(me));
         ensure!(sent == received, "member {me} sends itself {sent} rows but expects {received}");
         let result = with_rows(tensor, receive.total(self.size()));
-        self.start(tensor, Pattern::AllToAll { send, receive }, result, None)
+        self.start(tensor, Pattern::AllToAll { send, receive }, result)
     }
 
     /// Sends `tensor` to member `to`, and receives a tensor of `shape` from member `from`.
@@ -102,10 +104,10 @@ impl Group {
         );
         let pattern = Pattern::Permute { to, from };
         if from.is_some() {
-            return self.start(tensor, pattern, shape.into(), None);
+            return self.start(tensor, pattern, shape.into());
         }
         let shape = Shape::from(shape);
-        let handle = self.start(tensor, pattern, smallvec![0], None)?;
+        let handle = self.start(tensor, pattern, smallvec![0])?;
         Ok(handle.unpack(move |nothing| Tensor::zeros(&shape, nothing.dtype(), nothing.device())))
     }
 
@@ -114,7 +116,7 @@ impl Group {
     pub fn broadcast(&self, tensor: &Tensor, root: usize) -> Result<Handle> {
         let _call = Call::enter("broadcast");
         self.check_member(root)?;
-        self.start(tensor, Pattern::Broadcast { root }, tensor.shape().into(), None)
+        self.start(tensor, Pattern::Broadcast { root }, tensor.shape().into())
     }
 
     /// Gives each member an equal piece of dim 0 of the tensor of member `root`.
@@ -158,7 +160,7 @@ impl Group {
     pub fn send(&self, tensor: &Tensor, to: usize) -> Result<Handle<()>> {
         let _call = Call::enter("send");
         let pair = self.pair(self.position()?, to)?;
-        let handle = self.start_on(&pair, tensor, Pattern::Send, smallvec![0], None)?;
+        let handle = self.start_on(&pair, tensor, Pattern::Send, smallvec![0])?;
         Ok(handle.unpack(|_| Ok(())))
     }
 
@@ -168,7 +170,7 @@ impl Group {
         let _call = Call::enter("recv");
         let pair = self.pair(from, self.position()?)?;
         let nothing = Tensor::empty(&[0], dtype, self.world().device())?;
-        self.start_on(&pair, &nothing, Pattern::Recv, shape.into(), None)
+        self.start_on(&pair, &nothing, Pattern::Recv, shape.into())
     }
 
     /// Its handle waits until every member has called it.
@@ -177,47 +179,26 @@ impl Group {
         let _call = Call::enter("barrier");
         // The check is all there is to it, so no backend is needed.
         let nothing = Tensor::empty(&[0], DType::U8, Device::Meta)?;
-        let handle = self.start(&nothing, Pattern::Barrier, smallvec![0], None)?;
+        let handle = self.start(&nothing, Pattern::Barrier, smallvec![0])?;
         Ok(handle.unpack(|_| Ok(())))
     }
 
-    pub(super) fn start_all_reduce(
-        &self,
-        tensor: &Tensor,
-        op: ReduceOp,
-        parts: Option<String>,
-    ) -> Result<Handle> {
-        let pattern = Pattern::AllReduce(op_for(op, tensor.dtype())?);
-        self.start(tensor, pattern, tensor.shape().into(), parts)
-    }
-
-    pub(super) fn start_all_gather(
-        &self,
-        tensor: &Tensor,
-        split: Split,
-        parts: Option<String>,
-    ) -> Result<Handle> {
+    fn start_all_gather(&self, tensor: &Tensor, split: Split) -> Result<Handle> {
         let tensor = at_least_1d(tensor)?;
         let result = with_rows(&tensor, split.total(self.size()));
-        self.start(&tensor, Pattern::AllGather(split), result, parts)
+        self.start(&tensor, Pattern::AllGather(split), result)
     }
 
-    pub(super) fn start_reduce_scatter(
-        &self,
-        tensor: &Tensor,
-        split: Split,
-        op: ReduceOp,
-        parts: Option<String>,
-    ) -> Result<Handle> {
+    fn start_reduce_scatter(&self, tensor: &Tensor, split: Split, op: ReduceOp) -> Result<Handle> {
         let result = with_rows(tensor, split.count(self.position()?));
         let pattern = Pattern::ReduceScatter(op_for(op, tensor.dtype())?, split);
-        self.start(tensor, pattern, result, parts)
+        self.start(tensor, pattern, result)
     }
 
     fn start_scatter(&self, tensor: &Tensor, split: Split, root: usize) -> Result<Handle> {
         self.check_member(root)?;
         let result = with_rows(tensor, split.count(self.position()?));
-        self.start(tensor, Pattern::Scatter { root, split }, result, None)
+        self.start(tensor, Pattern::Scatter { root, split }, result)
     }
 
     fn start_gather(
@@ -229,46 +210,26 @@ impl Group {
         self.check_member(root)?;
         let (tensor, is_root) = (at_least_1d(tensor)?, self.position()? == root);
         let result = with_rows(&tensor, if is_root { split.total(self.size()) } else { 0 });
-        let handle = self.start(&tensor, Pattern::Gather { root, split }, result, None)?;
+        let handle = self.start(&tensor, Pattern::Gather { root, split }, result)?;
         Ok(handle.unpack(move |joined| Ok(is_root.then_some(joined))))
     }
 
-    fn start(
-        &self,
-        input: &Tensor,
-        pattern: Pattern,
-        result: Shape,
-        parts: Option<String>,
-    ) -> Result<Handle> {
-        self.start_on(self.team(), input, pattern, result, parts)
+    fn start(&self, input: &Tensor, pattern: Pattern, result: Shape) -> Result<Handle> {
+        self.start_on(self.team(), input, pattern, result)
     }
 
     fn start_on(
         &self,
-        team: &Team,
+        team: &Arc<Team>,
         input: &Tensor,
         pattern: Pattern,
         result: Shape,
-        parts: Option<String>,
     ) -> Result<Handle> {
         let bytes =
             result.iter().try_fold(input.dtype().size(), |n, &size| n.checked_mul(size.max(1)));
         ensure!(bytes.is_some_and(|n| n <= MAX_BYTES), "a result of shape {result:?} is too large");
-        let signature = Signature {
-            pattern,
-            dtype: input.dtype(),
-            shape: input.shape().into(),
-            result,
-            meta: input.is_meta(),
-            parts: parts.map(Into::into),
-            subject: context::current_subject(),
-            whole: context::current_whole(),
-            group: team.name.clone(),
-            site: Site::current(),
-            serial: self.world().next_serial(),
-        };
-        let world = self.world();
-        world.start(team, signature, input).map_err(|error| error.on_rank(world.rank()))
+        CollectiveCall { world: self.world().clone(), team: team.clone(), pattern, result }
+            .issue(input)
     }
 
     fn split(&self, counts: &[usize]) -> Result<Split> {
@@ -280,7 +241,7 @@ impl Group {
     }
 
     /// The split of a result to which `tensor` is this member's part.
-    pub(super) fn joining(&self, tensor: &Tensor, counts: &[usize]) -> Result<Split> {
+    fn joining(&self, tensor: &Tensor, counts: &[usize]) -> Result<Split> {
         let (split, me, shape) = (self.split(counts)?, self.position()?, tensor.shape());
         ensure!(
             counts[me] == rows(shape),
@@ -291,7 +252,7 @@ impl Group {
     }
 
     /// The split of `tensor` into one piece for each member.
-    pub(super) fn cutting(&self, tensor: &Tensor, counts: &[usize]) -> Result<Split> {
+    fn cutting(&self, tensor: &Tensor, counts: &[usize]) -> Result<Split> {
         let (split, shape) = (self.split(counts)?, tensor.shape());
         let total = split.total(self.size());
         ensure!(
@@ -301,7 +262,7 @@ impl Group {
         Ok(split)
     }
 
-    pub(super) fn cutting_evenly(&self, tensor: &Tensor, uneven_form: &str) -> Result<Split> {
+    fn cutting_evenly(&self, tensor: &Tensor, uneven_form: &str) -> Result<Split> {
         match tensor.shape() {
             [] => Err(usage!("a scalar has no dim 0 to cut among the members of {self}")),
             [rows, ..] if rows % self.size() == 0 => Ok(Split::Even(rows / self.size())),
@@ -338,6 +299,6 @@ fn at_least_1d(tensor: &Tensor) -> Result<Cow<'_, Tensor>> {
 }
 
 /// The shape of `tensor` with another length of dim 0.
-pub(super) fn with_rows(tensor: &Tensor, rows: usize) -> Shape {
+fn with_rows(tensor: &Tensor, rows: usize) -> Shape {
     std::iter::once(rows).chain(tensor.shape().iter().skip(1).copied()).collect()
 }

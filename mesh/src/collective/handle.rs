@@ -2,26 +2,28 @@
 
 use std::fmt;
 
+use shardwise_tensor::seam::program::{self, Started};
 use shardwise_tensor::{Call, Result, Tensor};
 
-use crate::World;
 use crate::backend::Transfer;
 use crate::board::Ticket;
 use crate::record::EventId;
+use crate::{World, world};
 
 /// A collective under way.
 ///
 /// Handles may be waited on in any order, on any thread, or dropped. Peers never depend on it.
 #[must_use = "a collective's result, and its errors, come from `wait`"]
 pub struct Handle<T = Tensor> {
-    started: Started,
+    under_way: UnderWay,
     unpack: Box<dyn FnOnce(Tensor) -> Result<T> + Send>,
 }
 
-struct Started {
+struct UnderWay {
     world: World,
     call: Option<Call>,
     event: Option<EventId>,
+    recorded: Option<Started>,
     /// Taken by `wait`.
     progress: Option<Progress>,
 }
@@ -42,8 +44,14 @@ pub(crate) enum Progress {
 impl Handle {
     pub(crate) fn new(world: &World, progress: Progress, event: Option<EventId>) -> Self {
         let (world, progress) = (world.clone(), Some(progress));
-        let started = Started { world, call: Call::current(), event, progress };
-        Self { started, unpack: Box::new(Ok) }
+        let under_way = UnderWay { world, call: Call::current(), event, recorded: None, progress };
+        Self { under_way, unpack: Box::new(Ok) }
+    }
+
+    /// Has the wait appear in the programs that have the start.
+    pub(super) fn recorded(mut self, started: Started) -> Self {
+        self.under_way.recorded = Some(started);
+        self
     }
 
     /// Gives the result another form when it arrives.
@@ -51,7 +59,7 @@ impl Handle {
         self,
         unpack: impl FnOnce(Tensor) -> Result<T> + Send + 'static,
     ) -> Handle<T> {
-        Handle { started: self.started, unpack: Box::new(unpack) }
+        Handle { under_way: self.under_way, unpack: Box::new(unpack) }
     }
 }
 
@@ -60,19 +68,23 @@ impl<T> Handle<T> {
     ///
     /// Fails if they made another call, have failed or left, or don't arrive within the timeout.
     pub fn wait(self) -> Result<T> {
-        let Self { mut started, unpack } = self;
-        let _call = Call::resume(started.call);
-        let progress = started.progress.take().expect("only `wait` takes the progress");
-        let world = &started.world;
-        let result = world.finish(progress);
-        if let Some(event) = started.event {
+        let Self { mut under_way, unpack } = self;
+        let _call = Call::resume(under_way.call);
+        let progress = under_way.progress.take().expect("only `wait` takes the progress");
+        let world = &under_way.world;
+        world::rank_of(world).adopt();
+        let mut result = program::unrecorded(|| world.finish(progress));
+        if let Some(started) = under_way.recorded.take() {
+            result = result.and_then(|result| started.finish(result));
+        }
+        if let Some(event) = under_way.event {
             world.recorder().end(event);
         }
         result.and_then(unpack).map_err(|error| error.on_rank(world.rank()))
     }
 }
 
-impl Drop for Started {
+impl Drop for UnderWay {
     fn drop(&mut self) {
         if let Some(Progress::Checked(ticket, _) | Progress::Moving(ticket, _)) = &self.progress {
             ticket.abandon();
@@ -82,6 +94,6 @@ impl Drop for Started {
 
 impl<T> fmt::Debug for Handle<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Handle").field("call", &self.started.call).finish_non_exhaustive()
+        f.debug_struct("Handle").field("call", &self.under_way.call).finish_non_exhaustive()
     }
 }

@@ -1,8 +1,8 @@
 //! The collectives: what each one means, and the handle that it returns.
 
 mod agreement;
+mod call;
 mod calls;
-mod coalesced;
 mod handle;
 mod signature;
 
@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 use shardwise_tensor::Reduction;
 
 pub(crate) use agreement::{Agreement, describe_calls};
+use call::CollectiveCall;
 pub use handle::Handle;
 pub(crate) use handle::Progress;
 pub use signature::{Pattern, Signature, Split};

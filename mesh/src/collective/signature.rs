@@ -182,8 +182,6 @@ pub struct Signature {
     /// The shape of what arrives here. It has no elements if nothing does.
     pub result: Shape,
     pub(crate) meta: bool,
-    /// The tensors that a coalesced call packed into its input.
-    pub(crate) parts: Option<Box<str>>,
     pub(crate) subject: Option<Arc<str>>,
     pub(crate) whole: Option<Whole>,
     /// The caller's name for the group. Like the site, it is reported but need not agree.
@@ -251,10 +249,9 @@ impl Signature {
 
     /// The operand in words: `f32[8, 16] for layers.0.weight`.
     pub(crate) fn operand(&self) -> String {
-        let mut text = match (&self.pattern, &self.parts) {
-            (Pattern::Barrier, _) => return String::new(),
-            (_, Some(parts)) => format!("{}({parts})", self.dtype),
-            (Pattern::Permute { from: Some(_), .. }, _) if self.shape != self.result => {
+        let mut text = match &self.pattern {
+            Pattern::Barrier => return String::new(),
+            Pattern::Permute { from: Some(_), .. } if self.shape != self.result => {
                 format!("{}{:?} -> {:?}", self.dtype, self.shape, self.result)
             }
             _ => format!("{}{:?}", self.dtype, self.operand_shape()),

@@ -200,51 +200,13 @@ impl DeviceMesh {
     #[track_caller]
     pub fn group(&self, name: impl AsRef<str>) -> Result<Group> {
         let _call = Call::enter("group");
-        self.group_over(&[self.axis(name)?])
+        group_over(self, &[self.axis(name)?])
     }
 
     /// All of its ranks.
     #[track_caller]
-    #[doc(hidden)]
     pub fn whole_group(&self) -> Result<Group> {
-        self.group_over(&(0..self.sizes().len()).collect_vec())
-    }
-
-    /// The ranks that differ from this one only along `axes`, row-major in the order given.
-    #[track_caller]
-    #[doc(hidden)]
-    pub fn group_over(&self, axes: &[usize]) -> Result<Group> {
-        let mut groups = lock(&self.0.groups);
-        if let Some((_, group)) = groups.iter().find(|(known, _)| known == axes) {
-            return Ok(group.clone());
-        }
-        let _call = Call::enter("group_over");
-        self.check_axes(axes)?;
-        let rank = self.world().rank();
-        let names = axes.iter().map(|&axis| self.names()[axis].clone()).collect_vec();
-        let team = Team::new(rank, self.ranks_along(rank, axes), &names.join("+"), names);
-        let group = Group::new(self.world(), Arc::new(team));
-        groups.push((axes.to_vec(), group.clone()));
-        Ok(group)
-    }
-
-    /// The mesh from [`new`](Self::new) or [`with_ranks`](Self::with_ranks) that this one was
-    /// derived from.
-    #[doc(hidden)]
-    pub fn root(&self) -> Self {
-        self.0.origin.as_ref().map_or_else(|| self.clone(), |(parent, _)| parent.root())
-    }
-
-    /// The slice that the calls which made this mesh give on another rank. For a rank outside the
-    /// root, it is the first slice.
-    #[doc(hidden)]
-    pub fn seen_from(&self, world_rank: usize) -> Self {
-        match &self.0.origin {
-            Some((parent, axes)) if self.0.position_of(world_rank).is_none() => {
-                parent.seen_from(world_rank).slice(world_rank, axes.clone(), self.shape().clone())
-            }
-            _ => self.clone(),
-        }
+        group_over(self, &(0..self.sizes().len()).collect_vec())
     }
 
     /// This rank alone: a mesh with no axes. It is equal for all meshes of a rank.
@@ -315,11 +277,47 @@ impl Inner {
     }
 }
 
+/// The ranks that differ from this one only along `axes`, row-major in the order given.
+#[track_caller]
+pub fn group_over(mesh: &DeviceMesh, axes: &[usize]) -> Result<Group> {
+    let mut groups = lock(&mesh.0.groups);
+    if let Some((_, group)) = groups.iter().find(|(known, _)| known == axes) {
+        return Ok(group.clone());
+    }
+    let _call = Call::enter("group_over");
+    mesh.check_axes(axes)?;
+    let rank = mesh.world().rank();
+    let names = axes.iter().map(|&axis| mesh.names()[axis].clone()).collect_vec();
+    let team = Team::new(rank, mesh.ranks_along(rank, axes), &names.join("+"), names);
+    let group = Group::new(mesh.world(), Arc::new(team));
+    groups.push((axes.to_vec(), group.clone()));
+    Ok(group)
+}
+
+/// The mesh from [`DeviceMesh::new`] or [`DeviceMesh::with_ranks`] that `mesh` was derived from.
+pub fn root(mesh: &DeviceMesh) -> &DeviceMesh {
+    mesh.0.origin.as_ref().map_or(mesh, |(parent, _)| root(parent))
+}
+
+/// The slice that the calls which made `mesh` give on another rank. For a rank outside the root, it
+/// is the first slice.
+pub fn seen_from(mesh: &DeviceMesh, world_rank: usize) -> DeviceMesh {
+    match &mesh.0.origin {
+        Some((parent, axes)) if mesh.0.position_of(world_rank).is_none() => {
+            seen_from(parent, world_rank).slice(world_rank, axes.clone(), mesh.shape().clone())
+        }
+        _ => mesh.clone(),
+    }
+}
+
+/// Meshes of different ranks or launches differ, however they are arranged.
 impl PartialEq for DeviceMesh {
     #[inline]
     fn eq(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.0, &other.0)
-            || (self.0.shape == other.0.shape && self.0.ranks == other.0.ranks)
+            || (self.0.shape == other.0.shape
+                && self.0.ranks == other.0.ranks
+                && self.world().is_same(other.world()))
     }
 }
 

@@ -4,9 +4,9 @@ use std::collections::{BTreeMap, HashMap};
 use std::fmt;
 
 use itertools::Itertools;
+use shardwise_tensor::context::Phase;
 
 use super::{CollectiveEvent, Event, OperatorEvent};
-use crate::context::Phase;
 use crate::{Backend, Collective, World};
 
 /// What one rank did during [`World::record`].

@@ -8,12 +8,12 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, LazyLock, Mutex};
 use std::time::{Duration, Instant, SystemTime};
 
+use shardwise_tensor::context::{CAUSE, Cause, MODULE, PHASE, Phase};
 use shardwise_tensor::{Call, DType};
 
 pub use log::Log;
 
 use crate::collective::{Pattern, Signature};
-use crate::context::{self, Cause, Phase};
 use crate::group::Team;
 use crate::{Collective, ReduceOp, lock};
 
@@ -152,7 +152,7 @@ impl Recorder {
         let mut tape = lock(&self.tape);
         if self.is_on() {
             let times = tape.latest..tape.tick();
-            let (phase, module) = (context::current_phase(), context::current_module());
+            let (phase, module) = (PHASE.get(), MODULE.get());
             let call = Call::current();
             let event = OperatorEvent { name, inputs, output, flops, phase, module, call, times };
             self.make_room(&mut tape);
@@ -179,9 +179,9 @@ impl Recorder {
             dtype: call.dtype,
             shape: call.operand_shape().to_vec(),
             bytes: call.bytes(index, team.members.ranks.len()),
-            cause: context::current_cause(),
-            phase: context::current_phase(),
-            module: context::current_module(),
+            cause: CAUSE.get(),
+            phase: PHASE.get(),
+            module: MODULE.get(),
             subject: call.subject.clone(),
             call: Call::current(),
             times: now..now,

@@ -59,7 +59,6 @@ impl<'a> Case<'a> {
         self.reductions()?;
         self.gathers_and_scatters()?;
         self.exchanges()?;
-        self.coalesced()?;
         self.group.barrier()?.wait()
     }
 
@@ -199,34 +198,6 @@ impl<'a> Case<'a> {
             }
         }
         Ok(())
-    }
-
-    fn coalesced(&self) -> Result<()> {
-        let (group, sum) = (self.group, ReduceOp::Sum);
-        let inputs = |rows: [usize; 3]| rows.map(|rows| self.input(rows).unwrap());
-        let check = |results: Vec<Tensor>, expected: [Vec<f64>; 3]| {
-            results.iter().zip_eq(&expected).try_for_each(|(result, all)| self.check(result, all))
-        };
-        let results = group.all_reduce_coalesced(&inputs([2, 0, 5]), sum)?.wait()?;
-        check(results, [2, 0, 5].map(|rows| self.reduced(sum, rows)))?;
-
-        let even = [2, 0, 1].map(|rows| vec![rows; self.n]);
-        let uneven = [self.counts(), vec![1; self.n], (0..self.n).collect()];
-        let mine = |counts: &[Vec<usize>; 3]| inputs(counts.each_ref().map(|rows| rows[self.me]));
-        let joined = |counts: &[Vec<usize>; 3]| counts.each_ref().map(|rows| self.joined(rows));
-        check(group.all_gather_coalesced(&mine(&even))?.wait()?, joined(&even))?;
-        check(
-            group.all_gather_coalesced_uneven(&mine(&uneven), &uneven)?.wait()?,
-            joined(&uneven),
-        )?;
-
-        let whole = |counts: &[Vec<usize>; 3]| inputs(counts.each_ref().map(|c| c.iter().sum()));
-        let pieces = |counts: &[Vec<usize>; 3]| {
-            counts.each_ref().map(|rows| self.piece(&self.reduced(sum, rows.iter().sum()), rows))
-        };
-        check(group.reduce_scatter_coalesced(&whole(&even), sum)?.wait()?, pieces(&even))?;
-        let results = group.reduce_scatter_coalesced_uneven(&whole(&uneven), &uneven, sum)?;
-        check(results.wait()?, pieces(&uneven))
     }
 
     fn scalars_and_empty_tensors(&self) -> Result<()> {

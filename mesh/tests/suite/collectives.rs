@@ -82,10 +82,8 @@ fn a_fake_result_has_a_shape_and_cannot_be_read() -> Result<()> {
     assert_eq!(group.all_gather(&floats(&[1., 2.]))?.wait()?.shape(), [8]);
     let sum = group.all_reduce(&floats(&[1.]), ReduceOp::Sum)?.wait()?;
     assert_refused(sum.to_vec::<f32>(), "fake backend");
-    let pieces =
-        group.reduce_scatter_coalesced(&[floats(&[0.; 8]), sum.expand(&[4, 5])?], ReduceOp::Avg)?;
-    let pieces = pieces.wait()?;
-    assert_eq!([pieces[0].shape(), pieces[1].shape()], [&[2][..], &[1, 5]]);
+    let piece = group.reduce_scatter(&sum.expand(&[4, 5])?, ReduceOp::Avg)?.wait()?;
+    assert_eq!(piece.shape(), [1, 5]);
     Ok(())
 }
 
@@ -119,8 +117,6 @@ fn bad_arguments_are_refused_with_their_cause() -> Result<()> {
         group.all_reduce(&x.to_dtype(DType::I64)?, ReduceOp::Avg),
         "cast them to a float",
     );
-    assert_refused(group.all_reduce_coalesced(&[&x, &x.to_dtype(DType::F16)?], sum), "f32 and f16");
-    assert_refused(group.all_gather_coalesced(&[] as &[Tensor]), "at least one tensor");
     assert_refused(world.group(&[0, 2])?.barrier(), "not a member of group \"ranks\" [0, 2]");
     assert_refused(world.group(&[0, 0]), "rank 0 is listed twice");
     assert_refused(world.group(&[3]), "no rank 3");

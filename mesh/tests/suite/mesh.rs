@@ -1,4 +1,5 @@
 use itertools::Itertools;
+use shardwise_mesh::seam;
 use shardwise_mesh::{DeviceMesh, MAX_RANKS, MeshShape, ReduceOp, World, launch};
 use shardwise_tensor::Result;
 
@@ -15,9 +16,12 @@ fn a_submesh_is_this_ranks_slice_in_the_order_asked() -> Result<()> {
     let sub = mesh.submesh(["b", "a"])?;
     assert_eq!((sub.to_string(), sub.ranks()), ("b=3,a=2".into(), &[3, 18, 8, 23, 13, 28][..]));
     assert_eq!(sub.submesh(["a"])?, mesh.submesh(["a"])?);
-    assert_eq!(sub.ranks(), mesh.group_over(&[1, 0])?.ranks());
-    assert_eq!((mesh.group("c")?.index(), mesh.group_over(&[1, 0])?.name()), (Some(3), "b+a"));
-    assert_eq!(sub.submesh(["a"])?.root(), mesh);
+    assert_eq!(sub.ranks(), seam::group_over(&mesh, &[1, 0])?.ranks());
+    assert_eq!(
+        (mesh.group("c")?.index(), seam::group_over(&mesh, &[1, 0])?.name()),
+        (Some(3), "b+a")
+    );
+    assert_eq!(*seam::root(&sub.submesh(["a"])?), mesh);
     Ok(())
 }
 
@@ -26,7 +30,7 @@ fn flatten_merges_axes_and_unflatten_splits_them_any_way() -> Result<()> {
     let mesh = cube(23)?;
     let flat = mesh.flatten(["c", "a"], "ca")?;
     assert_eq!((flat.to_string(), flat.coordinate()), ("ca=10,b=3".into(), Some(&[7, 1][..])));
-    assert_eq!(flat.group("ca")?.ranks(), mesh.group_over(&[2, 0])?.ranks());
+    assert_eq!(flat.group("ca")?.ranks(), seam::group_over(&mesh, &[2, 0])?.ranks());
     assert_eq!(flat.unflatten("ca", [("c", 5), ("a", 2)])?.submesh(["a", "b", "c"])?, mesh);
     assert_eq!(flat.unflatten("ca", [("x", 2), ("y", 5)])?.group("y")?.ranks(), [22, 8, 23, 9, 24]);
     Ok(())
@@ -45,8 +49,11 @@ fn seen_from_gives_what_the_other_rank_computes() -> Result<()> {
         };
         let meshes: Vec<_> = (0..14).map(derive).try_collect()?;
         for (here, there) in (0..14).cartesian_product(0..14) {
-            let seen = meshes[here].seen_from(there);
-            assert_eq!(seen, meshes[there]);
+            let seen = seam::seen_from(&meshes[here], there);
+            assert_eq!(
+                (seen.shape(), seen.ranks()),
+                (meshes[there].shape(), meshes[there].ranks())
+            );
             assert_eq!(seen.coordinate_of(there).as_deref(), meshes[there].coordinate());
         }
     }
@@ -148,6 +155,6 @@ fn bad_meshes_are_refused_with_their_cause() -> Result<()> {
     assert_refused(mesh.submesh(["tp", "tp"]), "is repeated");
     assert_refused(mesh.flatten(["tp"], "data"), "is repeated");
     assert_refused(mesh.unflatten("tp", [("x", 3)]), "has 2 ranks, but x=3 makes 3");
-    assert_refused(mesh.group_over(&[2]), "no axis number 2");
+    assert_refused(seam::group_over(&mesh, &[2]), "no axis number 2");
     Ok(())
 }

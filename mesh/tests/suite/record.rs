@@ -1,7 +1,8 @@
 use itertools::Itertools;
 use serde_json::Value;
-use shardwise_mesh::context::{self, Cause, Phase};
+use shardwise_mesh::seam;
 use shardwise_mesh::{Collective, DeviceMesh, Log, ReduceOp, World, launch};
+use shardwise_tensor::context::{self, CAUSE, Cause, MODULE, PHASE, Phase};
 use shardwise_tensor::{ErrorKind, Result, usage};
 
 use crate::{assert_fails, floats};
@@ -11,11 +12,18 @@ fn step(world: &World, first_module: &str) -> Result<Log> {
     let mesh = DeviceMesh::new(world, [("dp", 2), ("tp", 3)])?;
     let x = floats(&[1.; 6]);
     let ((), log) = world.record(|| {
-        let _module = context::module(Some(first_module.into()));
-        world.note_operator("linear", vec!["x R".into(), "w S(0)".into()], "S(1)".into(), 100);
+        let _module = MODULE.set(Some(first_module.into()));
+        seam::note_operator(
+            world,
+            "linear",
+            vec!["x R".into(), "w S(0)".into()],
+            "S(1)".into(),
+            100,
+        );
         {
-            let _module = context::module(Some("down".into()));
-            world.note_operator(
+            let _module = MODULE.set(Some("down".into()));
+            seam::note_operator(
+                world,
                 "linear",
                 vec!["h S(1)".into(), "w S(1)".into()],
                 "P(sum)".into(),
@@ -23,7 +31,7 @@ fn step(world: &World, first_module: &str) -> Result<Log> {
             );
             mesh.group("tp")?.all_reduce(&x, ReduceOp::Sum)?.wait()?;
         }
-        let _why = (context::phase(Phase::Backward), context::cause(Cause::Gradient));
+        let _why = (PHASE.set(Phase::Backward), CAUSE.set(Cause::Gradient));
         let _subject = context::subject("up.weight");
         mesh.group("dp")?.reduce_scatter(&x, ReduceOp::Avg)?.wait().map(drop)
     })?;
@@ -98,7 +106,7 @@ fn recordings_nest_and_end_on_an_error() -> Result<()> {
         Ok([first, world.record(barrier)?.1])
     })?;
     assert_eq!((inner.map(|log| log.total()), outer.count(Collective::Barrier)), ([1, 1], 3));
-    assert!(!world.is_recording());
+    assert!(!seam::is_recording(&world));
     barrier()?;
     assert_eq!(world.record(|| Ok(()))?.1.total(), 0);
     Ok(())

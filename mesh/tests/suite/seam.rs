@@ -10,7 +10,8 @@ use std::thread;
 use std::time::Duration;
 
 use itertools::Itertools;
-use shardwise_mesh::internal::{
+use shardwise_mesh::seam;
+use shardwise_mesh::seam::{
     Board, Checks, Job, Link, Pattern, Seat, Ticket, Transfer, Transport, reduce,
 };
 use shardwise_mesh::{Backend, Launch, ReduceOp, World};
@@ -123,7 +124,7 @@ fn processes<T: Send>(
             board.attach(process.local_ranks(), Arc::new(process.clone()));
             Ok(Box::new(process) as Box<dyn Job>)
         };
-        launch.run_each_on(open, &body).unwrap().remove(0)
+        seam::run_each_on(launch, open, &body).unwrap().remove(0)
     };
     thread::scope(|scope| {
         let threads = (0..ranks).map(|rank| scope.spawn(move || process(rank))).collect_vec();

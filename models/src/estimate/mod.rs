@@ -11,7 +11,7 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 use shardwise_dtensor::DTensor;
-use shardwise_mesh::{DeviceMesh, FakeWorld, Log, MeshShape};
+use shardwise_mesh::{DeviceMesh, FakeWorld, Log, MeshShape, World};
 use shardwise_parallel::{Module, Weights};
 use shardwise_tensor::{Call, DType, Device, Memory, Result, ensure};
 
@@ -119,8 +119,13 @@ impl Estimate {
         let _call = Call::enter("Estimate::run");
         self.check(config)?;
         let world = FakeWorld::new(0, shape.size()).device(Device::Meta).build()?;
-        let (memory, _counting) = (world.memory(), world.memory().install());
-        let weights = Weights::random(&DeviceMesh::new(&world, shape)?, 0).dtype(self.dtype);
+        // The caller may be a rank itself, whose count this must stay out of.
+        world.context().enter(|| self.run_in(&world, config, shape))
+    }
+
+    fn run_in(&self, world: &World, config: &Config, shape: &MeshShape) -> Result<Cost> {
+        let memory = world.memory();
+        let weights = Weights::random(&DeviceMesh::new(world, shape)?, 0).dtype(self.dtype);
         let mut model = LanguageModel::new(config, &weights)?;
         model.parallelize(&self.parallelism)?;
         model.materialize()?;

@@ -10,6 +10,7 @@ mod generate;
 mod keys;
 mod layouts;
 mod plans;
+mod replay;
 #[cfg(feature = "tokenizer")]
 mod tokenizer;
 mod train;

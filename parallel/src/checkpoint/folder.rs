@@ -8,9 +8,10 @@ use std::hash::{BuildHasher, RandomState};
 use std::io::{self, Write};
 use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::{Component, Path, PathBuf};
-use std::rc::Rc;
+use std::sync::Arc;
 
 use rustix::io::Errno;
+use shardwise_mesh::World;
 use shardwise_tensor::{Error, Result};
 
 use super::lock::Lock;
@@ -24,7 +25,7 @@ pub(super) const FIRST_SAVE: &str = "shardwise-first-save";
 /// A folder that this job alone is writing to. Temporary files go when it is dropped.
 pub(super) struct Folder {
     path: PathBuf,
-    _lock: Rc<Lock>,
+    _lock: Arc<Lock>,
     pub id: u64,
     /// How many folders at the end of the path were made for it.
     pub made: usize,
@@ -32,7 +33,7 @@ pub(super) struct Folder {
 
 impl Folder {
     /// Makes the folder if need be, and locks it.
-    pub fn take(path: &Path) -> Result<Self> {
+    pub fn take(path: &Path, world: &World) -> Result<Self> {
         let take = || {
             let path = std::path::absolute(path)?;
             if path.exists() && !path.is_dir() {
@@ -42,7 +43,7 @@ impl Folder {
             fs::create_dir_all(&path)?;
             path.ancestors().skip(1).take(made).try_for_each(sync)?;
             let id = RandomState::new().hash_one(std::process::id());
-            let folder = Self { _lock: Lock::take(&path)?, path, id, made };
+            let folder = Self { _lock: Lock::take(&path, world)?, path, id, made };
             folder.sweep(is_temporary);
             Ok(folder)
         };

@@ -6,6 +6,7 @@ use std::fs;
 use std::path::Path;
 
 use itertools::Itertools;
+use shardwise_mesh::World;
 use shardwise_tensor::{Error, Result};
 
 use super::folder::{self, Folder};
@@ -38,7 +39,7 @@ pub(super) fn set_aside(folder: &Folder, path: &Path, label: &str) -> Result<()>
 }
 
 /// Deletes all but the `count` that were kept last. What can't go now is tried by the next save.
-pub(super) fn prune(path: &Path, label: &str, count: usize) {
+pub(super) fn prune(path: &Path, label: &str, count: usize, world: &World) {
     let kept = folder::listing(path).into_iter().filter_map(|name| {
         let number = name.strip_prefix(label)?.strip_prefix('-')?.split('-').next()?;
         let (number, place) = (number.parse::<u64>().ok()?, path.join(&name));
@@ -49,7 +50,7 @@ pub(super) fn prune(path: &Path, label: &str, count: usize) {
     });
     for (.., place) in kept.sorted().rev().skip(count) {
         // A run that is resuming from it has its lock.
-        let Ok(folder) = Folder::take(&place) else { continue };
+        let Ok(folder) = Folder::take(&place, world) else { continue };
         folder.sweep(|name| name == index::NAME);
         folder.sweep(|name| name == MARK || folder::is_data_file(name));
         drop(folder);

@@ -3,51 +3,58 @@
 //! The lock is a file within it. NFS does not lock a directory against other hosts, and where no
 //! file can be locked either, the file's being there is the lock.
 
-use std::cell::RefCell;
 use std::fs::{self, File, TryLockError};
 use std::io::{self, Write};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
-use std::rc::{Rc, Weak};
+use std::sync::{Arc, Mutex, Weak};
 
 use rustix::fs::OFlags;
 use rustix::io::Errno;
 use rustix::process::{Pid, test_kill_process};
+use shardwise_mesh::World;
+use shardwise_mesh::seam::rank_of;
+use shardwise_tensor::context::{self, Rank};
+
+use crate::lock;
 
 const NAME: &str = "shardwise.lock";
 
-thread_local! {
-    /// A rank that owns a folder for a whole run takes it again for each save.
-    static HELD: RefCell<Vec<Weak<Lock>>> = const { RefCell::new(Vec::new()) };
-}
+/// A rank that owns a folder for a whole run takes it again for each save.
+static HELD: Mutex<Vec<Weak<Lock>>> = Mutex::new(Vec::new());
 
 pub(super) struct Lock {
     path: PathBuf,
-    file: RefCell<File>,
+    file: Mutex<File>,
+    /// Who took it. One thread may use several worlds of one, and a rank several threads.
+    rank: Weak<Rank>,
+    thread: u64,
 }
 
 impl Lock {
-    pub fn take(folder: &Path) -> io::Result<Rc<Self>> {
+    pub fn take(folder: &Path, world: &World) -> io::Result<Arc<Self>> {
         let path = folder.join(NAME);
-        HELD.with_borrow_mut(|held| {
-            held.retain(|lock| lock.strong_count() > 0);
-            if let Some(lock) = held.iter().filter_map(Weak::upgrade).find(|l| l.holds(&path)) {
-                return Ok(lock);
+        let (rank, thread) = (Arc::downgrade(rank_of(world)), context::thread_id());
+        let mut held = lock(&HELD);
+        held.retain(|lock| lock.strong_count() > 0);
+        let is_ours = |lock: &Arc<Self>| lock.rank.ptr_eq(&rank) || lock.thread == thread;
+        let ours = || held.iter().filter_map(Weak::upgrade).filter(is_ours);
+        if let Some(lock) = ours().find(|l| l.holds(&path)) {
+            return Ok(lock);
+        }
+        if let Some(lost) = ours().find(|l| l.path == path) {
+            // A folder that was deleted meanwhile holds nobody's work.
+            if fs::read_dir(folder)?.next().is_some() {
+                let cause = "another job has taken this folder since this one claimed it";
+                return Err(io::Error::other(cause));
             }
-            if let Some(lost) = held.iter().filter_map(Weak::upgrade).find(|l| l.path == path) {
-                // A folder that was deleted meanwhile holds nobody's work.
-                if fs::read_dir(folder)?.next().is_some() {
-                    let cause = "another job has taken this folder since this one claimed it";
-                    return Err(io::Error::other(cause));
-                }
-                *lost.file.borrow_mut() = Self::acquire(&path, File::try_lock)?;
-                return Ok(lost);
-            }
-            let file = RefCell::new(Self::acquire(&path, File::try_lock)?);
-            let lock = Rc::new(Self { path, file });
-            held.push(Rc::downgrade(&lock));
-            Ok(lock)
-        })
+            *lock(&lost.file) = Self::acquire(&path, File::try_lock)?;
+            return Ok(lost);
+        }
+        let file = Mutex::new(Self::acquire(&path, File::try_lock)?);
+        let taken = Arc::new(Self { path, file, rank, thread });
+        held.push(Arc::downgrade(&taken));
+        Ok(taken)
     }
 
     fn acquire(path: &Path, try_lock: fn(&File) -> Result<(), TryLockError>) -> io::Result<File> {
@@ -92,7 +99,7 @@ impl Lock {
 
     /// Where locks don't reach across hosts, a job on another may have taken this one over.
     fn holds(&self, path: &Path) -> bool {
-        is_at(&self.file.borrow(), path)
+        is_at(&lock(&self.file), path)
             && owner(path).is_none_or(|owner| owner == (std::process::id(), this_host()))
     }
 }
@@ -103,7 +110,7 @@ impl Drop for Lock {
             let _ = fs::remove_file(&self.path);
         }
         // Closing is not enough while a process that was forked meanwhile has the file open too.
-        let _ = self.file.get_mut().unlock();
+        let _ = lock(&self.file).unlock();
     }
 }
 

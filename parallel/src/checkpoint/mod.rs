@@ -100,7 +100,7 @@ impl Checkpoint {
     #[track_caller]
     pub fn prepare(mesh: &DeviceMesh, folder: impl AsRef<Path>) -> Result<()> {
         let (_call, folder) = (Call::enter("Checkpoint::prepare"), folder.as_ref());
-        Team::of(mesh)?.lead(|| save::take(folder)?.check_room(1, 1))
+        Team::of(mesh)?.lead(|| save::take(folder, mesh.world())?.check_room(1, 1))
     }
 
     /// Starts a list of what to load from it.

@@ -40,7 +40,7 @@ impl OutputFolder {
     pub fn claim(mesh: &DeviceMesh, path: impl AsRef<Path>) -> Result<Self> {
         let _call = Call::enter("OutputFolder::claim");
         let (team, path, mut taken) = (Team::of(mesh)?, path.as_ref().to_owned(), None);
-        team.lead(|| Folder::take(&path).map(|folder| taken = Some(folder)))?;
+        team.lead(|| Folder::take(&path, mesh.world()).map(|folder| taken = Some(folder)))?;
         Ok(Self { team, path, taken })
     }
 
@@ -51,7 +51,7 @@ impl OutputFolder {
         let (team, mut taken) = (Team::of(mesh)?, None);
         let number = team.lead(|| {
             let number = folder::create_fresh(path).map_err(|cause| Error::io(path, cause))?;
-            taken.insert(Folder::take(&folder::numbered(path, number))?).made = 1;
+            taken.insert(Folder::take(&folder::numbered(path, number), mesh.world())?).made = 1;
             Ok(number)
         })?;
         Ok(Self { team, path: folder::numbered(path, number), taken })

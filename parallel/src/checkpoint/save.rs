@@ -12,7 +12,7 @@ use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use shardwise_dtensor::{DTensor, Generator};
-use shardwise_mesh::DeviceMesh;
+use shardwise_mesh::{DeviceMesh, World};
 use shardwise_tensor::{Call, DType, Error, Result, ensure, usage};
 
 use super::folder::{self, Folder};
@@ -114,7 +114,7 @@ impl<'a> Save<'a> {
         let (team, mut index, mut taken) = (Team::of(&self.mesh)?, Index::new(), None);
         let (id, mode, share) = team.deal(self.offer(team.size()), |offers| {
             let shares = deal(offers, &mut index)?;
-            let folder = taken.insert(take(path)?);
+            let folder = taken.insert(take(path, self.mesh.world())?);
             if !path.join(index::NAME).exists() {
                 folder.replace(folder::FIRST_SAVE, &[])?;
             }
@@ -133,7 +133,7 @@ impl<'a> Save<'a> {
         if let Some(folder) = taken {
             sweep(&folder, path);
             if let (Ok(()), Some((label, count))) = (&outcome, &self.kept) {
-                keep::prune(path, label, *count);
+                keep::prune(path, label, *count, self.mesh.world());
             }
         }
         // No rank returns before the leader has tidied up and unlocked.
@@ -282,8 +282,8 @@ fn commit(mut index: Index, written: Vec<Written>, folder: &Folder, path: &Path)
 }
 
 /// Locks a folder whose checkpoint may be replaced.
-pub(super) fn take(path: &Path) -> Result<Folder> {
-    let folder = Folder::take(path)?;
+pub(super) fn take(path: &Path, world: &World) -> Result<Folder> {
+    let folder = Folder::take(path, world)?;
     Index::check_replaceable(path)?;
     // What a killed save left may be why the disk is full.
     sweep(&folder, path);

@@ -4,10 +4,11 @@ use std::sync::{Arc, Mutex};
 
 use itertools::Itertools;
 use shardwise_dtensor::{DTensor, Redistribute, Redistributing};
-use shardwise_mesh::context::{self, Cause};
-use shardwise_tensor::{DType, Result};
+use shardwise_tensor::Result;
+use shardwise_tensor::context::{CAUSE, Cause};
+use shardwise_tensor::seam::program::not_recomputed;
 
-use super::unit::{Member, subject};
+use super::member::{Member, subject};
 use crate::lock;
 
 /// The stored values of a unit's members at one time. Backward gathers those that forward used,
@@ -15,7 +16,6 @@ use crate::lock;
 pub(super) type Shards = Arc<[DTensor]>;
 
 pub(super) struct Gather {
-    compute_dtype: Option<DType>,
     /// Whether the weights are freed between forward and backward.
     pub reshards: bool,
     current: Mutex<Option<Shards>>,
@@ -28,13 +28,8 @@ enum Progress {
 }
 
 impl Gather {
-    pub fn new(compute_dtype: Option<DType>, reshards: bool) -> Self {
-        Self { compute_dtype, reshards, current: Mutex::default(), gathered: Mutex::default() }
-    }
-
-    /// The dtype in which a weight that is stored as `stored` is used.
-    pub fn dtype(&self, stored: DType) -> DType {
-        self.compute_dtype.filter(|_| stored.is_float()).unwrap_or(stored)
+    pub fn new(reshards: bool) -> Self {
+        Self { reshards, current: Mutex::default(), gathered: Mutex::default() }
     }
 
     /// The stored values as they are now.
@@ -49,7 +44,7 @@ impl Gather {
 
     /// Starts to gather `shards`, unless that has been done.
     pub fn start(&self, members: &[Member], shards: &Shards) -> Result<()> {
-        let progress = self.take_or_start(members, shards)?;
+        let progress = not_recomputed(|| self.take_or_start(members, shards))?;
         *lock(&self.gathered) = Some((shards.clone(), progress));
         Ok(())
     }
@@ -80,11 +75,11 @@ impl Gather {
         if let Some((_, progress)) = known {
             return Ok(progress);
         }
-        let _labels = (subject(members), context::cause(Cause::Asked));
+        let _labels = (subject(members), CAUSE.set(Cause::Asked));
         let mut all = Redistribute::new();
         for (member, shard) in members.iter().zip(shards.iter()) {
             let layout = member.gathered(shard.layout())?;
-            all = all.with(&shard.to_dtype(self.dtype(shard.dtype()))?, &layout);
+            all = all.with(&shard.to_dtype(member.slot.compute_dtype())?, &layout);
         }
         Ok(Progress::Coming(Box::new(all.start()?)))
     }

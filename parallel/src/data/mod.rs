@@ -8,13 +8,14 @@
 //! |---|---|
 //! | `replicate`, `shard` | form the units |
 //! | `unit` | what happens on entering, using and leaving one, in forward and backward |
-//! | `gather`, `order` | its whole weights, and which unit's to fetch next |
+//! | `member`, `gather`, `order` | its parameters, their whole weights, and which unit's to fetch next |
 //! | `reduce` | its gradients |
 //!
 //! What a rank sends depends only on the calls that it made, never on when a tensor was dropped or
 //! on a value, so ranks stay in step and the fake backend plays the same schedule.
 
 mod gather;
+mod member;
 mod order;
 mod reduce;
 mod replicate;
@@ -35,7 +36,6 @@ use reduce::Reducer;
 
 pub use replicate::{ReplicateOptions, replicate, replicate_with};
 pub use shard::{FullyShard, fully_shard};
-pub(crate) use unit::Unit;
 
 /// Controls the gradient reductions of a module that went through [`replicate`] or
 /// [`fully_shard`]. The module works the same if this is dropped.
@@ -74,7 +74,7 @@ impl fmt::Debug for DataParallel {
 
 /// The parameters that no earlier call has taken, each once, under its first path.
 fn unclaimed(tree: &Tree) -> Result<Vec<&(String, Param)>> {
-    let params = tree.params.iter().filter(|(_, param)| !param.is_data_parallel());
+    let params = tree.params.iter().filter(|(_, param)| !param.has_supplier());
     let params = params.unique_by(|(_, param)| param.id()).collect_vec();
     ensure!(
         !params.is_empty() || tree.params.is_empty(),

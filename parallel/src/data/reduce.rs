@@ -8,14 +8,14 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use itertools::Itertools;
-use shardwise_dtensor::{
-    DTensor, Gradient, Layout, Placement, Redistribute, Redistributing, after_backward,
-};
-use shardwise_mesh::context::{self, Cause};
+use shardwise_dtensor::seam::{Gradient, after_backward};
+use shardwise_dtensor::{DTensor, Layout, Placement, Redistribute, Redistributing};
+use shardwise_tensor::context::{CAUSE, Cause};
 use shardwise_tensor::{DType, Result, ensure};
 
+use super::member::{Member, subject};
 use super::order::Order;
-use super::unit::{Member, Unit, subject};
+use super::unit::Unit;
 use crate::lock;
 use crate::param::as_terms;
 
@@ -28,14 +28,14 @@ pub(super) struct Reducer {
     units: OnceLock<Vec<Weak<Unit>>>,
     pauses: AtomicUsize,
     unfinished: AtomicBool,
-    /// The running backward call owns its flights, so those of one that fails go with it.
-    flights: Mutex<Weak<Flights>>,
+    /// The running backward call owns its stages, so those of one that fails go with it.
+    stages: Mutex<Weak<Stages>>,
 }
 
-type Flights = Mutex<Vec<Flight>>;
+type Stages = Mutex<Vec<Stage>>;
 
-/// The gradients of some members of a unit, in one stage.
-struct Flight {
+/// A collective under way for the gradients of some members of a unit.
+struct Stage {
     unit: Arc<Unit>,
     members: Vec<usize>,
     handle: Redistributing,
@@ -62,7 +62,7 @@ impl Reducer {
             units: OnceLock::new(),
             pauses: AtomicUsize::new(0),
             unfinished: AtomicBool::new(false),
-            flights: Mutex::default(),
+            stages: Mutex::default(),
         })
     }
 
@@ -91,50 +91,50 @@ impl Reducer {
 
     /// Notes that backward has come to the module, and has it end by waiting for the reductions.
     pub fn begin(self: &Arc<Self>) -> Result<()> {
-        self.flights().map(drop)
+        self.stages().map(drop)
     }
 
     /// Takes a unit's new gradients, which are cut as its weights were while they were used.
     pub fn receive(self: &Arc<Self>, unit: &Arc<Unit>, new: Vec<Option<DTensor>>) -> Result<()> {
-        let flights = self.flights()?;
-        let mut flights = lock(&flights);
-        self.advance(&mut flights)?;
-        flights.extend(self.reduce(unit, new)?);
+        let stages = self.stages()?;
+        let mut stages = lock(&stages);
+        self.advance(&mut stages)?;
+        stages.extend(self.reduce(unit, new)?);
         Ok(())
     }
 
-    fn flights(self: &Arc<Self>) -> Result<Arc<Flights>> {
-        if let Some(flights) = lock(&self.flights).upgrade() {
-            return Ok(flights);
+    fn stages(self: &Arc<Self>) -> Result<Arc<Stages>> {
+        if let Some(stages) = lock(&self.stages).upgrade() {
+            return Ok(stages);
         }
-        let flights = Arc::<Flights>::default();
-        *lock(&self.flights) = Arc::downgrade(&flights);
+        let stages = Arc::<Stages>::default();
+        *lock(&self.stages) = Arc::downgrade(&stages);
         self.unfinished.store(true, Relaxed);
-        let (reducer, owned) = (self.clone(), flights.clone());
+        let (reducer, owned) = (self.clone(), stages.clone());
         after_backward(move || reducer.finish(&mut lock(&owned)))?;
-        Ok(flights)
+        Ok(stages)
     }
 
-    fn finish(&self, flights: &mut Vec<Flight>) -> Result<()> {
+    fn finish(&self, stages: &mut Vec<Stage>) -> Result<()> {
         lock(&self.order).end_step();
         for unit in self.units.get().into_iter().flatten().filter_map(Weak::upgrade) {
             unit.end_step();
             // This backward may not have come to a unit that earlier ones added to.
             if unit.held_back.load(Relaxed) {
-                flights.extend(self.reduce(&unit, vec![None; unit.members.len()])?);
+                stages.extend(self.reduce(&unit, vec![None; unit.members.len()])?);
             }
         }
-        while !flights.is_empty() {
-            self.advance(flights)?;
+        while !stages.is_empty() {
+            self.advance(stages)?;
         }
         self.unfinished.store(false, Relaxed);
         Ok(())
     }
 
-    fn reduce(&self, unit: &Arc<Unit>, new: Vec<Option<DTensor>>) -> Result<Option<Flight>> {
+    fn reduce(&self, unit: &Arc<Unit>, new: Vec<Option<DTensor>>) -> Result<Option<Stage>> {
         let paused = self.pauses.load(Relaxed) > 0;
         unit.held_back.store(paused, Relaxed);
-        let mut cargo = Vec::new();
+        let mut moving = Vec::new();
         for (index, (member, new)) in unit.members.iter().zip(new).enumerate() {
             let (total, dtype) = (&member.slot.gradient, self.dtype(member.slot.dtype));
             let mut new = new.map(|new| terms_as(&new, dtype)).transpose()?;
@@ -146,24 +146,24 @@ impl Reducer {
             if has_backlog && !paused {
                 new = total.replace(None).map(|all| terms_as(&all, dtype)).transpose()?;
             }
-            cargo.extend(new.map(|new| (index, new)));
+            moving.extend(new.map(|new| (index, new)));
         }
-        self.launch(unit, cargo)
+        self.launch(unit, moving)
     }
 
-    /// Waits for each flight, and starts its next stage.
-    fn advance(&self, flights: &mut Vec<Flight>) -> Result<()> {
-        for Flight { unit, members, handle } in std::mem::take(flights) {
-            flights.extend(self.launch(&unit, members.into_iter().zip(handle.wait()?).collect())?);
+    /// Waits for each stage, and starts the next.
+    fn advance(&self, stages: &mut Vec<Stage>) -> Result<()> {
+        for Stage { unit, members, handle } in std::mem::take(stages) {
+            stages.extend(self.launch(&unit, members.into_iter().zip(handle.wait()?).collect())?);
         }
         Ok(())
     }
 
-    /// Starts the first stage that has anything to do. If none has, the parameters get `cargo`.
-    fn launch(&self, unit: &Arc<Unit>, cargo: Vec<(usize, DTensor)>) -> Result<Option<Flight>> {
-        let members = || cargo.iter().map(|(index, _)| &unit.members[*index]);
-        let gradients = || cargo.iter().map(|(_, gradient)| gradient);
-        let _labels = (unit.module(), subject(members()), context::cause(Cause::Gradient));
+    /// Starts the first stage that has anything to do. If none has, the parameters get `moving`.
+    fn launch(&self, unit: &Arc<Unit>, moving: Vec<(usize, DTensor)>) -> Result<Option<Stage>> {
+        let members = || moving.iter().map(|(index, _)| &unit.members[*index]);
+        let gradients = || moving.iter().map(|(_, gradient)| gradient);
+        let _labels = (unit.module(), subject(members()), CAUSE.set(Cause::Gradient));
         for summed in [&[][..], &self.axes] {
             let goal = |(member, gradient): (&Member, &DTensor)| {
                 still_pending(&member.slot.layout(), gradient.layout(), summed)
@@ -172,8 +172,8 @@ impl Reducer {
             if gradients().map(DTensor::layout).ne(&goals) {
                 let moves = gradients().zip(&goals);
                 let all = moves.fold(Redistribute::new(), |all, (from, to)| all.with(from, to));
-                let members = cargo.iter().map(|(index, _)| *index).collect();
-                return Ok(Some(Flight { unit: unit.clone(), members, handle: all.start()? }));
+                let members = moving.iter().map(|(index, _)| *index).collect();
+                return Ok(Some(Stage { unit: unit.clone(), members, handle: all.start()? }));
             }
         }
         for (Member { slot, .. }, gradient) in members().zip(gradients()) {

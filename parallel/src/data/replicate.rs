@@ -4,8 +4,9 @@ use itertools::Itertools;
 use shardwise_mesh::DeviceMesh;
 use shardwise_tensor::{Call, DType, Result};
 
+use super::member::Member;
 use super::reduce::Reducer;
-use super::unit::{Draft, Member, Unit};
+use super::unit::{Draft, Unit};
 use super::{DataParallel, first_piece, unclaimed};
 use crate::module::Tree;
 use crate::{Module, Param};
@@ -101,7 +102,7 @@ pub fn replicate_with(
     }
     tree.label_scopes();
     let drafts = buckets.into_iter().map(|members| Draft { members, scope: None });
-    Ok(Unit::install(reducer, drafts.collect_vec()))
+    Ok(DataParallel(Unit::install(reducer, drafts.collect_vec())))
 }
 
 /// The bytes that the first rank holds: unlike this rank's, a number on which all ranks agree.

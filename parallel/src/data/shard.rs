@@ -6,15 +6,16 @@ use std::collections::{BTreeSet, HashMap};
 use itertools::Itertools;
 use shardwise_dtensor::{Layout, Placement, Shard};
 use shardwise_mesh::DeviceMesh;
-use shardwise_tensor::{Call, DType, Result, ensure, usage};
+use shardwise_tensor::{Call, DType, Result, usage};
 
 use super::gather::Gather;
+use super::member::Member;
 use super::reduce::Reducer;
-use super::unit::{Draft, Member, Unit};
+use super::unit::{Draft, Unit};
 use super::{DataParallel, first_piece, unclaimed};
 use crate::Module;
 use crate::module::Tree;
-use crate::param::Slot;
+use crate::param::{Slot, check_compute_dtype};
 
 /// The options of [`fully_shard`].
 #[derive(Clone, Debug)]
@@ -59,7 +60,8 @@ impl FullyShard {
         Self { reshard_after_forward, ..self }
     }
 
-    /// Weights are gathered and used as `dtype`. They are stored, and updated, in their own.
+    /// Weights are gathered and used as `dtype`, as under [`MixedPrecision`](crate::MixedPrecision).
+    /// They are stored, and updated, in their own.
     pub fn compute_dtype(self, dtype: DType) -> Self {
         Self { compute_dtype: Some(dtype), ..self }
     }
@@ -112,9 +114,7 @@ pub fn fully_shard(
     if let Some(axis) = axes.iter().duplicates().next() {
         return Err(usage!("axis {axis:?} can't both shard the weights and replicate them"));
     }
-    if let Some(dtype) = options.compute_dtype {
-        ensure!(dtype.is_float(), "the compute dtype must be a float, not {dtype}");
-    }
+    options.compute_dtype.map(check_compute_dtype).transpose()?;
     let reducer = Reducer::new(axes.clone(), options.reduce_dtype)?;
 
     let mut named = BTreeSet::new();
@@ -136,13 +136,16 @@ pub fn fully_shard(
             moves.push((param, layout));
         }
         let reshards = options.reshard_after_forward && named.contains(&node);
-        let gather = Gather::new(options.compute_dtype, reshards);
+        let gather = Gather::new(reshards);
         drafts.push(Draft { members, scope: Some((scope, gather)) });
     }
 
     moves.iter().try_for_each(|(param, layout)| param.move_to(layout, &axes))?;
+    if let Some(dtype) = options.compute_dtype {
+        moves.iter().for_each(|(param, _)| param.compute_in(dtype));
+    }
     tree.label_scopes();
-    Ok(Unit::install(reducer, drafts))
+    Ok(DataParallel(Unit::install(reducer, drafts)))
 }
 
 /// For each parameter, the innermost of the `named` nodes that has all its paths, or else the root.

@@ -1,22 +1,23 @@
 //! Parameters that communicate as one.
 
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 use itertools::Itertools;
-use shardwise_dtensor::{DTensor, Layout, Placement, Sink};
-use shardwise_mesh::context::{self, Guard, Phase};
-use shardwise_tensor::Result;
+use shardwise_dtensor::DTensor;
+use shardwise_dtensor::seam::{Sink, from_source};
+use shardwise_tensor::context::{Guard, MODULE};
+use shardwise_tensor::seam::program::{self, not_recomputed};
+use shardwise_tensor::{Result, ensure};
 
-use super::DataParallel;
 use super::gather::{Gather, Shards};
+use super::member::Member;
 use super::reduce::Reducer;
-use crate::param::Slot;
-use crate::weights::fingerprint;
-use crate::{Param, Scope, lock};
+use crate::param::Supplier;
+use crate::{Inner, Level, Module, Param, Scope, Visitor, Wrapper, lock};
 
 /// A bucket of `replicate`, or a unit of `fully_shard`.
-pub(crate) struct Unit {
+pub(super) struct Unit {
     pub(super) members: Vec<Member>,
     /// Whether `no_sync` may have left some of its gradients unreduced.
     pub(super) held_back: AtomicBool,
@@ -25,16 +26,11 @@ pub(crate) struct Unit {
     reducer: Arc<Reducer>,
     /// `None` for a bucket.
     gather: Option<Gather>,
+    /// How many passes are within its scope.
+    running: AtomicUsize,
     /// Where the gradients of the uses since the last backward go. It is made by the first use,
     /// so backward comes to it just when they are all complete.
     sink: Mutex<Option<Sink>>,
-}
-
-pub(super) struct Member {
-    path: String,
-    pub slot: Arc<Slot>,
-    /// The axes on which it is cut while stored and whole while used.
-    pub axes: Vec<String>,
 }
 
 /// A unit before it is installed.
@@ -43,34 +39,8 @@ pub(super) struct Draft<'a> {
     pub scope: Option<(&'a Scope, Gather)>,
 }
 
-impl Member {
-    pub fn new(path: &str, param: &Param, axes: Vec<String>) -> Self {
-        let path = if path.is_empty() { param.name() } else { path };
-        Self { path: path.to_owned(), slot: param.slot().clone(), axes }
-    }
-
-    /// The layout in which it is used, given that in which it is stored.
-    pub fn gathered(&self, stored: &Layout) -> Result<Layout> {
-        stored.with(self.axes.iter().map(|axis| (axis, Placement::Replicate)))
-    }
-}
-
-/// Says that the collectives which follow are for `members`. Ranks that took different branches
-/// then get a mismatch, and never the sum of one parameter's gradient with another's.
-pub(super) fn subject<'a>(members: impl IntoIterator<Item = &'a Member>) -> Guard {
-    let paths = members.into_iter().map(|member| &member.path).collect_vec();
-    let all = paths.iter().join(", ");
-    context::subject(match paths[..] {
-        [first, _, _, _, ..] => {
-            let (more, mark) = (paths.len() - 1, fingerprint(all.bytes()) as u32);
-            format!("{first} and {more} more (#{mark:08x})")
-        }
-        _ => all,
-    })
-}
-
 impl Unit {
-    pub(super) fn install(reducer: Reducer, drafts: Vec<Draft>) -> DataParallel {
+    pub(super) fn install(reducer: Reducer, drafts: Vec<Draft>) -> Arc<Reducer> {
         let reducer = Arc::new(reducer);
         let install = |(index, draft): (usize, Draft)| {
             let (members, params): (Vec<_>, Vec<_>) = draft.members.into_iter().unzip();
@@ -82,25 +52,25 @@ impl Unit {
                 label: scope.and_then(Scope::label),
                 reducer: reducer.clone(),
                 gather,
+                running: AtomicUsize::new(0),
                 sink: Mutex::default(),
             });
-            params.iter().enumerate().for_each(|(index, param)| param.join(&unit, index));
+            params
+                .iter()
+                .enumerate()
+                .for_each(|(index, param)| param.supply_by(Supplied { unit: unit.clone(), index }));
             if let Some(scope) = scope {
-                scope.change(|wrapping| wrapping.units.push(unit.clone()));
+                scope.add(Arc::new(Gathering(unit.clone())));
             }
             Arc::downgrade(&unit)
         };
         reducer.adopt(drafts.into_iter().enumerate().map(install).collect());
-        DataParallel(reducer)
-    }
-
-    pub fn is_sharded(&self) -> bool {
-        self.gather.is_some()
+        reducer
     }
 
     /// A member's value for a forward pass. Outside the unit's scope it works too, and leaves the
     /// unit gathered.
-    pub fn get(self: &Arc<Self>, index: usize) -> Result<DTensor> {
+    fn get(self: &Arc<Self>, index: usize) -> Result<DTensor> {
         let slot = &self.members[index].slot;
         let track = |value: DTensor| {
             if !slot.is_tracked() {
@@ -109,35 +79,38 @@ impl Unit {
             let reducer = self.reducer.clone();
             Ok(self.sink()?.track(index, &value)?.on_backward(move || reducer.begin()))
         };
-        let Some(gather) = &self.gather else { return track(slot.value()?) };
+        let Some(gather) = &self.gather else { return track(slot.for_compute()?) };
         let (unit, shards) = (self.clone(), gather.shards(&self.members)?);
         let source = move || Ok(unit.weights(&shards)?[index].clone());
-        Ok(track(source()?)?.with_source(source))
+        // Only for what the scope uses does backward start a gather on all ranks.
+        track(if self.running.load(Relaxed) > 0 {
+            from_source(source)
+        } else {
+            not_recomputed(source)
+        }?)
     }
 
     /// Before the body of the unit's scope.
-    pub fn enter(self: &Arc<Self>) -> Result<()> {
+    fn enter(self: &Arc<Self>) -> Result<()> {
         self.prefetch()?;
-        // In backward a checkpoint is running the body again, for the pass that is being undone.
-        if context::current_phase() == Phase::Forward {
-            // Each pass has its own sink, or whole gradients would wait for the earliest pass.
-            lock(&self.sink).take();
-            self.sink()?;
-            let advice = lock(&self.reducer.order).enter(self.index);
-            if let Some(unit) = self.reducer.unit(advice.release) {
-                unit.release();
-            }
-            self.reducer.unit(advice.prefetch).map_or(Ok(()), |unit| unit.prefetch())?;
+        if let Some(gather) = self.gather.as_ref().filter(|_| program::is_recording()) {
+            // Ranks may differ in which weights they recompute with, so all start the gather here.
+            let (unit, shards) = (self.clone(), gather.shards(&self.members)?);
+            program::when_recomputed(move || unit.start(&shards));
         }
-        Ok(())
+        // Each pass has its own sink, or whole gradients would wait for the earliest pass.
+        lock(&self.sink).take();
+        self.sink()?;
+        let advice = lock(&self.reducer.order).enter(self.index);
+        if let Some(unit) = self.reducer.unit(advice.release) {
+            unit.release();
+        }
+        self.reducer.unit(advice.prefetch).map_or(Ok(()), |unit| unit.prefetch())
     }
 
     /// After the body of the unit's scope.
-    pub fn exit(self: &Arc<Self>, outputs: &mut [DTensor]) -> Result<()> {
+    fn exit(self: &Arc<Self>, outputs: &mut [DTensor]) -> Result<()> {
         let Some(gather) = &self.gather else { return Ok(()) };
-        if context::current_phase() == Phase::Backward {
-            return Ok(());
-        }
         self.reshard();
         if !outputs.iter().any(DTensor::is_tracked) {
             return Ok(());
@@ -155,15 +128,9 @@ impl Unit {
         Ok(())
     }
 
-    /// Drops all that was made from the stored values, which are about to change.
-    pub fn forget_values(&self) {
-        lock(&self.sink).take();
-        self.gather.iter().for_each(Gather::forget);
-    }
-
     /// Attributes what follows to the unit's module.
-    pub(super) fn module(&self) -> Guard {
-        context::module(self.label.clone())
+    pub(super) fn module(&self) -> Guard<Option<Arc<str>>> {
+        MODULE.set(self.label.clone())
     }
 
     pub(super) fn end_step(&self) {
@@ -177,8 +144,7 @@ impl Unit {
             return Ok(sink.clone());
         }
         let leaf = |member: &Member| {
-            let stored = member.slot.dtype;
-            let used = self.gather.as_ref().map_or(stored, |gather| gather.dtype(stored));
+            let (stored, used) = (member.slot.dtype, member.slot.compute_dtype());
             // What will be summed in f32 is asked for in f32, which products give for nothing.
             let is_widened = self.reducer.dtype(stored) == used.accumulator();
             let dtype = if is_widened { used.accumulator() } else { used };
@@ -215,5 +181,53 @@ impl Unit {
 
     fn release(&self) {
         self.gather.iter().for_each(Gather::release);
+    }
+}
+
+/// Gathers a unit's weights while its module runs.
+struct Gathering(Arc<Unit>);
+
+impl Module for Gathering {
+    fn visit(&self, _: &mut Visitor) {}
+}
+
+impl Wrapper for Gathering {
+    fn forward(&self, inputs: Vec<DTensor>, inner: Inner) -> Result<Vec<DTensor>> {
+        self.0.enter()?;
+        self.0.running.fetch_add(1, Relaxed);
+        let outputs = inner.run(inputs);
+        self.0.running.fetch_sub(1, Relaxed);
+        let mut outputs = outputs?;
+        self.0.exit(&mut outputs).map(|()| outputs)
+    }
+
+    fn level(&self) -> Level {
+        Level::Parameters
+    }
+}
+
+/// How one member gets its value from its unit.
+struct Supplied {
+    unit: Arc<Unit>,
+    index: usize,
+}
+
+impl Supplier for Supplied {
+    fn get(&self) -> Result<DTensor> {
+        self.unit.get(self.index)
+    }
+
+    fn forget(&self) {
+        lock(&self.unit.sink).take();
+        self.unit.gather.iter().for_each(Gather::forget);
+    }
+
+    fn check_placeable(&self) -> Result<()> {
+        ensure!(
+            self.unit.gather.is_none(),
+            "{} has been through fully_shard, which must come after parallelize_module and place",
+            self.unit.members[self.index].slot.name
+        );
+        Ok(())
     }
 }

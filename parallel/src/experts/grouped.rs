@@ -1,13 +1,12 @@
 //! One matrix product for each expert's rows, as a single operator.
 
 use itertools::Itertools;
-use shardwise_dtensor::{Backward, DTensor, no_grad};
+use shardwise_dtensor::seam::{Backward, Saved};
+use shardwise_dtensor::{DTensor, no_grad};
 use shardwise_tensor::Result;
 
 /// This rank's experts' matrices, `[experts, outputs, inputs]`, and how many rows each one has.
 pub(super) struct Stack<'a> {
-    /// What backward asks for again, so that a gathered weight can be freed in between.
-    pub whole: &'a DTensor,
     pub piece: &'a DTensor,
     pub counts: &'a [usize],
 }
@@ -20,10 +19,11 @@ impl Stack<'_> {
         if !backward.is_needed() {
             return Ok(output);
         }
-        let (rows, whole, counts) = (rows.save(), self.whole.save(), self.counts.to_vec());
+        let (rows, matrices, counts) =
+            (Saved::new(rows), Saved::new(self.piece), self.counts.to_vec());
         let wanted = backward.wanted();
         Ok(backward.attach_one(output, move |gradient| {
-            let (rows, matrices) = (rows.load()?, whole.load()?.to_local());
+            let (rows, matrices) = (rows.load()?, matrices.load()?);
             let of_rows = || products(&gradient, &matrices.transpose(1, 2)?, &counts);
             let of_matrices = || {
                 let pairs = gradient.split(0, &counts)?.into_iter().zip(rows.split(0, &counts)?);

@@ -124,11 +124,8 @@ impl Experts {
         let terms = layout.with(by_feature.iter().map(|&at| (&names[at], Placement::SUM)))?;
         local_map(&[&x, &gates, &w1, &w2, &w3], &terms, |pieces| {
             let (x, gates) = (&pieces[0], pieces[1].flatten(0, -2)?);
-            let [w1, w2, w3] = [(&w1, 2), (&w2, 3), (&w3, 4)].map(|(whole, at)| Stack {
-                whole,
-                piece: &pieces[at],
-                counts: route.counts(),
-            });
+            let [w1, w2, w3] =
+                [2, 3, 4].map(|at| Stack { piece: &pieces[at], counts: route.counts() });
             let rows = route.dispatch(&x.flatten(0, -2)?)?;
             let hidden = w1.apply(&rows)?.silu()?.mul(w3.apply(&rows)?)?;
             let [tokens, k] = gates.sizes()?;

@@ -9,6 +9,7 @@ use std::ops::Range;
 use itertools::Itertools;
 use shardwise_dtensor::collective::{all_to_all, exchange_counts};
 use shardwise_dtensor::{DTensor, Layout};
+use shardwise_mesh::seam::group_over;
 use shardwise_mesh::{Backend, Group};
 use shardwise_tensor::{DType, Result, ensure, usage};
 
@@ -41,7 +42,7 @@ impl Route {
         let (mesh, experts, k) = (weight.mesh(), weight.shape()[0], choices.size(-1)?);
         let (piece, rank) = (choices.local_tensor(), mesh.world().rank());
         ensure!(mesh.coordinate().is_some(), "rank {rank} is outside the experts' mesh {mesh}");
-        let group = (!axes.is_empty()).then(|| mesh.group_over(axes)).transpose()?;
+        let group = (!axes.is_empty()).then(|| group_over(mesh, axes)).transpose()?;
         let members = group.as_ref().map_or(vec![rank], |group| group.ranks().to_vec());
         let owned = members
             .iter()

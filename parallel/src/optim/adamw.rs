@@ -1,6 +1,7 @@
 //! Adam with decoupled weight decay, in one pass over all parameters.
 
-use shardwise_tensor::{AdamWStep, AdamWUpdate, Call, Result, Tensor, ensure};
+use shardwise_tensor::seam::fused::{self, AdamWStep, AdamWUpdate};
+use shardwise_tensor::{Call, Result, ensure};
 
 use super::members::{Members, check_rate, with_master};
 use super::{Optimizer, OptimizerState, ParamGroup};
@@ -70,7 +71,7 @@ impl Optimizer for AdamW {
                 }
             });
             let step = AdamWStep { betas: [beta1, beta2], eps, grad_scale };
-            Tensor::adamw(&mut fused.collect::<Vec<_>>(), &step)
+            fused::adamw(&mut fused.collect::<Vec<_>>(), &step)
         })
     }
 

@@ -3,7 +3,9 @@
 use itertools::Itertools;
 use shardwise_dtensor::{DTensor, Layout, Placement, Redistribute};
 use shardwise_mesh::DeviceMesh;
-use shardwise_mesh::context::{self, Cause};
+use shardwise_mesh::seam::{root, seen_from};
+use shardwise_tensor::context::{CAUSE, Cause};
+use shardwise_tensor::seam::fused::{self};
 use shardwise_tensor::{Binary, Call, DType, Reduction, Result, Tensor, Unary, ensure};
 
 use crate::Param;
@@ -15,7 +17,7 @@ const EPS: f64 = 1e-6;
 /// one collective. Optimizers and clipping do this themselves.
 #[track_caller]
 pub fn reduce_gradients(params: &[Param]) -> Result<()> {
-    let (_call, _cause) = (Call::enter("reduce_gradients"), context::cause(Cause::Gradient));
+    let (_call, _cause) = (Call::enter("reduce_gradients"), CAUSE.set(Cause::Gradient));
     let (mut moves, mut moved) = (Redistribute::new(), Vec::new());
     for (param, gradient) in gradients(params) {
         let layout = param.layout().reduced();
@@ -123,7 +125,7 @@ impl Clip {
 
         let mine = self.term(&pieces, dtype)?;
         let pending = Layout::new([], &mesh, Placement::Partial(op))?;
-        let _cause = context::cause(Cause::Statistic);
+        let _cause = CAUSE.set(Cause::Statistic);
         let total = DTensor::from_local_in(&mine.reshape(&[])?, &pending)?;
         let total = total.to_layout(&pending.reduced())?;
         if op == Reduction::Sum { total.sqrt()? } else { total }.div(loss_scale)
@@ -132,13 +134,13 @@ impl Clip {
     /// This rank's term of the norm, or of its square.
     fn term(self, pieces: &[Tensor], dtype: DType) -> Result<Tensor> {
         if self.join == Reduction::Sum {
-            return Tensor::sum_of_squares(&pieces.iter().collect_vec(), dtype);
+            return fused::sum_of_squares(&pieces.iter().collect_vec(), dtype);
         }
         let largest = |piece: &Tensor| {
             piece.unary(Unary::Abs)?.reduce(Reduction::Max, &(0..piece.ndim()).collect_vec(), dtype)
         };
         let each: Vec<_> = pieces.iter().map(largest).try_collect()?;
-        let all = Tensor::pack(&each.iter().collect_vec())?.reduce(Reduction::Max, &[0], dtype)?;
+        let all = fused::pack(&each.iter().collect_vec())?.reduce(Reduction::Max, &[0], dtype)?;
         all.binary_scalar(Binary::Maximum, 0.into())
     }
 }
@@ -156,7 +158,7 @@ fn spanning(meshes: &[DeviceMesh]) -> Result<DeviceMesh> {
     if shared.len() <= 1 {
         return Ok(shared.first().copied().unwrap_or(&meshes[0]).clone());
     }
-    let roots = shared.iter().map(|mesh| mesh.root()).unique().collect_vec();
+    let roots = shared.iter().map(|mesh| root(mesh).clone()).unique().collect_vec();
     let [root] = &roots[..] else {
         let ranks = roots.iter().flat_map(DeviceMesh::ranks).copied().sorted().dedup();
         let ranks = ranks.collect_vec();
@@ -177,6 +179,6 @@ fn is_first_slice(slice: &DeviceMesh, mesh: &DeviceMesh) -> bool {
     if slice.names().is_empty() {
         slice.ranks() == [first]
     } else {
-        slice.seen_from(first) == *slice
+        seen_from(slice, first) == *slice
     }
 }

@@ -3,7 +3,7 @@
 use shardwise_dtensor::{Placement, Shard};
 use shardwise_tensor::{Result, usage};
 
-use super::site::{Changes, redistributing};
+use super::hook::{Changes, redistributing};
 use super::{Site, Style};
 use crate::LayerKind;
 

@@ -3,6 +3,8 @@
 //! A style only fills in a `site`. Nothing changes until the whole plan has been found sound.
 
 mod builtin;
+mod hook;
+mod precision;
 mod site;
 
 use std::collections::{BTreeMap, HashMap};
@@ -20,6 +22,7 @@ use crate::{Module, Param};
 pub use builtin::{
     ColwiseParallel, PrepareModuleInput, PrepareModuleOutput, RowwiseParallel, SequenceParallel,
 };
+pub use precision::MixedPrecision;
 pub use site::Site;
 
 /// A way to spread one module over a submesh.
@@ -124,7 +127,14 @@ pub fn parallelize_module(
         param.move_to(&layout, &axes)?;
     }
     tree.label_scopes();
-    sites.into_iter().for_each(Site::install);
+    let dtypes: HashMap<_, _> = sites.into_iter().filter_map(Site::install).collect();
+    // The module is listed again, since its new wrappers' parameters compute like its own. Parents
+    // come first, so an inner module has the last word.
+    for part in if dtypes.is_empty() { Vec::new() } else { module.named_modules() } {
+        if let Some(&dtype) = dtypes.get(part.path()) {
+            part.named_parameters().iter().for_each(|(_, param)| param.compute_in(dtype));
+        }
+    }
     Ok(())
 }
 

@@ -1,19 +1,16 @@
 //! What a style sees of a module, and may ask for.
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use itertools::Itertools;
-use shardwise_dtensor::{DTensor, Layout, Placement};
+use shardwise_dtensor::{DTensor, Placement};
 use shardwise_mesh::DeviceMesh;
-use shardwise_tensor::{Result, ensure, usage};
+use shardwise_tensor::{DType, Result, usage};
 
+use super::hook::{Changes, Hook, redistributing};
 use crate::module::Node;
 use crate::pattern::join;
-use crate::scope::Hook;
-use crate::{LayerKind, Param, lock};
-
-/// New placements for some axes.
-pub(super) type Changes = Vec<(String, Placement)>;
+use crate::{LayerKind, Level, Param, Wrapper};
 
 /// A module as a [`Style`](super::Style) sees it. What the style asks for here takes effect once
 /// the whole plan has been accepted.
@@ -22,8 +19,8 @@ pub struct Site<'a> {
     params: &'a [(String, Param)],
     mesh: &'a DeviceMesh,
     placed: Vec<(Param, Changes)>,
-    on_inputs: Vec<Hook>,
-    on_outputs: Vec<Hook>,
+    wrappers: Vec<Arc<dyn Wrapper>>,
+    compute_dtype: Option<DType>,
 }
 
 impl<'a> Site<'a> {
@@ -93,7 +90,7 @@ impl<'a> Site<'a> {
         &mut self,
         hook: impl Fn(&mut [DTensor]) -> Result<()> + Send + Sync + 'static,
     ) -> Result<()> {
-        self.node.scope().map(|_| self.on_inputs.push(Arc::new(hook)))
+        self.wrap(Hook(Level::Inputs, hook))
     }
 
     /// Has `hook` change the outputs after each forward pass.
@@ -101,18 +98,22 @@ impl<'a> Site<'a> {
         &mut self,
         hook: impl Fn(&mut [DTensor]) -> Result<()> + Send + Sync + 'static,
     ) -> Result<()> {
-        self.node.scope().map(|_| self.on_outputs.push(Arc::new(hook)))
+        self.wrap(Hook(Level::Outputs, hook))
+    }
+
+    /// Has `wrapper` run around the module's `forward`. Its parameters can be placed like any other.
+    pub fn wrap(&mut self, wrapper: impl Wrapper) -> Result<()> {
+        self.node.admit(self.params, &self.wrappers, &wrapper)?;
+        self.wrappers.push(Arc::new(wrapper));
+        Ok(())
+    }
+
+    pub(super) fn compute_in(&mut self, dtype: DType) {
+        self.compute_dtype = Some(dtype);
     }
 
     pub(super) fn new(node: &'a Node, params: &'a [(String, Param)], mesh: &'a DeviceMesh) -> Self {
-        Self {
-            node,
-            params,
-            mesh,
-            placed: Vec::new(),
-            on_inputs: Vec::new(),
-            on_outputs: Vec::new(),
-        }
+        Self { node, params, mesh, placed: Vec::new(), wrappers: Vec::new(), compute_dtype: None }
     }
 
     pub(super) fn name(&self) -> &'a str {
@@ -132,51 +133,11 @@ impl<'a> Site<'a> {
         self.placed.iter().map(|(param, changes)| (param, &changes[..]))
     }
 
-    pub(super) fn install(self) {
+    /// Adds the wrappers. Gives the module's path and compute dtype, if it has one.
+    pub(super) fn install(self) -> Option<(&'a str, DType)> {
         if let Some(scope) = &self.node.scope {
-            scope.change(|wrapping| {
-                wrapping.on_inputs.extend(self.on_inputs);
-                wrapping.on_outputs.extend(self.on_outputs);
-            });
+            self.wrappers.into_iter().for_each(|wrapper| scope.add(wrapper));
         }
-    }
-}
-
-/// A hook that makes its changes to each tensor that has some.
-pub(super) fn redistributing(
-    side: &'static str,
-    each: Vec<Option<Changes>>,
-) -> impl Fn(&mut [DTensor]) -> Result<()> + use<> {
-    let targets = each.into_iter().map(|changes| changes.map(Target::new)).collect_vec();
-    move |tensors| {
-        let (given, wanted) = (tensors.len(), targets.len());
-        ensure!(given == wanted, "its style is for {wanted} {side}s, but its scope has {given}");
-        for (tensor, target) in tensors.iter_mut().zip(&targets) {
-            if let Some(target) = target {
-                *tensor = tensor.to_layout(&target.for_layout(tensor.layout())?)?;
-            }
-        }
-        Ok(())
-    }
-}
-
-/// Changes to a layout, with the last answer kept: a layer sees the same one token after token.
-struct Target {
-    changes: Changes,
-    last: Mutex<Option<(Layout, Layout)>>,
-}
-
-impl Target {
-    fn new(changes: Changes) -> Self {
-        Self { changes, last: Mutex::new(None) }
-    }
-
-    fn for_layout(&self, layout: &Layout) -> Result<Layout> {
-        let mut last = lock(&self.last);
-        if let Some((_, to)) = last.as_ref().filter(|(from, _)| from == layout) {
-            return Ok(to.clone());
-        }
-        let to = layout.with(self.changes.iter().map(|(axis, to)| (axis, to.clone())))?;
-        Ok(last.insert((layout.clone(), to)).1.clone())
+        self.compute_dtype.map(|dtype| (self.node.path.as_str(), dtype))
     }
 }

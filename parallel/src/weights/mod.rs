@@ -12,7 +12,8 @@ use std::sync::Arc;
 use itertools::Itertools;
 use shardwise_dtensor::{DTensor, Generator, Layout, Placement};
 use shardwise_mesh::DeviceMesh;
-use shardwise_tensor::{Call, DType, Distribution, RandomKey, Result, Tensor, ensure, usage};
+use shardwise_tensor::seam::fused::{self, Draw, RandomKey};
+use shardwise_tensor::{Call, DType, Distribution, Result, Tensor, ensure, usage};
 
 use crate::Param;
 use crate::pattern::join;
@@ -303,7 +304,11 @@ impl Source {
                     runs.iter().cloned().flatten().map(|index| (index * stride) as u64).collect()
                 };
                 let offsets = held.iter().enumerate().map(offsets).collect_vec();
-                Tensor::random(*distribution, *key, &offsets, dtype, device)
+                fused::random(
+                    Draw { distribution: *distribution, key: *key, offsets },
+                    dtype,
+                    device,
+                )
             }),
             Self::Stored { entry, transposed } => DTensor::from_pieces(layout, dtype, |held| {
                 read::piece(entry, held, *transposed, dtype, device)

@@ -209,7 +209,7 @@ fn what_does_not_fit_is_named_on_every_rank_and_changes_nothing() -> Result<()> 
     on_mesh("a=2", |mesh| {
         let param = |start, size| Ok(Param::new("p", &counting(start, &[size], mesh, "S(0)")?));
         let model: Vec<Param> = vec![param(1, 1)?, param(257, 1)?];
-        model[0].gradient().add(&model[0].value()?)?;
+        model[0].set_grad(&model[0].value()?)?;
         let mut adamw = AdamW::new(model.clone(), 0.0);
         adamw.step()?;
         Save::new(mesh).module("m", &model).optimizer("o", &adamw).write(&folder)?;

@@ -3,8 +3,8 @@
 use shardwise_dtensor::{DTensor, Placement, local_map, strict};
 use shardwise_mesh::{DeviceMesh, Event, verify};
 use shardwise_parallel::{
-    AdamW, DataParallel, FullyShard, Linear, Module, Optimizer, ReplicateOptions, Scope, Sgd,
-    clip_grad_norm, fully_shard, parallelize_module, replicate, replicate_with,
+    AdamW, DataParallel, FullyShard, Linear, Module, Optimizer, Param, ReplicateOptions, Scope,
+    Sgd, clip_grad_norm, fully_shard, parallelize_module, replicate, replicate_with,
 };
 use shardwise_tensor::{ErrorKind, Result, usage};
 
@@ -57,6 +57,12 @@ fn train(toy: &Toy) -> Result<Vec<Vec<f32>>> {
     seen.iter().map(values).collect()
 }
 
+/// Whether it has a gradient, and reading that takes no collective.
+fn is_reduced(param: &Param) -> Result<bool> {
+    let (gradient, log) = param.layout().mesh().world().record(|| param.grad())?;
+    Ok(gradient.is_some() && log.total() == 0)
+}
+
 #[test]
 fn training_matches_one_device_on_meshes_of_up_to_four_axes() -> Result<()> {
     let awkward = ["dp=1", "fsdp=1,tp=2", "dp=7", "fsdp=7", "fsdp=2,tp=3", "tp=2,fsdp=3"];
@@ -84,7 +90,7 @@ fn backward_leaves_nothing_pending_on_the_data_axes() -> Result<()> {
             spread(&mut toy)?;
             toy.loss(0)?.backward()?;
             for param in toy.parameters() {
-                assert_eq!(param.gradient().get().unwrap().layout(), &param.layout());
+                assert!(is_reduced(&param)?);
             }
             Ok(())
         })?;
@@ -146,7 +152,7 @@ fn a_block_that_the_last_backward_skips_is_reduced_too() -> Result<()> {
         parallel.map_or_else(first, |parallel| parallel.no_sync(first))?;
         let skipped = toy.blocks.remove(1);
         toy.loss(1)?.backward()?;
-        assert!(!skipped.up.weight().gradient().get().unwrap().layout().is_pending());
+        assert!(is_reduced(skipped.up.weight())?);
         Ok([gradients(toy)?, gradients(&skipped)?].concat())
     })
 }

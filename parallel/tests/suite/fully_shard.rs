@@ -1,12 +1,12 @@
 //! Where `fully_shard` keeps the weights, and what it sends.
 
 use shardwise_dtensor::{DTensor, Placement, no_grad};
-use shardwise_mesh::context::Phase;
 use shardwise_mesh::{Collective, DeviceMesh, FakeWorld, Log};
 use shardwise_parallel::{
     AdamW, ColwiseParallel, Embedding, FullyShard, Linear, Module, Optimizer, Param, Plan, RmsNorm,
     RowwiseParallel, Scope, SequenceParallel, Weights, fully_shard, parallelize_module, replicate,
 };
+use shardwise_tensor::context::Phase;
 use shardwise_tensor::{DType, Device, Result};
 
 use crate::toy::*;
@@ -126,7 +126,6 @@ fn weights_are_freed_after_use_even_if_frozen() -> Result<()> {
     for (frozen, recompute) in [(false, Recompute::Never), (true, Recompute::WithinBlocks)] {
         let mesh = fake("fsdp=64")?;
         let (memory, block) = (mesh.world().memory(), 2 * 256 * 256 * 4);
-        let _counting = memory.install();
         let mut toy = sharded(Toy::sized(&mesh, 16, 256, 256)?, &by_block())?;
         toy.recompute = recompute;
         toy.blocks.parameters().iter().filter(|_| frozen).for_each(Param::freeze);

@@ -14,3 +14,4 @@ mod styles;
 mod survive;
 mod toy;
 mod weights;
+mod wrappers;

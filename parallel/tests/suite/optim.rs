@@ -14,7 +14,7 @@ fn vector(values: &[f32], mesh: &DeviceMesh, layout: &str) -> Result<DTensor> {
 
 fn with_gradient(gradient: &DTensor) -> Result<Param> {
     let param = Param::new("w", &DTensor::full_in(&gradient.layout().reduced(), 1, DType::F32)?);
-    param.gradient().add(gradient)?;
+    param.get()?.backward_with(gradient)?;
     Ok(param)
 }
 
@@ -78,7 +78,7 @@ fn groups_have_their_own_rates_and_idle_parameters_rest() -> Result<()> {
 fn updates_too_small_for_half_precision_add_up() -> Result<()> {
     let one = vector(&[1.0], &line(&World::solo())?, "R")?.to_dtype(DType::BF16)?;
     let param = Param::new("w", &one);
-    param.gradient().add(&one)?;
+    param.set_grad(&one)?;
     let mut adamw = AdamW::new([param.clone()], 1e-3).weight_decay(0.0);
     let mut after = |steps| {
         (0..steps).try_for_each(|_| adamw.step())?;

@@ -84,6 +84,17 @@ fn a_claimed_folder_is_its_owners_alone_until_it_is_dropped() -> Result<()> {
 }
 
 #[test]
+fn a_rank_may_save_to_its_folder_from_another_thread() -> Result<()> {
+    let path = tempdir().unwrap();
+    on_mesh("a=2", |mesh| {
+        let claim = OutputFolder::claim(mesh, &path)?;
+        std::thread::scope(|scope| scope.spawn(|| save(mesh, &claim, 4, 0)).join().unwrap())
+    })?;
+    assert_eq!(first_element(&path)?, 4.0);
+    Ok(())
+}
+
+#[test]
 fn a_fresh_folder_is_never_one_that_is_there() -> Result<()> {
     let outer = tempdir().unwrap();
     fs::create_dir(outer.path().join("run")).unwrap();

@@ -1,12 +1,12 @@
 //! Applying a plan: its keys, parameters' identity, users' styles, refusals and recordings.
 
 use shardwise_dtensor::{DTensor, Placement};
-use shardwise_mesh::context::Phase;
 use shardwise_parallel::{
     ColwiseParallel, Embedding, Init, LayerNorm, Linear, Module, Optimizer, Param, Plan,
     PrepareModuleInput, PrepareModuleOutput, RowwiseParallel, Scope, SequenceParallel, Sgd, Site,
     Style, Weights, parallelize_module,
 };
+use shardwise_tensor::context::Phase;
 use shardwise_tensor::{ErrorKind, Result};
 
 use crate::toy::*;

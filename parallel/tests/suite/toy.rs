@@ -102,15 +102,12 @@ impl Block {
     }
 
     fn forward(&self, x: &DTensor, recompute: Recompute) -> Result<DTensor> {
-        let block = self.clone();
         match recompute {
             Recompute::Never => self.scope.run(x, |x| self.body(x)),
             Recompute::WithinBlocks => {
-                self.scope.run(x, |x| checkpoint(&[x], move |x| block.body(&x[0])))
+                self.scope.run(x, |x| checkpoint(&[x], |x| self.body(&x[0])))
             }
-            Recompute::AroundBlocks => {
-                checkpoint(&[x], move |x| block.forward(&x[0], Recompute::Never))
-            }
+            Recompute::AroundBlocks => checkpoint(&[x], |x| self.forward(&x[0], Recompute::Never)),
         }
     }
 }

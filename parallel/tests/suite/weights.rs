@@ -81,7 +81,6 @@ fn no_rank_ever_holds_a_whole_weight() -> Result<()> {
     let folder = tempfile::tempdir().unwrap();
     let (file, mesh) = (write(folder.path(), "w.safetensors", "w", &[64, 64]), fake("tp=8")?);
     let memory = mesh.world().memory();
-    let _counting = memory.install();
     for weights in [Weights::safetensors(&mesh, [file])?, Weights::random(&mesh, 0)] {
         let param = weights.param("w", [64, 64], Init::Uniform { low: 0.0, high: 1.0 })?;
         memory.reset_peak();

@@ -12,8 +12,9 @@ use super::line::{Line, sized};
 use super::matmul::{Matrix, multiply};
 use super::rows::shift_for;
 use super::simd::{self, vectorized};
-use crate::threads::split;
-use crate::{Attention, Tensor};
+use crate::Tensor;
+use crate::context::split;
+use crate::kernel::Attention;
 
 /// About how many query rows, and at most how many keys, meet in one block.
 const ROWS: usize = 96;
@@ -31,13 +32,13 @@ struct Block {
 
 impl Block {
     /// How many positions a block has, and how many blocks each kv head has.
-    fn cut(q: &Tensor, how: &Attention) -> (usize, usize) {
+    fn cut(q: &Tensor, how: &Attention<&Tensor>) -> (usize, usize) {
         let positions = (ROWS / how.group.min(q.shape[1])).max(1);
         (positions, q.shape[2].div_ceil(positions))
     }
 
     /// Block `index` of a `pair`, which counts through batches and kv heads.
-    fn new(q: &Tensor, k: &Tensor, how: &Attention, pair: usize, index: usize) -> Self {
+    fn new(q: &Tensor, k: &Tensor, how: &Attention<&Tensor>, pair: usize, index: usize) -> Self {
         let (batch, kv_head) = (pair / k.shape[1], pair % k.shape[1]);
         let first_head = |kv_head: usize| {
             let global = how.first_kv_head.saturating_add(kv_head).saturating_mul(how.group);
@@ -119,10 +120,10 @@ impl Block {
     }
 }
 
-pub(super) fn forward<R: Float>(
+pub(super) unsafe fn forward<R: Float>(
     [out, lse]: [&Tensor; 2],
     [q, k, v]: [&Tensor; 3],
-    how: &Attention,
+    how: &Attention<&Tensor>,
 ) {
     let (size, (positions, blocks)) = (q.shape[3], Block::cut(q, how));
     let cost = positions.min(q.shape[2]) * k.shape[2] * size;
@@ -174,11 +175,11 @@ pub(super) fn forward<R: Float>(
     });
 }
 
-pub(super) fn backward<R: Float>(
+pub(super) unsafe fn backward<R: Float>(
     [dq, dk, dv]: [&Tensor; 3],
     [q, k, v]: [&Tensor; 3],
     [out, lse, grad]: [&Tensor; 3],
-    how: &Attention,
+    how: &Attention<&Tensor>,
 ) {
     let (size, keys, scale) = (q.shape[3], k.shape[2], R::of(how.scale));
     split(k.shape[0] * k.shape[1], q.shape[2] * keys * size, &|pairs| {

@@ -3,11 +3,10 @@
 use super::lane::{Float, Lane};
 use super::line::{CHUNK, Line, sized, walk};
 use super::simd::vectorized;
-use crate::kernels::Operand;
-use crate::threads::split;
+use crate::context::split;
 use crate::{Binary, DType, Reduction, Result, Scalar, Tensor, Unary};
 
-pub(super) fn copy(out: &Tensor, x: &Tensor) -> Result<()> {
+pub(super) unsafe fn copy(out: &Tensor, x: &Tensor) -> Result<()> {
     /// A transposed source is read in strips this wide, whose cache lines last until reused.
     const STRIP: usize = 64;
     if let (Some(&len), [.., 1, stride]) = (x.shape.last(), &x.strides[..])
@@ -16,24 +15,30 @@ pub(super) fn copy(out: &Tensor, x: &Tensor) -> Result<()> {
     {
         return (0..len).step_by(STRIP).try_for_each(|start| {
             let strip = |t: &Tensor| t.narrow(t.ndim() - 1, start, STRIP.min(len - start));
-            copy(&strip(out)?, &strip(x)?)
+            // SAFETY: the strips are alike, and that of the result is part of it.
+            unsafe { copy(&strip(out)?, &strip(x)?) }
         });
     }
     let dtypes = [x.dtype, out.dtype];
     if x.dtype == out.dtype {
         // SAFETY: lines of a result are disjoint.
         walk([out, x], usize::MAX, |lines| lines.for_each(|[out, x]| unsafe { out.copy_from(x) }));
-    } else if dtypes.iter().all(|dtype| dtype.accumulator() == DType::F32) {
-        cast::<f32>(out, x);
-    } else if x.dtype.is_float() {
-        cast::<f64>(out, x);
-    } else {
-        cast::<i64>(out, x);
+        return Ok(());
+    }
+    // SAFETY: these are the caller's tensors.
+    unsafe {
+        if dtypes.iter().all(|dtype| dtype.accumulator() == DType::F32) {
+            cast::<f32>(out, x);
+        } else if x.dtype.is_float() {
+            cast::<f64>(out, x);
+        } else {
+            cast::<i64>(out, x);
+        }
     }
     Ok(())
 }
 
-fn cast<L: Lane>(out: &Tensor, x: &Tensor) {
+unsafe fn cast<L: Lane>(out: &Tensor, x: &Tensor) {
     walk([out, x], CHUNK, |lines| {
         let mut scratch = Vec::<L>::new();
         for [out, x] in lines {
@@ -43,7 +48,7 @@ fn cast<L: Lane>(out: &Tensor, x: &Tensor) {
     });
 }
 
-pub(super) fn fill<L: Lane>(out: &Tensor, value: Scalar) {
+pub(super) unsafe fn fill<L: Lane>(out: &Tensor, value: Scalar) {
     let value = L::from_scalar(if out.dtype == DType::Bool {
         (value.to_f64() != 0.0).into()
     } else {
@@ -58,7 +63,7 @@ pub(super) fn fill<L: Lane>(out: &Tensor, value: Scalar) {
     });
 }
 
-pub(super) fn unary<L: Lane>(out: &Tensor, op: Unary, x: &Tensor) {
+pub(super) unsafe fn unary<L: Lane>(out: &Tensor, op: Unary, x: &Tensor) {
     walk([out, x], CHUNK, |lines| {
         let [outs, xs] = &mut <[Vec<L>; 2]>::default();
         for [out, x] in lines {
@@ -68,13 +73,16 @@ pub(super) fn unary<L: Lane>(out: &Tensor, op: Unary, x: &Tensor) {
     });
 }
 
-pub(super) fn binary<L: Lane>(out: &Tensor, op: Binary, left: &Tensor, right: Operand<'_>) {
-    let (right, scalar) = match right {
-        Operand::Tensor(right) => (right, None),
-        Operand::Scalar(two) if op == Binary::Pow && two.to_f64() == 2.0 => {
-            return binary::<L>(out, Binary::Mul, left, Operand::Tensor(left));
-        }
-        Operand::Scalar(scalar) => (left, Some(L::from_scalar(scalar))),
+/// A `scalar` takes the place of `right`.
+pub(super) unsafe fn binary<L: Lane>(
+    out: &Tensor,
+    op: Binary,
+    [left, right]: [&Tensor; 2],
+    scalar: Option<Scalar>,
+) {
+    let (op, right, scalar) = match scalar {
+        Some(two) if op == Binary::Pow && two.to_f64() == 2.0 => (Binary::Mul, left, None),
+        _ => (op, right, scalar.map(L::from_scalar)),
     };
     walk([out, left, right], CHUNK, |lines| {
         let [outs, lefts, rights] = &mut <[Vec<L>; 3]>::default();
@@ -89,7 +97,7 @@ pub(super) fn binary<L: Lane>(out: &Tensor, op: Binary, left: &Tensor, right: Op
     });
 }
 
-pub(super) fn select<L: Lane>(out: &Tensor, condition: &Tensor, yes: &Tensor, no: &Tensor) {
+pub(super) unsafe fn select<L: Lane>(out: &Tensor, condition: &Tensor, yes: &Tensor, no: &Tensor) {
     walk([out, condition, yes, no], CHUNK, |lines| {
         let [outs, conditions, yeses, noes] = &mut <[Vec<L>; 4]>::default();
         for [out, condition, yes, no] in lines {
@@ -105,7 +113,7 @@ pub(super) fn select<L: Lane>(out: &Tensor, condition: &Tensor, yes: &Tensor, no
     });
 }
 
-pub(super) fn combine<L: Lane>(out: &Tensor, op: Reduction, parts: &[&Tensor]) {
+pub(super) unsafe fn combine<L: Lane>(out: &Tensor, op: Reduction, parts: &[&Tensor]) {
     let (out, op) = (Line::of(out), op.binary());
     split(out.len, parts.len(), &|elements| {
         let [outs, firsts, nexts, spares] = &mut <[Vec<L>; 4]>::default();
@@ -129,7 +137,7 @@ pub(super) fn combine<L: Lane>(out: &Tensor, op: Reduction, parts: &[&Tensor]) {
     });
 }
 
-pub(super) fn adamw<R: Float>(
+pub(super) unsafe fn adamw<R: Float>(
     [param, first, second]: [&Tensor; 3],
     grad: &Tensor,
     shared: &[f64],

@@ -1,20 +1,13 @@
 //! Kernels driven by indices.
 
-use std::ops::Range;
-
 use super::lane::Lane;
 use super::line::{CHUNK, Line, walk};
-use crate::kernels::bad_index;
-use crate::threads::alone;
+use crate::context::ONE_THREAD;
+use crate::kernel::{Locate, bad_index};
 use crate::{Binary, Result, Tensor};
 
-pub(super) fn locate(
-    out: &Tensor,
-    ids: &Tensor,
-    held: &[Range<usize>],
-    size: usize,
-    ignore: Option<i64>,
-) -> Result<()> {
+pub(super) unsafe fn locate(out: &Tensor, ids: &Tensor, how: &Locate) -> Result<()> {
+    let Locate { ref held, size, ignore } = *how;
     let starts: Vec<usize> =
         held.iter().scan(0, |at, run| Some(std::mem::replace(at, *at + run.len()))).collect();
     let position = |id: i64| {
@@ -78,10 +71,11 @@ unsafe fn follow<'a>(
     }
 }
 
-pub(super) fn gather(out: &Tensor, x: &Tensor, dim: usize, ids: &Tensor) -> Result<()> {
+pub(super) unsafe fn gather(out: &Tensor, x: &Tensor, dim: usize, ids: &Tensor) -> Result<()> {
     check(ids, x.shape[dim])?;
     if x.numel() == 0 {
-        super::elementwise::fill::<i64>(out, 0.into());
+        // SAFETY: this is the caller's result.
+        unsafe { super::elementwise::fill::<i64>(out, 0.into()) };
         return Ok(());
     }
     walk([out, &first_entries(x, dim, out.shape())?, ids], CHUNK, |lines| {
@@ -109,7 +103,7 @@ fn place<Put: FnMut(Line<'_>, Line<'_>)>(
     if out.numel() == 0 {
         return Ok(());
     }
-    let _alone = alone();
+    let _one_thread = ONE_THREAD.set(true);
     walk([src, &first_entries(out, dim, src.shape())?, ids], CHUNK, |lines| {
         let (mut scratch, mut put) = (Vec::new(), put());
         for lines in lines {
@@ -124,12 +118,12 @@ fn place<Put: FnMut(Line<'_>, Line<'_>)>(
     Ok(())
 }
 
-pub(super) fn scatter(out: &Tensor, dim: usize, ids: &Tensor, src: &Tensor) -> Result<()> {
+pub(super) unsafe fn scatter(out: &Tensor, dim: usize, ids: &Tensor, src: &Tensor) -> Result<()> {
     // SAFETY: this thread alone uses the result.
     place([out, ids, src], dim, || |entry, src| unsafe { entry.copy_from(src) })
 }
 
-pub(super) fn scatter_add<L: Lane>(
+pub(super) unsafe fn scatter_add<L: Lane>(
     out: &Tensor,
     dim: usize,
     ids: &Tensor,

@@ -10,7 +10,7 @@ use smallvec::SmallVec;
 
 use super::lane::{Lane, Narrow, round_to_bf16};
 use super::simd::vectorized;
-use crate::threads::split;
+use crate::context::split;
 use crate::{DType, Tensor};
 
 /// How many elements kernels widen at a time: few enough to stay in the nearest cache.

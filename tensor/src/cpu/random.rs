@@ -9,15 +9,12 @@
 use std::f64::consts::TAU;
 
 use super::line::{CHUNK, Line};
-use crate::threads::split;
-use crate::{Distribution, RandomKey, Tensor};
+use crate::context::split;
+use crate::random::{Draw, RandomKey};
+use crate::{Distribution, Tensor};
 
-pub(super) fn random(
-    out: &Tensor,
-    distribution: Distribution,
-    key: RandomKey,
-    offsets: &[Vec<u64>],
-) {
+pub(super) unsafe fn random(out: &Tensor, draw: &Draw) {
+    let (&Draw { distribution, key, .. }, offsets) = (draw, &draw.offsets[..]);
     let (start, spread) = distribution.start_and_spread();
     let ceiling = distribution.ceiling(out.dtype);
     let (columns, outer) =

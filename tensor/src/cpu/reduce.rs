@@ -4,7 +4,7 @@
 use super::lane::Lane;
 use super::line::{CHUNK, Line, sized};
 use super::simd::vectorized;
-use crate::threads::split;
+use crate::context::split;
 use crate::{Binary, DType, Device, Reduction, Result, Tensor};
 
 /// Longer dims are folded in segments, which threads can share.
@@ -18,24 +18,30 @@ pub(super) enum Fold {
     SumOfSquares,
 }
 
-pub(super) fn sum_of_squares(out: &Tensor, parts: &[Tensor]) -> Result<()> {
-    let sums = Tensor::empty(&[1, parts.len(), 1], DType::F64, Device::Cpu)?;
+pub(super) unsafe fn sum_of_squares(out: &Tensor, parts: &[&Tensor]) -> Result<()> {
+    let sums = Tensor::allocate(&[1, parts.len(), 1], DType::F64, Device::Cpu)?;
     for (index, part) in parts.iter().enumerate() {
         let line = part.reshape(&[1, part.numel(), 1])?;
-        reduce::<f64>(&sums.narrow(1, index, 1)?, Fold::SumOfSquares, &line)?;
+        // SAFETY: the line has one sum, and the sums are this function's own.
+        unsafe { reduce::<f64>(&sums.narrow(1, index, 1)?, Fold::SumOfSquares, &line)? };
     }
-    reduce::<f64>(out, Fold::Plain(Reduction::Sum), &sums)
+    // SAFETY: the caller's result is one number.
+    unsafe { reduce::<f64>(out, Fold::Plain(Reduction::Sum), &sums) }
 }
 
-pub(super) fn reduce<L: Lane>(out: &Tensor, fold: Fold, x: &Tensor) -> Result<()> {
+pub(super) unsafe fn reduce<L: Lane>(out: &Tensor, fold: Fold, x: &Tensor) -> Result<()> {
     let (outer, n, inner) = (x.shape[0], x.shape[1], x.shape[2]);
     if n <= SEGMENT {
-        fold_segments::<L>(out, fold, x);
+        // SAFETY: one segment gives the caller's result.
+        unsafe { fold_segments::<L>(out, fold, x) };
         return Ok(());
     }
-    let partial = Tensor::empty(&[outer, n.div_ceil(SEGMENT), inner], L::DTYPE, Device::Cpu)?;
-    fold_segments::<L>(&partial, fold, x);
-    reduce::<L>(out, Fold::Plain(joining(fold)), &partial)
+    let partial = Tensor::allocate(&[outer, n.div_ceil(SEGMENT), inner], L::DTYPE, Device::Cpu)?;
+    // SAFETY: `partial` is this function's own, with an entry for each segment.
+    unsafe {
+        fold_segments::<L>(&partial, fold, x);
+        reduce::<L>(out, Fold::Plain(joining(fold)), &partial)
+    }
 }
 
 fn joining(fold: Fold) -> Reduction {
@@ -46,7 +52,7 @@ fn joining(fold: Fold) -> Reduction {
 }
 
 /// Folds `[outer, n, inner]` into `[outer, segments, inner]`.
-fn fold_segments<L: Lane>(out: &Tensor, fold: Fold, x: &Tensor) {
+unsafe fn fold_segments<L: Lane>(out: &Tensor, fold: Fold, x: &Tensor) {
     let (outer, n, inner) = (x.shape[0], x.shape[1], x.shape[2]);
     let (segments, strips) = (n.div_ceil(SEGMENT), inner.div_ceil(WIDTH));
     let (out, x, op) = (Line::of(out), Line::of(x), joining(fold).binary());
@@ -92,7 +98,7 @@ fn join<L: Lane>(op: Binary, total: &mut Vec<L>, terms: &[L], spare: &mut Vec<L>
     std::mem::swap(total, spare);
 }
 
-pub(super) fn cumsum<L: Lane>(
+pub(super) unsafe fn cumsum<L: Lane>(
     out: &Tensor,
     x: &Tensor,
     reverse: bool,
@@ -117,7 +123,7 @@ pub(super) fn cumsum<L: Lane>(
     });
 }
 
-pub(super) fn top_k(indices: &Tensor, x: &Tensor, largest: bool) {
+pub(super) unsafe fn top_k(indices: &Tensor, x: &Tensor, largest: bool) {
     let (len, k) = (x.shape[x.ndim() - 1], indices.shape[x.ndim() - 1]);
     let nan = if largest || k == 1 { i64::MIN } else { i64::MAX };
     let directed = move |rank: i64| if largest { !rank } else { rank };

@@ -2,12 +2,13 @@
 
 use std::ops::Range;
 
+use super::elementwise::fill;
 use super::lane::Float;
 use super::line::{Line, sized};
 use super::reduce::{Fold, reduce};
 use super::simd::{self, vectorized};
-use crate::kernels::{Norm, Softmax};
-use crate::threads::split;
+use crate::context::split;
+use crate::kernel::{Norm, Softmax};
 use crate::{Device, Reduction, Result, Tensor};
 
 /// Shares the rows of `x` among the threads.
@@ -21,7 +22,7 @@ pub(super) fn shift_for<R: Float>(max: R) -> R {
     if max.abs() < -R::NEG_INFINITY { max } else { R::ZERO }
 }
 
-pub(super) fn softmax<R: Float>(out: &Tensor, kind: Softmax, x: &Tensor) {
+pub(super) unsafe fn softmax<R: Float>(out: &Tensor, kind: Softmax, x: &Tensor) {
     split_rows(x, &|rows| {
         let [outs, exps] = &mut <[Vec<R>; 2]>::default();
         for row in rows {
@@ -49,7 +50,7 @@ pub(super) fn softmax<R: Float>(out: &Tensor, kind: Softmax, x: &Tensor) {
     });
 }
 
-pub(super) fn cross_entropy_grad<R: Float>(
+pub(super) unsafe fn cross_entropy_grad<R: Float>(
     out: &Tensor,
     [logits, lse, target, scale]: [&Tensor; 4],
     on_target: f64,
@@ -78,7 +79,7 @@ pub(super) fn cross_entropy_grad<R: Float>(
 }
 
 /// Reads a row into `values`, centred if the norm asks, and gives one over its root mean square.
-fn standardize<R: Float>(x: Line<'_>, norm: Norm<'_>, values: &mut [R]) -> R {
+fn standardize<R: Float>(x: Line<'_>, norm: Norm, values: &mut [R]) -> R {
     let len = R::of(x.len as f64);
     x.read_into(values);
     if norm.center {
@@ -87,10 +88,15 @@ fn standardize<R: Float>(x: Line<'_>, norm: Norm<'_>, values: &mut [R]) -> R {
     R::ONE / (simd::dot(values, values) / len + R::of(norm.eps)).sqrt()
 }
 
-pub(super) fn norm<R: Float>(out: &Tensor, x: &Tensor, norm: Norm<'_>, bias: Option<&Tensor>) {
+pub(super) unsafe fn norm<R: Float>(
+    out: &Tensor,
+    [x, weight]: [&Tensor; 2],
+    bias: Option<&Tensor>,
+    norm: Norm,
+) {
     split_rows(x, &|rows| {
         let [outs, weights, biases] = &mut <[Vec<R>; 3]>::default();
-        let weight = Line::of(norm.weight).read(weights);
+        let weight = Line::of(weight).read(weights);
         let bias = bias.map_or(&[][..], |bias| Line::of(bias).read(biases));
         for row in rows {
             let compute = |out: &mut [R]| {
@@ -108,20 +114,21 @@ pub(super) fn norm<R: Float>(out: &Tensor, x: &Tensor, norm: Norm<'_>, bias: Opt
     });
 }
 
-pub(super) fn norm_backward<R: Float>(
+pub(super) unsafe fn norm_backward<R: Float>(
     [dx, dweight]: [&Tensor; 2],
-    x: &Tensor,
-    norm: Norm<'_>,
-    grad: &Tensor,
+    [x, weight, grad]: [&Tensor; 3],
+    norm: Norm,
 ) -> Result<()> {
     /// The weight's gradient is summed over this many rows at a time, however many threads there are.
     const BLOCK: usize = 64;
     let len = dweight.numel();
     let (rows, count) = (x.numel() / len, R::of(len as f64));
-    let partial = Tensor::zeros(&[1, rows.div_ceil(BLOCK), len], R::DTYPE, Device::Cpu)?;
+    let partial = Tensor::allocate(&[1, rows.div_ceil(BLOCK), len], R::DTYPE, Device::Cpu)?;
+    // SAFETY: it is this function's own.
+    unsafe { fill::<R>(&partial, 0.into()) };
     split(rows.div_ceil(BLOCK), 4 * BLOCK * len, &|blocks| {
         let [dxs, sums, weights, grads, units] = &mut <[Vec<R>; 5]>::default();
-        let (weight, unit) = (Line::of(norm.weight).read(weights), sized(units, len));
+        let (weight, unit) = (Line::of(weight).read(weights), sized(units, len));
         for row in blocks.start * BLOCK..rows.min(blocks.end * BLOCK) {
             let scale = standardize(Line::row(x, row), norm, unit);
             let grad = Line::row(grad, row).read(grads);
@@ -144,10 +151,16 @@ pub(super) fn norm_backward<R: Float>(
             unsafe { dx.write(dxs, |dx| sum.update(sums, |sum| compute(dx, sum))) };
         }
     });
-    reduce::<f64>(dweight, Fold::Plain(Reduction::Sum), &partial)
+    // SAFETY: the sums over the blocks are as many as the weights.
+    unsafe { reduce::<f64>(dweight, Fold::Plain(Reduction::Sum), &partial) }
 }
 
-pub(super) fn rope<R: Float>(out: &Tensor, x: &Tensor, [cos, sin]: [&Tensor; 2], inverse: bool) {
+pub(super) unsafe fn rope<R: Float>(
+    out: &Tensor,
+    x: &Tensor,
+    [cos, sin]: [&Tensor; 2],
+    inverse: bool,
+) {
     let (positions, half) = (cos.shape[0], cos.shape[1]);
     let (cos, sin) = (Line::of(cos), Line::of(sin));
     let sign = if inverse { -R::ONE } else { R::ONE };

@@ -4,9 +4,10 @@ use super::line::Line;
 use super::random::random;
 use super::rows::shift_for;
 use super::simd;
-use crate::{DType, Device, Distribution, Result, Sampling, Tensor};
+use crate::random::{Draw, Sampling};
+use crate::{DType, Device, Distribution, Result, Tensor};
 
-pub(super) fn sample(
+pub(super) unsafe fn sample(
     [tokens, logprobs]: [&Tensor; 2],
     logits: &Tensor,
     settings: &Tensor,
@@ -33,9 +34,12 @@ pub(super) fn sample(
 
 fn race(runners: Vec<(usize, f64)>, how: &Sampling) -> Result<usize> {
     let ids = runners.iter().map(|&(token, _)| token as u64).collect();
-    let noise = Tensor::empty(&[runners.len()], DType::F64, Device::Cpu)?;
-    random(&noise, Distribution::Uniform { low: 0.0, high: 1.0 }, how.key, &[ids]);
-    let noise = noise.to_vec::<f64>()?;
+    let noise = Tensor::allocate(&[runners.len()], DType::F64, Device::Cpu)?;
+    let distribution = Distribution::Uniform { low: 0.0, high: 1.0 };
+    // SAFETY: the noise is this function's own, with a number for each id.
+    unsafe { random(&noise, &Draw { distribution, key: how.key, offsets: vec![ids] }) };
+    let mut scratch = Vec::new();
+    let noise = Line::of(&noise).read::<f64>(&mut scratch);
     let times = runners.iter().zip(noise).map(|(&(token, speed), u)| (token, -u.ln() / speed));
     Ok(times.min_by(|a, b| a.1.total_cmp(&b.1)).map_or(0, |(token, _)| token))
 }

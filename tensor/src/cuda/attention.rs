@@ -1,5 +1,7 @@
 //! The launches of `kernels/attention.cu`, which serves every float and every size of head.
 
+#![expect(unsafe_op_in_unsafe_fn, reason = "each function passes on what `Kernels::run` asks")]
+
 use std::ffi::CStr;
 
 use super::Gpu;
@@ -21,13 +23,13 @@ fn kernel<'a>(gpu: &'a Gpu, dtype: DType, name: &'static CStr, problem: Problem)
 }
 
 /// A block for each panel of each tile of the rows of `result`.
-fn over_tiles(launch: Launch, result: &Tensor) -> Result<()> {
+unsafe fn over_tiles(launch: Launch, result: &Tensor) -> Result<()> {
     let [batch, heads, rows, size] = [0, 1, 2, 3].map(|dim| result.shape[dim]);
     let tiles = rows.div_ceil(TILE_BYTES / result.dtype.accumulator().size());
     launch.over_blocks(batch * heads * tiles * size.div_ceil(PANEL), THREADS)
 }
 
-pub(super) fn forward(
+pub(super) unsafe fn forward(
     gpu: &Gpu,
     problem: Problem,
     [out, lse]: [&Tensor; 2],
@@ -42,11 +44,11 @@ pub(super) fn forward(
     over_tiles(launch(c"attend"), out)
 }
 
-pub(super) fn backward(
+pub(super) unsafe fn backward(
     gpu: &Gpu,
     problem: Problem,
     [dq, dk, dv]: [&Tensor; 3],
-    stats: Option<&Tensor>,
+    stats: &Tensor,
     [q, k, v]: [&Tensor; 3],
     [out, lse, grad]: [&Tensor; 3],
 ) -> Result<()> {

@@ -73,7 +73,7 @@ fn data_type(tensor: &Tensor) -> cudaDataType {
 
 impl Gpu {
     /// `[batch, m, k]` times `[batch, k, n]` into `[batch, m, n]`, whose matrices are each contiguous.
-    pub(super) fn multiply(&self, out: &Tensor, a: &Tensor, b: &Tensor) -> Result<()> {
+    pub(super) unsafe fn multiply(&self, out: &Tensor, a: &Tensor, b: &Tensor) -> Result<()> {
         let (batch, m) = (size(out.shape[0])?, size(out.shape[1])?);
         let (n, k) = (size(out.shape[2])?, size(a.shape[2])?);
         // The factors on the product and on the old values have the type of the arithmetic.

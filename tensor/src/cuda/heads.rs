@@ -1,7 +1,8 @@
 //! The parameters of `kernels/heads.cu`, which the plain and the tuned attention both take.
 
 use super::launch::{Argument, Words};
-use crate::{Attention, Result, Tensor, ensure};
+use crate::kernel::Attention;
+use crate::{Result, Tensor, ensure};
 
 /// Kernels count heads and positions in 32 bits, with room to step past the end.
 const MOST: usize = 1 << 30;
@@ -28,11 +29,11 @@ pub(super) struct Problem<'a> {
     /// Q head `h` uses kv head `(h + skew) / group`.
     pub group: usize,
     skew: usize,
-    pub how: &'a Attention,
+    pub how: &'a Attention<&'a Tensor>,
 }
 
 impl<'a> Problem<'a> {
-    pub fn new(q: &Tensor, k: &Tensor, how: &'a Attention) -> Result<Self> {
+    pub fn new(q: &Tensor, k: &Tensor, how: &'a Attention<&'a Tensor>) -> Result<Self> {
         let [batch, heads, queries, size] = [0, 1, 2, 3].map(|dim| q.shape[dim]);
         let (kv_heads, keys) = (k.shape[1], k.shape[2]);
         // A group may be far larger than this rank's share of it.
@@ -54,7 +55,7 @@ impl Argument for Problem<'_> {
         let Self { batch, heads, kv_heads, queries, keys, size, group, skew, how } = self;
         [batch, heads, kv_heads, queries, keys, size, group, skew].append_to(words);
         how.scale.append_to(words);
-        for bounds in [&how.starts, &how.ends].map(Option::as_ref) {
+        for bounds in [how.starts, how.ends] {
             bounds.append_to(words);
             [0, 1].map(|dim| bounds.map_or(0, |bounds| bounds.strides[dim])).append_to(words);
         }

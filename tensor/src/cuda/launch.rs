@@ -82,7 +82,10 @@ impl Gpu {
 /// Every parameter of every kernel is made of 8-byte words, so none needs padding.
 pub(super) type Words = SmallVec<[u64; 96]>;
 
-/// A kernel and its arguments so far, which must be those of its signature, in order.
+/// A kernel and its arguments so far.
+///
+/// Queueing it is unsafe. The arguments must be those of its signature, in order, which the stand-in
+/// checks, and the tensors among them as [`Kernels::run`](crate::kernel::Kernels::run) asks.
 #[must_use]
 pub(super) struct Launch<'a> {
     gpu: &'a Gpu,
@@ -107,31 +110,33 @@ impl Launch<'_> {
     }
 
     /// Queues a kernel that loops with `FOR_THREADS` over `count` items.
-    pub fn over_threads(self, count: usize) -> Result<()> {
+    pub unsafe fn over_threads(self, count: usize) -> Result<()> {
         let threads = count.next_multiple_of(WARP).clamp(WARP, 256);
-        self.over_blocks(count.div_ceil(threads), threads)
+        // SAFETY: the kernel loops, so any grid will do.
+        unsafe { self.over_blocks(count.div_ceil(threads), threads) }
     }
 
     /// Queues a kernel that loops with `FOR_BLOCKS` over `count` rows, which have `len` elements.
-    pub fn over_rows(self, count: usize, len: usize) -> Result<()> {
+    pub unsafe fn over_rows(self, count: usize, len: usize) -> Result<()> {
         // A tuned kernel's thread takes two packs at a time.
         let each = if self.is_tuned() { 32 / self.name.1.size() } else { 8 };
-        self.over_blocks(count, len.div_ceil(each))
+        // SAFETY: the kernel loops, so any grid will do.
+        unsafe { self.over_blocks(count, len.div_ceil(each)) }
     }
 
     /// Queues a kernel that loops with `FOR_BLOCKS` over `count` items. A block has a power of two
     /// of whole warps, and at least `threads` threads if a block can.
-    pub fn over_blocks(self, count: usize, threads: usize) -> Result<()> {
+    pub unsafe fn over_blocks(self, count: usize, threads: usize) -> Result<()> {
         let most = if self.is_tuned() { TUNED_THREADS } else { MAX_THREADS };
         let threads = threads.clamp(WARP, most).next_power_of_two();
         // A tuned kernel leaves it to the GPU to share out the items, so that none ends up idle.
         let most = if self.is_tuned() { MAX_BLOCKS } else { self.gpu.capacity() / threads };
-        // The driver refuses an empty grid.
-        self.queue(count.clamp(1, most), threads)
+        // SAFETY: the kernel loops, so any grid will do but an empty one, which the driver refuses.
+        unsafe { self.queue(count.clamp(1, most), threads) }
     }
 
     /// Queues a kernel with exactly this grid.
-    pub fn queue(mut self, blocks: usize, threads: usize) -> Result<()> {
+    pub unsafe fn queue(mut self, blocks: usize, threads: usize) -> Result<()> {
         ensure!(
             blocks <= MAX_BLOCKS,
             "the tensors are too large for a GPU: they need {blocks} blocks"
@@ -148,9 +153,8 @@ impl Launch<'_> {
         ];
         let (blocks, threads, extra) = (blocks as u32, threads as u32, arguments.as_mut_ptr());
         let stream = self.gpu.stream.bound()?;
-        // SAFETY: callers pass what the kernel's signature names, which the stand-in's tests check,
-        // and kernels stay within tensors that meet the contract of `Kernels`. The driver copies the
-        // arguments now, and tensors are freed later on this same stream.
+        // SAFETY: the caller vouches for the arguments. The driver copies them now, and tensors are
+        // freed later on this same stream.
         unsafe {
             call!(cuLaunchKernel(
                 function,

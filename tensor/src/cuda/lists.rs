@@ -1,9 +1,10 @@
 //! The launches of kernels that take many tensors at once, as a `List` of `kernels/lists.cu`.
 
-use super::Gpu;
+#![expect(unsafe_op_in_unsafe_fn, reason = "each function passes on what `Kernels::run` asks")]
+
 use super::launch::{Argument, Words};
 use super::tuned::Tuned;
-use crate::kernels::{AdamWTensors, Kernels};
+use super::{Gpu, reduce};
 use crate::{DType, Reduction, Result, Tensor};
 
 const CHUNK: usize = 16384;
@@ -44,12 +45,12 @@ impl<const N: usize> Argument for &List<'_, N> {
     }
 }
 
-pub(super) fn sum_of_squares(gpu: &Gpu, out: &Tensor, parts: &[Tensor]) -> Result<()> {
+pub(super) unsafe fn sum_of_squares(gpu: &Gpu, out: &Tensor, parts: &[&Tensor]) -> Result<()> {
     let chunks = parts.iter().map(|part| part.numel().div_ceil(CHUNK)).sum();
-    let (sums, mut done) = (Tensor::empty(&[1, chunks, 1], DType::F64, out.device())?, 0);
+    let (sums, mut done) = (Tensor::allocate(&[1, chunks, 1], DType::F64, out.device())?, 0);
     for &dtype in DType::ALL {
         let alike = parts.iter().filter(|part| part.dtype == dtype);
-        for items in alike.map(|part| [Some(part)]).collect::<Vec<_>>().chunks(MOST_GRADIENTS) {
+        for items in alike.map(|part| [Some(*part)]).collect::<Vec<_>>().chunks(MOST_GRADIENTS) {
             let list = List { items, most: MOST_GRADIENTS };
             let launch = gpu.twin(Tuned::SumOfSquares, dtype, true)?;
             let own = sums.narrow(1, done, list.chunks())?;
@@ -57,17 +58,21 @@ pub(super) fn sum_of_squares(gpu: &Gpu, out: &Tensor, parts: &[Tensor]) -> Resul
             done += list.chunks();
         }
     }
-    gpu.reduce(out, Reduction::Sum, &sums)
+    reduce::reduce(gpu, out, Reduction::Sum, &sums)
 }
 
-pub(super) fn adamw(gpu: &Gpu, updates: &[AdamWTensors<'_>], factors: &Tensor) -> Result<()> {
-    let items =
-        updates.iter().map(|AdamWTensors { state: [value, first, second], rounded, grad }| {
-            [Some(*value), Some(*first), Some(*second), *rounded, Some(grad)]
-        });
+pub(super) unsafe fn adamw(
+    gpu: &Gpu,
+    states: &[&Tensor],
+    grads: &[&Tensor],
+    factors: &Tensor,
+) -> Result<()> {
+    let items = states.chunks(states.len() / grads.len()).zip(grads).map(|(state, &grad)| {
+        [Some(state[0]), Some(state[1]), Some(state[2]), state.get(3).copied(), Some(grad)]
+    });
     for (index, items) in items.collect::<Vec<_>>().chunks(MOST_PARAMETERS).enumerate() {
         let list = List { items, most: MOST_PARAMETERS };
-        let launch = gpu.twin(Tuned::AdamW, updates[0].grad.dtype, true)?;
+        let launch = gpu.twin(Tuned::AdamW, grads[0].dtype, true)?;
         launch
             .with(factors)
             .with(index * MOST_PARAMETERS)

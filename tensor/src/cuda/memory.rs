@@ -1,21 +1,17 @@
 //! Device memory from the stream-ordered pool, and copies of plain bytes.
 
-use std::cell::Cell;
-
 use cudarc::driver::sys::{self, CUdeviceptr, CUresult};
 
 use super::driver::{call, check};
 use super::{Gpu, failure};
-use crate::{Device, Result, Tensor};
+use crate::{Device, Result, Tensor, context};
 
 /// What both the driver and this module say when a GPU is full.
 pub(super) const OUT_OF_MEMORY: &str = "out of memory";
 
-thread_local! {
-    /// Whether this thread's new buffers are filled with NaN. The pool hands out old results
-    /// otherwise, which a kernel that writes nothing would seem to have computed.
-    pub(super) static POISONS: Cell<bool> = const { Cell::new(false) };
-}
+/// While this is provided, new buffers are filled with NaN. The pool hands out old results otherwise,
+/// which a kernel that writes nothing would seem to have computed.
+pub(super) struct Poison;
 
 /// Bytes on a GPU. They are freed in stream order, so work that is already queued may still use them.
 pub(crate) struct Buffer {
@@ -39,7 +35,11 @@ impl Buffer {
             }
         }
         let buffer = Self { gpu, address };
-        if POISONS.get() && bytes > 0 { buffer.filled(0xff, bytes) } else { Ok(buffer) }
+        if bytes > 0 && context::provided::<Poison>().is_some() {
+            buffer.filled(0xff, bytes)
+        } else {
+            Ok(buffer)
+        }
     }
 
     pub(super) fn zeroed(bytes: usize, ordinal: usize) -> Result<Self> {
@@ -85,7 +85,10 @@ impl Gpu {
 
     /// Copies between contiguous tensors of one size, of which `out` is on this GPU or, if it is
     /// on the host, `x` is.
-    pub(super) fn copy_bytes(&self, out: &Tensor, x: &Tensor) -> Result<()> {
+    ///
+    /// # Safety
+    /// Nothing else may see `out`.
+    pub(super) unsafe fn copy_bytes(&self, out: &Tensor, x: &Tensor) -> Result<()> {
         let (to, from, bytes) = (out.ptr() as CUdeviceptr, x.ptr() as CUdeviceptr, x.bytes());
         // SAFETY: both tensors have `bytes`, on the devices that each arm names, and only this call
         // holds `out`.
@@ -103,7 +106,7 @@ impl Gpu {
                     source.stream.wait(&self.stream.record()?)
                 }
                 (Device::Cuda(_), _) => self.download(out.ptr(), from, bytes),
-                _ => self.upload(to, crate::internal::bytes(x)?),
+                _ => self.upload(to, crate::raw::bytes(x)?),
             }
         }
     }

@@ -10,8 +10,8 @@
 //! | `source`, `compile`, `cache`, `launch` | the files of `kernels/`, from text to a running grid |
 //! | `walk`, `heads`, `tiles` | the parameters and shapes that several kernels share |
 //! | `tuned` | the tuned kernels, and whether one runs or its plain twin |
-//! | `primitives`, `reduce`, `attention`, `lists`, `blas` | what each primitive launches |
-//! | `bad_index`, `gate` | errors that kernels and collectives find, which the next read reports |
+//! | `primitives`, `reduce`, `attention`, `lists`, `blas` | what each kernel call launches |
+//! | `bad_index` | errors that kernels find, which the next read reports |
 
 mod attention;
 mod bad_index;
@@ -19,7 +19,6 @@ mod blas;
 mod cache;
 mod compile;
 mod driver;
-mod gate;
 mod heads;
 mod launch;
 mod library;
@@ -35,24 +34,16 @@ mod tuned;
 mod upload;
 mod walk;
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
-
 pub use compile::compile_all;
 pub use driver::Gpu;
-pub use gate::gate_reads;
 pub use library::Library;
 pub(crate) use memory::Buffer;
 pub use report::{CudaDevice, CudaLibrary, CudaReport};
 pub use stream::{Event, Stream};
 pub use tuned::CudaKernel;
 
-use crate::{Error, ErrorKind};
+use crate::{Error, ErrorKind, lock};
 
 fn failure(message: impl Into<String>) -> Error {
     Error::new(ErrorKind::Backend, message)
-}
-
-/// No update under these locks can stop halfway, so a panic elsewhere does not spoil them.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

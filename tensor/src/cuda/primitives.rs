@@ -1,18 +1,17 @@
 //! The kernel and the arguments of each primitive.
 
-use std::ops::Range;
+#![expect(unsafe_op_in_unsafe_fn, reason = "each function passes on what `Kernels::run` asks")]
 
+use super::bad_index::{self, Flag};
 use super::heads::Problem;
 use super::source::{File, is_tuned_binary, is_tuned_unary, lane};
 use super::tuned::launches::{self, Walker};
 use super::tuned::{self, Tuned};
 use super::walk::Walk;
-use super::{Gpu, attention, bad_index, gate, lists, reduce};
-use crate::kernels::{AdamWTensors, Kernels, Norm, Operand, Softmax};
-use crate::{
-    Attention, Binary, DType, Device, Distribution, RandomKey, Reduction, Result, Scalar, Tensor,
-    Unary,
-};
+use super::{Gpu, attention, lists, reduce};
+use crate::kernel::{Attention, Kernel, Kernels, Locate, Norm, Softmax};
+use crate::random::Draw;
+use crate::{Binary, DType, Device, Distribution, Reduction, Result, Scalar, Tensor, Unary};
 
 /// How many tensors one launch of `combine` takes, and how many runs one of `locate`.
 const BATCH: usize = 32;
@@ -21,16 +20,80 @@ const BATCH: usize = 32;
 const LONG_ROW: usize = 32;
 
 impl Kernels for Gpu {
-    fn transfer(&self, out: &Tensor, x: &Tensor) -> Result<()> {
+    unsafe fn run(&self, kernel: &Kernel, writes: &[&Tensor], reads: &[&Tensor]) -> Result<()> {
+        match (kernel, writes, reads) {
+            (Kernel::Transfer, [out], [x]) => self.transfer(out, x),
+            (Kernel::Copy, [out], [x]) => self.copy(out, x),
+            (&Kernel::Fill(value), [out], []) => self.fill(out, value),
+            (&Kernel::Unary(op), [out], [x]) => self.unary(out, op, x),
+            (&Kernel::Binary(op, scalar), [out], [a @ b] | [a, b]) => {
+                self.binary(out, op, [a, b], scalar)
+            }
+            (Kernel::Select, [out], [condition, a, b]) => self.select(out, condition, a, b),
+            (&Kernel::Combine(op), [out], parts) => self.combine(out, op, parts),
+            (&Kernel::Reduce(op), [out], [x]) => reduce::reduce(self, out, op, x),
+            (Kernel::SumOfSquares, [out], parts) => lists::sum_of_squares(self, out, parts),
+            (&Kernel::CumSum { reverse }, [out], [x]) => self.cumsum(out, x, reverse),
+            (&Kernel::TopK { largest }, [indices], [x]) => reduce::top_k(self, indices, x, largest),
+            (Kernel::Locate(how), [out], [ids]) => self.locate(out, ids, how),
+            (&Kernel::Gather { dim }, [out], [table, ids]) => self.gather(out, table, dim, ids),
+            (&Kernel::Scatter { dim }, [table], [ids, src]) => self.scatter(table, dim, ids, src),
+            (&Kernel::ScatterAdd { dim }, [table], [ids, src]) => {
+                self.scatter_add(table, dim, ids, src)
+            }
+            (Kernel::MatMul, [out], [a, b]) => {
+                self.multiply(&out.reshape(&[a.shape[0], a.shape[1], b.shape[2]])?, a, b)
+            }
+            (&Kernel::Softmax(kind), [out], [x]) => self.softmax(out, kind, x),
+            (&Kernel::CrossEntropyGrad { on_target, everywhere }, [out], &[a, b, c, d]) => {
+                self.cross_entropy_grad(out, [a, b, c, d], on_target, everywhere)
+            }
+            (&Kernel::Norm(how), [out], [x, weight, bias @ ..]) => {
+                self.norm(out, [x, weight], bias.first().copied(), how)
+            }
+            (&Kernel::NormBackward(how), [dx, dweight], [x, weight, grad]) => {
+                self.norm_backward([dx, dweight], [x, weight, grad], how)
+            }
+            (&Kernel::Rope { inverse }, [out], [x, cos, sin]) => {
+                self.rope(out, x, [cos, sin], inverse)
+            }
+            (Kernel::Attention(how), [out, lse, parts @ ..], [q, k, v, bounds @ ..]) => {
+                let how = how.with(bounds.iter().copied());
+                self.attention([out, lse], parts.first().copied(), [q, k, v], &how)
+            }
+            (
+                Kernel::AttentionBackward(how),
+                [dq, dk, dv, stats],
+                [q, k, v, out, lse, grad, bounds @ ..],
+            ) => {
+                let how = how.with(bounds.iter().copied());
+                self.attention_backward([dq, dk, dv], stats, [q, k, v], [out, lse, grad], &how)
+            }
+            (Kernel::Random(draw), [out], []) => self.random(out, draw),
+            (Kernel::Sample, [tokens, logprobs], [logits, settings]) => {
+                self.sample([tokens, logprobs], logits, settings)
+            }
+            (Kernel::AdamW { .. }, _, [factors, grads @ ..]) => {
+                lists::adamw(self, writes, grads, factors)
+            }
+            _ => unreachable!("the contract has no such call of {kernel:?}"),
+        }
+    }
+}
+
+impl Gpu {
+    unsafe fn transfer(&self, out: &Tensor, x: &Tensor) -> Result<()> {
         if out.device() != Device::Cpu {
             return self.copy_bytes(out, x);
         }
-        gate::pass()?;
+        if let Some(job) = x.storage.responsible_rank().and_then(|rank| rank.supervisor()) {
+            job.before_read()?;
+        }
         self.copy_bytes(out, x)?;
-        bad_index::report()
+        bad_index::report(x)
     }
 
-    fn copy(&self, out: &Tensor, x: &Tensor) -> Result<()> {
+    pub(super) unsafe fn copy(&self, out: &Tensor, x: &Tensor) -> Result<()> {
         let walk = Walk::of([out, x]);
         if out.dtype != x.dtype {
             let fits = File::TunedElementwise.takes(out.dtype);
@@ -47,25 +110,30 @@ impl Kernels for Gpu {
             .run(|launch, walk| launch.with([out, x]).with(walk))
     }
 
-    fn fill(&self, out: &Tensor, value: Scalar) -> Result<()> {
+    unsafe fn fill(&self, out: &Tensor, value: Scalar) -> Result<()> {
         let value = if out.dtype == DType::Bool { (value.to_f64() != 0.0).into() } else { value };
         Walker::new(self, Tuned::Fill, out.dtype, Walk::of([out]), true)?
             .run(|launch, walk| launch.with(out).with(value).with(walk))
     }
 
-    fn unary(&self, out: &Tensor, op: Unary, x: &Tensor) -> Result<()> {
+    unsafe fn unary(&self, out: &Tensor, op: Unary, x: &Tensor) -> Result<()> {
         Walker::new(self, Tuned::Unary, x.dtype, Walk::of([x]), is_tuned_unary(op))?
             .run(|launch, walk| launch.with(op as u64).with([out, x]).with(walk))
     }
 
-    fn binary(&self, out: &Tensor, op: Binary, a: &Tensor, b: Operand<'_>) -> Result<()> {
-        let (op, b, scalar) = match b {
-            Operand::Tensor(b) => (op, Some(b), 0.into()),
+    /// A `scalar` takes the place of `b`.
+    unsafe fn binary(
+        &self,
+        out: &Tensor,
+        op: Binary,
+        [a, b]: [&Tensor; 2],
+        scalar: Option<Scalar>,
+    ) -> Result<()> {
+        let (op, b, scalar) = match scalar {
+            None => (op, Some(b), 0.into()),
             // A square is exact, as on the processor, where `pow` is not.
-            Operand::Scalar(two) if op == Binary::Pow && two.to_f64() == 2.0 => {
-                (Binary::Mul, Some(a), two)
-            }
-            Operand::Scalar(scalar) => (op, None, scalar),
+            Some(two) if op == Binary::Pow && two.to_f64() == 2.0 => (Binary::Mul, Some(a), two),
+            Some(scalar) => (op, None, scalar),
         };
         let walk = Walk::of([a, b.unwrap_or(a)]);
         Walker::new(self, Tuned::Binary, a.dtype, walk, is_tuned_binary(op))?.run(|launch, walk| {
@@ -74,16 +142,22 @@ impl Kernels for Gpu {
         })
     }
 
-    fn select(&self, out: &Tensor, condition: &Tensor, a: &Tensor, b: &Tensor) -> Result<()> {
+    unsafe fn select(
+        &self,
+        out: &Tensor,
+        condition: &Tensor,
+        a: &Tensor,
+        b: &Tensor,
+    ) -> Result<()> {
         let launch =
             self.kernel(File::Elementwise, out.dtype, c"choose").with([out, condition, a, b]);
         launch.with(&Walk::of([condition, a, b])).over_threads(out.numel())
     }
 
-    fn combine(&self, out: &Tensor, op: Reduction, parts: &[&Tensor]) -> Result<()> {
+    unsafe fn combine(&self, out: &Tensor, op: Reduction, parts: &[&Tensor]) -> Result<()> {
         // Between launches the running result is not rounded.
         let running = (parts.len() > BATCH)
-            .then(|| Tensor::empty(out.shape(), lane(out.dtype), out.device()));
+            .then(|| Tensor::allocate(out.shape(), lane(out.dtype), out.device()));
         let running = running.transpose()?;
         for (i, batch) in parts.chunks(BATCH).enumerate() {
             let to = running.as_ref().filter(|_| (i + 1) * BATCH < parts.len()).unwrap_or(out);
@@ -98,33 +172,15 @@ impl Kernels for Gpu {
         Ok(())
     }
 
-    fn reduce(&self, out: &Tensor, op: Reduction, x: &Tensor) -> Result<()> {
-        reduce::reduce(self, out, op, x)
-    }
-
-    fn sum_of_squares(&self, out: &Tensor, parts: &[Tensor]) -> Result<()> {
-        lists::sum_of_squares(self, out, parts)
-    }
-
-    fn cumsum(&self, out: &Tensor, x: &Tensor, reverse: bool) -> Result<()> {
+    unsafe fn cumsum(&self, out: &Tensor, x: &Tensor, reverse: bool) -> Result<()> {
         let [rows, len] = x.rows();
         let launch = self.kernel(File::Reduce, x.dtype, c"cumsum").with([out, x]);
         launch.with([rows, len]).with(reverse).over_rows(rows, len.min(2048))
     }
 
-    fn top_k(&self, indices: &Tensor, x: &Tensor, largest: bool) -> Result<()> {
-        reduce::top_k(self, indices, x, largest)
-    }
-
-    fn locate(
-        &self,
-        out: &Tensor,
-        ids: &Tensor,
-        held: &[Range<usize>],
-        size: usize,
-        ignore: Option<i64>,
-    ) -> Result<()> {
-        let (flag, mut position) = (bad_index::flag(self)?, 0);
+    unsafe fn locate(&self, out: &Tensor, ids: &Tensor, how: &Locate) -> Result<()> {
+        let Locate { ref held, size, ignore } = *how;
+        let (flag, mut position) = (Flag::on(self, ids)?, 0);
         for first in (0..held.len().max(1)).step_by(BATCH) {
             let runs: [_; BATCH] = std::array::from_fn(|i| {
                 let run = held.get(first + i).unwrap_or(&(0..0));
@@ -139,29 +195,39 @@ impl Kernels for Gpu {
                 .with(runs)
                 .with(BATCH.min(held.len() - first))
                 .with(first == 0)
-                .with(flag)
+                .with(flag.address())
                 .over_threads(out.numel())?;
         }
         Ok(())
     }
 
-    fn gather(&self, out: &Tensor, x: &Tensor, dim: usize, ids: &Tensor) -> Result<()> {
+    unsafe fn gather(&self, out: &Tensor, x: &Tensor, dim: usize, ids: &Tensor) -> Result<()> {
         let walk = Walk::of([&first_entries(x, dim, ids), ids]);
         let fits = names_rows(x, dim, &walk);
         let walker = Walker::new(self, Tuned::Gather, x.dtype, walk, fits)?;
-        let (entries, flag) = ([x.shape[dim], x.strides[dim]], bad_index::flag(self)?);
-        walker.run(|launch, walk| launch.with([out, x, ids]).with(walk).with(entries).with(flag))
+        let (entries, flag) = ([x.shape[dim], x.strides[dim]], Flag::on(self, ids)?);
+        walker.run(|launch, walk| {
+            launch.with([out, x, ids]).with(walk).with(entries).with(flag.address())
+        })
     }
 
-    fn scatter(&self, out: &Tensor, dim: usize, ids: &Tensor, src: &Tensor) -> Result<()> {
+    unsafe fn scatter(&self, out: &Tensor, dim: usize, ids: &Tensor, src: &Tensor) -> Result<()> {
         let walk = Walk::of([&first_entries(out, dim, ids), ids, src]);
         let fits = names_rows(out, dim, &walk);
         let walker = Walker::new(self, Tuned::Scatter, out.dtype, walk, fits)?;
-        let (entries, flag) = ([out.shape[dim], out.strides[dim]], bad_index::flag(self)?);
-        walker.run(|launch, walk| launch.with([out, ids, src]).with(walk).with(entries).with(flag))
+        let (entries, flag) = ([out.shape[dim], out.strides[dim]], Flag::on(self, ids)?);
+        walker.run(|launch, walk| {
+            launch.with([out, ids, src]).with(walk).with(entries).with(flag.address())
+        })
     }
 
-    fn scatter_add(&self, out: &Tensor, dim: usize, ids: &Tensor, src: &Tensor) -> Result<()> {
+    unsafe fn scatter_add(
+        &self,
+        out: &Tensor,
+        dim: usize,
+        ids: &Tensor,
+        src: &Tensor,
+    ) -> Result<()> {
         if launches::index_add(self, out, dim, ids, src)? {
             return Ok(());
         }
@@ -169,20 +235,17 @@ impl Kernels for Gpu {
         let (first_ids, first_terms) = (ids.narrow(dim, 0, 1)?, src.narrow(dim, 0, 1)?);
         let lines = Walk::of([&first_entries(out, dim, &first_ids), &first_ids, &first_terms]);
         let shares = (self.capacity() / 2 / lines.count()).min(size).min(count).next_power_of_two();
+        let flag = Flag::on(self, ids)?;
         self.kernel(File::Index, src.dtype, c"scatter_add")
             .with([out, ids, src])
             .with(&lines)
             .with([out, ids, src].map(|tensor| tensor.strides[dim]))
             .with([count, size, shares])
-            .with(bad_index::flag(self)?)
+            .with(flag.address())
             .over_threads(lines.count() * shares)
     }
 
-    fn matmul(&self, out: &Tensor, a: &Tensor, b: &Tensor) -> Result<()> {
-        self.multiply(&out.reshape(&[a.shape[0], a.shape[1], b.shape[2]])?, a, b)
-    }
-
-    fn softmax(&self, out: &Tensor, kind: Softmax, x: &Tensor) -> Result<()> {
+    unsafe fn softmax(&self, out: &Tensor, kind: Softmax, x: &Tensor) -> Result<()> {
         let [rows, len] = x.rows();
         let launch = match kind {
             Softmax::LogSumExp => self.twin(Tuned::LogSumExp, x.dtype, len >= LONG_ROW)?,
@@ -191,7 +254,7 @@ impl Kernels for Gpu {
         launch.with([out, x]).with([rows, len]).over_rows(rows, len)
     }
 
-    fn cross_entropy_grad(
+    unsafe fn cross_entropy_grad(
         &self,
         out: &Tensor,
         operands: [&Tensor; 4],
@@ -210,44 +273,53 @@ impl Kernels for Gpu {
         }
     }
 
-    fn norm(&self, out: &Tensor, x: &Tensor, norm: Norm<'_>, bias: Option<&Tensor>) -> Result<()> {
+    unsafe fn norm(
+        &self,
+        out: &Tensor,
+        [x, weight]: [&Tensor; 2],
+        bias: Option<&Tensor>,
+        norm: Norm,
+    ) -> Result<()> {
         let [rows, len] = x.rows();
-        let launch = self
-            .twin(Tuned::Norm, x.dtype, len >= LONG_ROW)?
-            .with([out, x, norm.weight])
-            .with(bias);
+        let launch =
+            self.twin(Tuned::Norm, x.dtype, len >= LONG_ROW)?.with([out, x, weight]).with(bias);
         launch.with([rows, len]).with(norm.eps).with(norm.center).over_rows(rows, len)
     }
 
-    fn norm_backward(
+    unsafe fn norm_backward(
         &self,
         [dx, dweight]: [&Tensor; 2],
-        x: &Tensor,
-        norm: Norm<'_>,
-        grad: &Tensor,
+        [x, weight, grad]: [&Tensor; 3],
+        norm: Norm,
     ) -> Result<()> {
         /// The weight's gradient is first summed over this many rows at a time.
         const SEGMENT: usize = 64;
-        if launches::norm_backward(self, [dx, dweight], x, norm, grad)? {
+        if launches::norm_backward(self, [dx, dweight], [x, weight, grad], norm)? {
             return Ok(());
         }
         let ([rows, len], wide) = (x.rows(), x.dtype.accumulator());
-        let moments = Tensor::empty(&[rows, 2], wide, x.device())?;
+        let moments = Tensor::allocate(&[rows, 2], wide, x.device())?;
         self.kernel(File::Rows, x.dtype, c"normalize_grad")
-            .with([dx, &moments, x, norm.weight, grad])
+            .with([dx, &moments, x, weight, grad])
             .with([rows, len])
             .with(norm.eps)
             .with(norm.center)
             .over_rows(rows, len)?;
-        let partial = Tensor::empty(&[1, rows.div_ceil(SEGMENT), len], wide, x.device())?;
+        let partial = Tensor::allocate(&[1, rows.div_ceil(SEGMENT), len], wide, x.device())?;
         self.kernel(File::Rows, x.dtype, c"normalize_weight_grad")
             .with([&partial, &moments, x, grad])
             .with([rows, len, SEGMENT])
             .over_threads(partial.numel())?;
-        self.reduce(dweight, Reduction::Sum, &partial)
+        reduce::reduce(self, dweight, Reduction::Sum, &partial)
     }
 
-    fn rope(&self, out: &Tensor, x: &Tensor, tables: [&Tensor; 2], inverse: bool) -> Result<()> {
+    unsafe fn rope(
+        &self,
+        out: &Tensor,
+        x: &Tensor,
+        tables: [&Tensor; 2],
+        inverse: bool,
+    ) -> Result<()> {
         // The first halves of the rows, in the order in which the result has them.
         let (order, half) = (out.dims_outermost_first(), tables[0].shape[1]);
         let halves = |x: &Tensor| x.narrow(x.ndim() - 1, 0, half);
@@ -262,12 +334,12 @@ impl Kernels for Gpu {
         })
     }
 
-    fn attention(
+    unsafe fn attention(
         &self,
         out: [&Tensor; 2],
         parts: Option<&Tensor>,
         qkv: [&Tensor; 3],
-        how: &Attention,
+        how: &Attention<&Tensor>,
     ) -> Result<()> {
         let problem = Problem::new(qkv[0], qkv[1], how)?;
         if tuned::attention::forward(self, problem, out, parts, qkv)? {
@@ -276,13 +348,13 @@ impl Kernels for Gpu {
         attention::forward(self, problem, out, qkv)
     }
 
-    fn attention_backward(
+    unsafe fn attention_backward(
         &self,
         grads: [&Tensor; 3],
-        stats: Option<&Tensor>,
+        stats: &Tensor,
         qkv: [&Tensor; 3],
         forward: [&Tensor; 3],
-        how: &Attention,
+        how: &Attention<&Tensor>,
     ) -> Result<()> {
         let problem = Problem::new(qkv[0], qkv[1], how)?;
         if tuned::attention::backward(self, problem, grads, stats, qkv, forward)? {
@@ -291,13 +363,8 @@ impl Kernels for Gpu {
         attention::backward(self, problem, grads, stats, qkv, forward)
     }
 
-    fn random(
-        &self,
-        out: &Tensor,
-        distribution: Distribution,
-        key: RandomKey,
-        offsets: &[Vec<u64>],
-    ) -> Result<()> {
+    unsafe fn random(&self, out: &Tensor, draw: &Draw) -> Result<()> {
+        let Draw { distribution, key, ref offsets } = *draw;
         // The lists of offsets go to the device end to end, after their lengths.
         let lengths = offsets.iter().map(|list| list.len() as u64);
         let table: Vec<i64> =
@@ -313,14 +380,10 @@ impl Kernels for Gpu {
             .over_threads(out.numel())
     }
 
-    fn sample(&self, out: [&Tensor; 2], logits: &Tensor, settings: &Tensor) -> Result<()> {
+    unsafe fn sample(&self, out: [&Tensor; 2], logits: &Tensor, settings: &Tensor) -> Result<()> {
         let [rows, len] = logits.rows();
         let launch = self.kernel(File::Random, logits.dtype, c"sample").with(out);
         launch.with([logits, settings]).with([rows, len]).over_rows(rows, len)
-    }
-
-    fn adamw(&self, updates: &[AdamWTensors<'_>], factors: &Tensor) -> Result<()> {
-        lists::adamw(self, updates, factors)
     }
 }
 

@@ -1,9 +1,10 @@
 //! Reductions and ranking. The order of a sum depends on the shape alone, so replicas on different
 //! GPUs stay equal to the bit.
 
+#![expect(unsafe_op_in_unsafe_fn, reason = "each function passes on what `Kernels::run` asks")]
+
 use super::Gpu;
 use super::source::{File, widest};
-use crate::kernels::Kernels;
 use crate::{DType, Reduction, Result, Tensor};
 
 /// How many terms a block folds when they are adjacent, and how many a thread folds when not.
@@ -14,7 +15,7 @@ const SHORT_ROW: usize = 32;
 /// Up to this many entries are picked one pass at a time. For more, the rows are sorted.
 const MAX_PICKS: usize = 32;
 
-pub(super) fn reduce(gpu: &Gpu, out: &Tensor, op: Reduction, x: &Tensor) -> Result<()> {
+pub(super) unsafe fn reduce(gpu: &Gpu, out: &Tensor, op: Reduction, x: &Tensor) -> Result<()> {
     if out.dtype.is_float() && !x.dtype.is_float() {
         return reduce(gpu, out, op, &x.to_dtype(DType::F64)?);
     }
@@ -24,7 +25,7 @@ pub(super) fn reduce(gpu: &Gpu, out: &Tensor, op: Reduction, x: &Tensor) -> Resu
         if by_rows { (c"fold_rows", ROW_SEGMENT) } else { (c"fold_columns", COLUMN_SEGMENT) };
     let wide = widest(x.dtype);
     let partial = (n > segment)
-        .then(|| Tensor::empty(&[outer, n.div_ceil(segment), inner], wide, x.device()));
+        .then(|| Tensor::allocate(&[outer, n.div_ceil(segment), inner], wide, x.device()));
     let partial = partial.transpose()?;
     let to = partial.as_ref().unwrap_or(out);
     let launch = gpu
@@ -42,7 +43,7 @@ pub(super) fn reduce(gpu: &Gpu, out: &Tensor, op: Reduction, x: &Tensor) -> Resu
     partial.map_or(Ok(()), |partial| reduce(gpu, out, op, &partial))
 }
 
-pub(super) fn top_k(gpu: &Gpu, indices: &Tensor, x: &Tensor, largest: bool) -> Result<()> {
+pub(super) unsafe fn top_k(gpu: &Gpu, indices: &Tensor, x: &Tensor, largest: bool) -> Result<()> {
     let ([rows, len], [_, k]) = (x.rows(), indices.rows());
     let kernel = |name, out| {
         gpu.kernel(File::Reduce, x.dtype, name).with([out, x]).with([rows, len]).with(largest)
@@ -51,7 +52,7 @@ pub(super) fn top_k(gpu: &Gpu, indices: &Tensor, x: &Tensor, largest: bool) -> R
         return kernel(c"pick", indices).with(k).over_rows(rows, len);
     }
     // A bitonic sort: each merge compares mirrored places, then places ever closer together.
-    let order = Tensor::empty(x.shape(), DType::I64, x.device())?;
+    let order = Tensor::allocate(x.shape(), DType::I64, x.device())?;
     let exchange = |mask: usize| kernel(c"exchange", &order).with(mask).over_threads(x.numel());
     exchange(0)?;
     for level in 0..len.next_power_of_two().ilog2() {

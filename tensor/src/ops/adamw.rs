@@ -1,8 +1,8 @@
 //! The fused AdamW update.
 
 use super::device_of;
-use crate::kernels::{self, AdamWTensors};
-use crate::{Result, Tensor, ensure};
+use crate::context::UNCOUNTED;
+use crate::{DType, Device, Kernel, Result, Tensor, dispatch, ensure};
 
 /// The numbers that all parameters of one AdamW step share.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -15,7 +15,7 @@ pub struct AdamWStep {
     pub grad_scale: f64,
 }
 
-/// One parameter's part in [`Tensor::adamw`].
+/// One parameter's part in [`adamw`].
 #[derive(Debug)]
 pub struct AdamWUpdate<'a> {
     /// The value and its two moments, in the gradient's accumulator dtype.
@@ -33,14 +33,14 @@ pub struct AdamWUpdate<'a> {
 }
 
 impl AdamWUpdate<'_> {
-    /// Its own three of the `factors` of [`Kernels::adamw`](kernels::Kernels::adamw).
+    /// Its own three of the factors of [`Kernel::AdamW`].
     fn factors(&self, step: &AdamWStep) -> [f64; 3] {
         let [first, second] = step.betas.map(|beta| 1.0 - beta.powf(self.count as f64));
         [self.lr / first, second.sqrt().recip(), 1.0 - self.lr * self.weight_decay]
     }
 
-    /// Checks the tensors, and readies them to be written. Gives them if they have values.
-    fn prepare(&mut self) -> Result<Option<AdamWTensors<'_>>> {
+    /// Checks the tensors, and readies them to be written. Gives their device.
+    fn prepare(&mut self) -> Result<Device> {
         let Self { state, rounded, grad, count, .. } = self;
         grad.expect_float("adamw")?;
         for (role, tensor) in
@@ -56,40 +56,48 @@ impl AdamWUpdate<'_> {
             **tensor = tensor.to_device(device)?;
             tensor.make_exclusive()?;
         }
-        let (state, rounded) = (state.each_ref().map(|x| &**x), rounded.as_deref());
-        let tensors = || Ok(AdamWTensors { state, rounded, grad: grad.contiguous()? });
-        state[0].needs_values().then(tensors).transpose()
+        Ok(device)
     }
 }
 
-impl Tensor {
-    /// Updates parameters and their moments by PyTorch's formula, in place under the rule of
-    /// [`write`](Self::write). If one of them is refused, none has changed.
-    #[doc(hidden)]
-    pub fn adamw(updates: &mut [AdamWUpdate<'_>], step: &AdamWStep) -> Result<()> {
-        let AdamWStep { betas: [beta1, beta2], eps, grad_scale } = *step;
-        let shared = [eps, grad_scale, 1.0 - beta1, beta2, 1.0 - beta2];
-        let mut kinds: Vec<(Vec<AdamWTensors>, Vec<f64>)> = Vec::new();
-        let kind = |tensors: &AdamWTensors| (tensors.grad.device(), tensors.grad.dtype);
-        for update in updates {
-            let factors = update.factors(step);
-            let Some(tensors) = update.prepare()? else { continue };
-            match kinds.iter_mut().find(|(alike, _)| kind(&alike[0]) == kind(&tensors)) {
-                Some((alike, numbers)) => {
-                    alike.push(tensors);
-                    numbers.extend(factors);
-                }
-                None => kinds.push((vec![tensors], [&shared[..], &factors].concat())),
-            }
+/// The updates that one kernel call can take.
+struct Batch<'a> {
+    /// The device, the gradients' dtype, and whether values are rounded to it.
+    kind: (Device, DType, bool),
+    writes: Vec<&'a mut Tensor>,
+    grads: Vec<Tensor>,
+    factors: Vec<f64>,
+}
+
+/// Updates parameters and their moments by PyTorch's formula, in place under the rule of
+/// [`Tensor::write`]. If one of them is refused, none has changed.
+pub fn adamw(updates: &mut [AdamWUpdate<'_>], step: &AdamWStep) -> Result<()> {
+    let AdamWStep { betas: [beta1, beta2], eps, grad_scale } = *step;
+    let mut batches = Vec::<Batch>::new();
+    for update in updates {
+        let kind = (update.prepare()?, update.grad.dtype, update.rounded.is_some());
+        if update.grad.numel() == 0 {
+            continue;
         }
-        kinds.into_iter().try_for_each(|(alike, numbers)| {
-            let device = alike[0].grad.device();
-            let factors = {
-                // The host's copy takes none of a GPU's memory.
-                let _uncounted = crate::Memory::new().install();
-                Self::from_slice(&numbers, &[numbers.len()])?
-            };
-            kernels::of(device)?.adamw(&alike, &factors.to_device(device)?)
-        })
+        let at = batches.iter().position(|batch| batch.kind == kind).unwrap_or_else(|| {
+            let factors = vec![eps, grad_scale, 1.0 - beta1, beta2, 1.0 - beta2];
+            batches.push(Batch { kind, writes: Vec::new(), grads: Vec::new(), factors });
+            batches.len() - 1
+        });
+        batches[at].factors.extend(update.factors(step));
+        batches[at].grads.push(update.grad.contiguous()?);
+        let tensors = update.state.iter_mut().chain(&mut update.rounded);
+        batches[at].writes.extend(tensors.map(|tensor| &mut **tensor));
     }
+    for Batch { kind: (device, _, rounds), writes, grads, factors } in batches {
+        let factors = {
+            // The host's copy takes none of a GPU's memory.
+            let _uncounted = UNCOUNTED.set(true);
+            Tensor::from_slice(&factors, &[factors.len()])?
+        };
+        let factors = factors.to_device(device)?;
+        let reads: Vec<_> = [&factors].into_iter().chain(&grads).collect();
+        dispatch::run_all(&Kernel::AdamW { rounds }, writes, &reads)?;
+    }
+    Ok(())
 }

@@ -1,38 +1,10 @@
 //! Scaled dot-product attention with grouped kv heads.
 
 use super::device_of;
-use crate::{DType, Device, Result, Tensor, ensure, kernels, usage};
-
-/// How queries meet keys.
-///
-/// Heads are numbered across all ranks: local q head `j` uses local kv head
-/// `(first_head + j) / group - first_kv_head`.
-///
-/// Each query sees one range of keys, and one that sees none gives zeros. No kernel reads the keys
-/// and values before the first or after the last that some query of their batch entry sees, so
-/// anything may lie in the unused part of a cache.
-#[derive(Clone, Debug)]
-pub struct Attention {
-    /// The factor on each score.
-    pub scale: f64,
-    /// The first key that each query sees, as `I64` that broadcasts to `[b, s]`. Without it, key 0.
-    pub starts: Option<Tensor>,
-    /// Likewise the key after the last one. Both may lie beyond the keys.
-    pub ends: Option<Tensor>,
-    /// How many q heads share a kv head.
-    pub group: usize,
-    /// The number of the first q head here.
-    pub first_head: usize,
-    /// The number of the first kv head here.
-    pub first_kv_head: usize,
-}
+use crate::kernel::Attention;
+use crate::{DType, Device, Kernel, Result, Tensor, dispatch, ensure, usage};
 
 impl Attention {
-    /// Every query sees every key, and `group` q heads from the first on share each kv head.
-    pub fn new(scale: f64, group: usize) -> Self {
-        Self { scale, starts: None, ends: None, group, first_head: 0, first_kv_head: 0 }
-    }
-
     /// Checks the operands, and gives this with bounds of shape `[b, s]`.
     fn checked(&self, q: &Tensor, k: &Tensor, v: &Tensor) -> Result<Self> {
         let (&[b, h, s, d], &[_, kv, t, _]) = (q.shape(), k.shape()) else {
@@ -43,12 +15,8 @@ impl Attention {
         v.expect("the values", q.dtype, &[b, kv, t, d])?;
         ensure!(d > 0, "attention needs heads of some size, not {q}");
         let Self { group, first_head, first_kv_head, .. } = *self;
-        let held = |head: usize| {
-            let kv_head = first_head.checked_add(head).and_then(|head| head.checked_div(group));
-            kv_head.and_then(|head| head.checked_sub(first_kv_head)).is_some_and(|head| head < kv)
-        };
         ensure!(
-            h == 0 || held(0) && held(h - 1),
+            self.serves(h, kv),
             "{h} q heads from {first_head} on, in groups of {group}, need other kv heads than the \
              {kv} from {first_kv_head} on"
         );
@@ -64,67 +32,70 @@ impl Attention {
     }
 
     fn device_with(&self, operands: &[&Tensor]) -> Result<Device> {
-        let bounds = self.starts.iter().chain(&self.ends);
-        device_of(&operands.iter().copied().chain(bounds).collect::<Vec<_>>())
+        device_of(&operands.iter().copied().chain(self.bounds()).collect::<Vec<_>>())
     }
 }
 
+/// Attention of queries `[b, h, s, d]` over keys and values `[b, kv, t, d]`.
+///
+/// Gives the output, laid out as `[b, s, h, d]` so that merging its heads is a view, and each
+/// query's logsumexp `[b, h, s]` in the accumulator dtype.
+pub fn attention(q: &Tensor, k: &Tensor, v: &Tensor, how: &Attention) -> Result<(Tensor, Tensor)> {
+    let how = how.checked(q, k, v)?;
+    let device = how.device_with(&[q, k, v])?;
+    let mut lse = Tensor::empty(&q.shape[..3], q.dtype.accumulator(), device)?;
+    let mut out = q.heads_inside(device)?;
+    if q.numel() == 0 || k.numel() == 0 {
+        return Ok((out.zeroed_inside()?, lse.filled(f64::NEG_INFINITY)?));
+    }
+    let mut parts = q.scratch(&[splits(q, k), q.shape[3] + 1], device)?;
+    let qkv = [&q.with_dense_rows()?, &k.with_dense_rows()?, &v.with_dense_rows()?];
+    let writes = [&mut out, &mut lse].into_iter().chain(&mut parts).collect();
+    let reads: Vec<_> = qkv.into_iter().chain(how.bounds()).collect();
+    dispatch::run_all(&Kernel::Attention(how.with([(); 2])), writes, &reads)?;
+    Ok((out, lse))
+}
+
+/// The gradients of [`attention`] for queries, keys and values.
+pub fn attention_backward(
+    q: &Tensor,
+    k: &Tensor,
+    v: &Tensor,
+    out: &Tensor,
+    lse: &Tensor,
+    grad: &Tensor,
+    how: &Attention,
+) -> Result<(Tensor, Tensor, Tensor)> {
+    let how = how.checked(q, k, v)?;
+    out.expect("the output", q.dtype, q.shape())?;
+    grad.expect("the gradient", q.dtype, q.shape())?;
+    lse.expect("the logsumexp", q.dtype.accumulator(), &q.shape[..3])?;
+    let device = how.device_with(&[q, k, v, out, lse, grad])?;
+    let (mut dq, mut dk, mut dv) =
+        (q.heads_inside(device)?, k.heads_inside(device)?, v.heads_inside(device)?);
+    if q.numel() == 0 || k.numel() == 0 {
+        return Ok((dq.zeroed_inside()?, dk.zeroed_inside()?, dv.zeroed_inside()?));
+    }
+    let mut stats = q.scratch(&[2], device)?;
+    let qkv = [&q.with_dense_rows()?, &k.with_dense_rows()?, &v.with_dense_rows()?];
+    let forward = [&out.with_dense_rows()?, &*lse.dense()?, &grad.with_dense_rows()?];
+    let writes = [&mut dq, &mut dk, &mut dv].into_iter().chain(&mut stats).collect();
+    let reads: Vec<_> = qkv.into_iter().chain(forward).chain(how.bounds()).collect();
+    dispatch::run_all(&Kernel::AttentionBackward(how.with([(); 2])), writes, &reads)?;
+    Ok((dq, dk, dv))
+}
+
 impl Tensor {
-    /// Attention of queries `[b, h, s, d]` over keys and values `[b, kv, t, d]`.
-    ///
-    /// Gives the output, laid out as `[b, s, h, d]` so that merging its heads is a view, and each
-    /// query's logsumexp `[b, h, s]` in the accumulator dtype.
-    #[doc(hidden)]
-    pub fn attention(&self, k: &Tensor, v: &Tensor, how: &Attention) -> Result<(Self, Self)> {
-        let how = how.checked(self, k, v)?;
-        let device = how.device_with(&[self, k, v])?;
-        let lse = Self::empty(&self.shape[..3], self.dtype.accumulator(), device)?;
-        let out = self.heads_inside(device)?;
-        let parts = self.scratch(&[splits(self, k), self.shape[3] + 1], device)?;
-        let out = out.computed(|kernels, out| {
-            if k.numel() == 0 {
-                kernels.fill(&lse, f64::NEG_INFINITY.into())?;
-                return kernels.fill(&out.transpose(1, 2)?, 0.into());
-            }
-            let qkv = [&self.with_dense_rows()?, &k.with_dense_rows()?, &v.with_dense_rows()?];
-            kernels.attention([out, &lse], parts.as_ref(), qkv, &how)
-        })?;
-        Ok((out, lse))
-    }
-
-    /// The gradients of [`attention`](Self::attention) for queries, keys and values.
-    #[doc(hidden)]
-    pub fn attention_backward(
-        &self,
-        k: &Tensor,
-        v: &Tensor,
-        out: &Tensor,
-        lse: &Tensor,
-        grad: &Tensor,
-        how: &Attention,
-    ) -> Result<(Self, Self, Self)> {
-        let how = how.checked(self, k, v)?;
-        out.expect("the output", self.dtype, self.shape())?;
-        grad.expect("the gradient", self.dtype, self.shape())?;
-        lse.expect("the logsumexp", self.dtype.accumulator(), &self.shape[..3])?;
-        let device = how.device_with(&[self, k, v, out, lse, grad])?;
-        let grads = (self.heads_inside(device)?, k.heads_inside(device)?, v.heads_inside(device)?);
-        let (results, stats) = ([&grads.0, &grads.1, &grads.2], self.scratch(&[2], device)?);
-        if results.iter().all(|result| result.needs_values()) {
-            let qkv = [&self.with_dense_rows()?, &k.with_dense_rows()?, &v.with_dense_rows()?];
-            let forward = [&out.with_dense_rows()?, &*lse.dense()?, &grad.with_dense_rows()?];
-            kernels::of(device)?.attention_backward(results, stats.as_ref(), qkv, forward, &how)?;
-        } else {
-            for result in results {
-                result.transpose(1, 2)?.computed(|kernels, out| kernels.fill(out, 0.into()))?;
-            }
-        }
-        Ok(grads)
-    }
-
     /// An empty tensor like this `[b, h, s, d]` one, laid out as `[b, s, h, d]`.
     fn heads_inside(&self, device: Device) -> Result<Self> {
         Self::empty(&[0, 2, 1, 3].map(|dim| self.shape[dim]), self.dtype, device)?.transpose(1, 2)
+    }
+
+    /// This result of [`heads_inside`](Self::heads_inside), full of zeros.
+    fn zeroed_inside(mut self) -> Result<Self> {
+        let zero = |inside: &mut Self| dispatch::run(Kernel::Fill(0.into()), [inside], &[]);
+        self.through(|heads| heads.transpose(1, 2), zero)?;
+        Ok(self)
     }
 
     /// The room that a GPU needs for each of these queries. It is made here and not by the kernels,

@@ -1,11 +1,8 @@
 //! Operators that treat each element alone.
 
-use smallvec::SmallVec;
-
 use super::device_of;
-use crate::kernels::Operand;
 use crate::view::{broadcast_shape, same};
-use crate::{Binary, DType, Reduction, Result, Scalar, Tensor, Unary, ensure, usage};
+use crate::{Binary, DType, Kernel, Reduction, Result, Scalar, Tensor, Unary, ensure, usage};
 
 impl Tensor {
     /// `op` of each element.
@@ -13,8 +10,7 @@ impl Tensor {
         if !op.takes_integers() {
             self.expect_float(op.name())?;
         }
-        Self::empty(self.shape(), self.dtype, self.device())?
-            .computed(|k, out| k.unary(out, op, self))
+        Self::empty(self.shape(), self.dtype, self.device())?.computed(Kernel::Unary(op), &[self])
     }
 
     /// `op` of each pair of elements. The shapes broadcast, and the dtypes must be equal.
@@ -23,13 +19,12 @@ impl Tensor {
         let (dtype, device) = (self.binary_dtype(op)?, device_of(&[self, other])?);
         if same(&self.shape, &other.shape) {
             return Self::empty(&self.shape, dtype, device)?
-                .computed(|k, out| k.binary(out, op, self, Operand::Tensor(other)));
+                .computed(Kernel::Binary(op, None), &[self, other]);
         }
         let shape = broadcast_shape(&self.shape, &other.shape)
             .ok_or_else(|| usage!("{op}: {self} and {other} do not broadcast to one shape"))?;
-        Self::empty(&shape, dtype, device)?.computed(|k, out| {
-            k.binary(out, op, &self.expand(&shape)?, Operand::Tensor(&other.expand(&shape)?))
-        })
+        Self::empty(&shape, dtype, device)?
+            .computed(Kernel::Binary(op, None), &[&self.expand(&shape)?, &other.expand(&shape)?])
     }
 
     /// `op` of each element and `scalar`, which is not rounded to half precision first.
@@ -39,7 +34,7 @@ impl Tensor {
             "{op} of {self} and {scalar} needs floats: cast the tensor first"
         );
         Self::empty(self.shape(), self.binary_dtype(op)?, self.device())?
-            .computed(|k, out| k.binary(out, op, self, Operand::Scalar(scalar)))
+            .computed(Kernel::Binary(op, Some(scalar)), &[self])
     }
 
     #[inline]
@@ -59,27 +54,26 @@ impl Tensor {
             .ok_or_else(|| {
                 usage!("where_else: {self}, {yes} and {no} do not broadcast to one shape")
             })?;
-        Self::empty(&shape, yes.dtype, device_of(&[self, yes, no])?)?.computed(|k, out| {
-            k.select(out, &self.expand(&shape)?, &yes.expand(&shape)?, &no.expand(&shape)?)
-        })
+        Self::empty(&shape, yes.dtype, device_of(&[self, yes, no])?)?.computed(
+            Kernel::Select,
+            &[&self.expand(&shape)?, &yes.expand(&shape)?, &no.expand(&shape)?],
+        )
     }
+}
 
-    /// Reduces tensors of one shape elementwise, in the order given. Half precision is rounded once.
-    #[doc(hidden)]
-    pub fn combine(op: Reduction, parts: &[&Tensor]) -> Result<Self> {
-        let first = *parts.first().ok_or_else(|| usage!("combine needs at least one tensor"))?;
-        for part in parts {
-            part.expect("each tensor to combine", first.dtype, first.shape())?;
-        }
-        if parts.len() == 1 {
-            return first.contiguous();
-        }
-        Self::empty(first.shape(), first.dtype, device_of(parts)?)?.computed(|kernels, out| {
-            if parts.iter().all(|part| part.is_contiguous()) {
-                return kernels.combine(out, op, parts);
-            }
-            let dense = parts.iter().map(|part| part.contiguous()).collect::<Result<Vec<_>>>()?;
-            kernels.combine(out, op, &dense.iter().collect::<SmallVec<[_; 8]>>())
-        })
+/// Reduces tensors of one shape elementwise, in the order given. Half precision is rounded once.
+pub fn combine(op: Reduction, parts: &[&Tensor]) -> Result<Tensor> {
+    let first = *parts.first().ok_or_else(|| usage!("combine needs at least one tensor"))?;
+    for part in parts {
+        part.expect("each tensor to combine", first.dtype, first.shape())?;
     }
+    if parts.len() == 1 {
+        return first.contiguous();
+    }
+    let out = Tensor::empty(first.shape(), first.dtype, device_of(parts)?)?;
+    if parts.iter().all(|part| part.is_contiguous()) {
+        return out.computed(Kernel::Combine(op), parts);
+    }
+    let dense = parts.iter().map(|part| part.contiguous()).collect::<Result<Vec<_>>>()?;
+    out.computed(Kernel::Combine(op), &Vec::from_iter(&dense))
 }

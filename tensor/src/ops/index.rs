@@ -1,30 +1,48 @@
 //! Operators driven by a tensor of indices. An index of -1 means "not here".
 
 use std::ops::Range;
+use std::sync::Arc;
 
-use super::{device_of, same_but_for};
+use super::device_of;
+use crate::kernel::Locate;
 use crate::tensor::Dims;
-use crate::{DType, Result, Tensor, ensure, kernels};
+use crate::view::same_but_for;
+use crate::{DType, Kernel, Result, Tensor, dispatch, ensure};
+
+/// Each id's position within the ascending runs `held`, as `I64`: -1 if it is not held or equals
+/// `ignore`. Any other id outside `0..size` is an error.
+pub fn locate(
+    ids: &Tensor,
+    held: &[Range<usize>],
+    size: usize,
+    ignore: Option<i64>,
+) -> Result<Tensor> {
+    ensure!(
+        !ids.dtype.is_float() && ids.dtype != DType::Bool,
+        "indices must be integers, not {ids}"
+    );
+    let held: Vec<_> = held.iter().filter(|run| !run.is_empty()).cloned().collect();
+    ensure!(
+        held.is_sorted_by(|a, b| a.end <= b.start) && held.iter().all(|run| run.end <= size),
+        "the runs {held:?} must ascend within 0..{size}"
+    );
+    let kernel = Kernel::Locate(Arc::new(Locate { held, size, ignore }));
+    Tensor::empty(ids.shape(), DType::I64, ids.device())?
+        .computed(kernel, &[&*ids.to_dtype(DType::I64)?.dense()?])
+}
+
+/// Copies entry `i` of `src` to entry `ids[i]` of `dim`, in place under the rule of
+/// [`Tensor::write`]. An id of -1 writes nothing, and no other may repeat.
+pub fn index_copy(table: &mut Tensor, dim: usize, ids: &Tensor, src: &Tensor) -> Result<()> {
+    let ids = table.spread(dim, ids)?;
+    src.expect("the values to write", table.dtype, ids.shape())?;
+    if table.make_writable(&[&ids, src])? {
+        dispatch::run(Kernel::Scatter { dim }, [table], &[&ids, src])?;
+    }
+    Ok(())
+}
 
 impl Tensor {
-    /// Each index's position within the ascending runs `held`, as `I64`: -1 if it is not held or
-    /// equals `ignore`. Any other index outside `0..size` is an error.
-    #[doc(hidden)]
-    pub fn locate(&self, held: &[Range<usize>], size: usize, ignore: Option<i64>) -> Result<Self> {
-        ensure!(
-            !self.dtype.is_float() && self.dtype != DType::Bool,
-            "indices must be integers, not {self}"
-        );
-        let held: Vec<_> = held.iter().filter(|run| !run.is_empty()).cloned().collect();
-        ensure!(
-            held.is_sorted_by(|a, b| a.end <= b.start) && held.iter().all(|run| run.end <= size),
-            "the runs {held:?} must ascend within 0..{size}"
-        );
-        Self::empty(self.shape(), DType::I64, self.device())?.computed(|kernels, out| {
-            kernels.locate(out, &*self.to_dtype(DType::I64)?.dense()?, &held, size, ignore)
-        })
-    }
-
     /// The entries of `dim` that the 1-D `I64` tensor `ids` names. An id of -1 reads zeros.
     pub fn index_select(&self, dim: usize, ids: &Tensor) -> Result<Self> {
         self.gather(dim, &self.spread(dim, ids)?)
@@ -33,18 +51,6 @@ impl Tensor {
     /// This tensor with entry `i` of `src` added to entry `ids[i]` of `dim`. An id of -1 adds nothing.
     pub fn index_add(&self, dim: usize, ids: &Tensor, src: &Tensor) -> Result<Self> {
         self.scatter_add(dim, &self.spread(dim, ids)?, src)
-    }
-
-    /// Copies entry `i` of `src` to entry `ids[i]` of `dim`, in place under the rule of
-    /// [`write`](Self::write). An id of -1 writes nothing, and no other may repeat.
-    #[doc(hidden)]
-    pub fn index_copy(&mut self, dim: usize, ids: &Tensor, src: &Tensor) -> Result<()> {
-        let ids = self.spread(dim, ids)?;
-        src.expect("the values to write", self.dtype, ids.shape())?;
-        if self.make_writable(&[&ids, src])? {
-            kernels::of(self.device())?.scatter(self, dim, &ids, src)?;
-        }
-        Ok(())
     }
 
     /// The 1-D `ids` laid along `dim`, and repeated over this tensor's other dims.
@@ -61,7 +67,7 @@ impl Tensor {
     pub fn gather(&self, dim: usize, ids: &Tensor) -> Result<Self> {
         self.expect_ids(dim, ids)?;
         Self::empty(ids.shape(), self.dtype, device_of(&[self, ids])?)?
-            .computed(|kernels, out| kernels.gather(out, self, dim, ids))
+            .computed(Kernel::Gather { dim }, &[self, ids])
     }
 
     /// This tensor with each element of `src` added where [`gather`](Self::gather) would read it.
@@ -70,13 +76,10 @@ impl Tensor {
         self.expect_ids(dim, ids)?;
         let narrower = Some(src.dtype).filter(|dtype| dtype.accumulator() == self.dtype);
         src.expect("the values to add", narrower.unwrap_or(self.dtype), ids.shape())?;
-        let sums =
-            Self::empty(self.shape(), self.dtype.accumulator(), device_of(&[self, ids, src])?)?
-                .computed(|kernels, out| kernels.copy(out, self))?;
-        if !sums.is_meta() && ids.numel() > 0 {
-            kernels::of(sums.device())?.scatter_add(&sums, dim, ids, src)?;
-        }
-        sums.to_dtype(self.dtype)
+        Self::empty(self.shape(), self.dtype.accumulator(), device_of(&[self, ids, src])?)?
+            .computed(Kernel::Copy, &[self])?
+            .computed(Kernel::ScatterAdd { dim }, &[ids, src])?
+            .to_dtype(self.dtype)
     }
 
     fn expect_ids(&self, dim: usize, ids: &Tensor) -> Result<()> {

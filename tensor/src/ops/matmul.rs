@@ -3,7 +3,7 @@
 use super::device_of;
 use crate::tensor::dims;
 use crate::view::broadcast_shape;
-use crate::{Binary, DType, Result, Tensor, ensure, usage};
+use crate::{Binary, DType, Kernel, Result, Tensor, ensure, usage};
 
 impl Tensor {
     /// `[.., m, k]` times `[.., k, n]`, with any strides. The leading dims broadcast.
@@ -44,17 +44,17 @@ impl Tensor {
                 })?
                 .to_dtype(out);
         }
-        Self::empty(&batched(m, n), out, device)?.computed(|kernels, out| {
-            let count = batch.iter().product();
-            if k == 0 {
-                kernels.fill(out, 0.into())
-            } else if other.numel() == k * n {
-                // One matrix on the right is read once, by one tall product.
-                kernels.matmul(out, &self.as_batch([1, count * m, k])?, &other.as_batch([1, k, n])?)
-            } else {
-                let a = self.expand(&batched(m, k))?.reshape(&[count, m, k])?;
-                kernels.matmul(out, &a, &other.expand(&batched(k, n))?.reshape(&[count, k, n])?)
-            }
-        })
+        let (out, count) = (Self::empty(&batched(m, n), out, device)?, batch.iter().product());
+        if k == 0 || out.numel() == 0 {
+            out.filled(0)
+        } else if other.numel() == k * n {
+            // One matrix on the right is read once, by one tall product.
+            let (a, b) = (self.as_batch([1, count * m, k])?, other.as_batch([1, k, n])?);
+            out.computed(Kernel::MatMul, &[&a, &b])
+        } else {
+            let a = self.expand(&batched(m, k))?.reshape(&[count, m, k])?;
+            let b = other.expand(&batched(k, n))?.reshape(&[count, k, n])?;
+            out.computed(Kernel::MatMul, &[&a, &b])
+        }
     }
 }

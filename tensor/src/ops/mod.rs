@@ -1,42 +1,30 @@
 //! Each operator's checks and result shape, written once above the devices.
 
-mod adamw;
-mod attention;
-mod elementwise;
-mod index;
+pub(crate) mod adamw;
+pub(crate) mod attention;
+mod create;
+pub(crate) mod elementwise;
+pub(crate) mod index;
 mod matmul;
-mod movement;
-mod random;
-mod reduce;
-mod rows;
-mod sample;
+pub(crate) mod movement;
+pub(crate) mod random;
+pub(crate) mod reduce;
+pub(crate) mod rows;
+pub(crate) mod sample;
 
-pub use adamw::{AdamWStep, AdamWUpdate};
-pub use attention::Attention;
-pub use random::{Distribution, RandomKey};
-pub use reduce::Reduction;
-pub use sample::Sampling;
-
-use crate::kernels::{self, Kernels};
-use crate::{DType, Device, Result, Tensor, ensure};
+use crate::{DType, Device, Kernel, Result, Scalar, Tensor, dispatch, ensure};
 
 impl Tensor {
-    /// Whether a kernel has anything to write here.
+    /// This new tensor, with the values that `kernel` computes from `reads`.
     #[inline]
-    pub(crate) fn needs_values(&self) -> bool {
-        !self.is_meta() && self.numel() > 0
+    pub(crate) fn computed(mut self, kernel: Kernel, reads: &[&Tensor]) -> Result<Self> {
+        dispatch::run(kernel, [&mut self], reads)?;
+        Ok(self)
     }
 
-    /// Has `kernel` write this new tensor's values, if it has any.
-    #[inline]
-    pub(crate) fn computed(
-        self,
-        kernel: impl FnOnce(&dyn Kernels, &Tensor) -> Result<()>,
-    ) -> Result<Self> {
-        if self.needs_values() {
-            kernel(kernels::of(self.device())?, &self)?;
-        }
-        Ok(self)
+    /// This new tensor, with `value` everywhere.
+    fn filled(self, value: impl Into<Scalar>) -> Result<Self> {
+        self.computed(Kernel::Fill(value.into()), &[])
     }
 
     /// Checks that the operand called `role` has this dtype and shape.
@@ -82,9 +70,4 @@ fn device_of(operands: &[&Tensor]) -> Result<Device> {
         );
     }
     Ok(first.device())
-}
-
-/// Whether the shapes are equal, but perhaps for `dim`.
-fn same_but_for(dim: usize, a: &[usize], b: &[usize]) -> bool {
-    a.len() == b.len() && a.iter().zip(b).enumerate().all(|(d, (a, b))| d == dim || a == b)
 }

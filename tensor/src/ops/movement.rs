@@ -1,7 +1,8 @@
 //! Operators that are strided copies.
 
-use super::{device_of, same_but_for};
-use crate::{DType, Device, Result, Tensor, ensure, usage};
+use super::device_of;
+use crate::view::same_but_for;
+use crate::{DType, Device, Kernel, Result, Tensor, dispatch, ensure, tape, usage};
 
 impl Tensor {
     /// The values in another dtype. Floats round to nearest, and truncate to become integers;
@@ -12,7 +13,7 @@ impl Tensor {
 
     /// A contiguous copy in new storage.
     pub(crate) fn copied(&self, dtype: DType) -> Result<Self> {
-        Self::empty(self.shape(), dtype, self.device())?.computed(|k, out| k.copy(out, self))
+        Self::empty(self.shape(), dtype, self.device())?.computed(Kernel::Copy, &[self])
     }
 
     /// Copies `src` into the box whose first corner is `starts`.
@@ -31,10 +32,22 @@ impl Tensor {
         if !self.make_writable(&[src])? {
             return Ok(());
         }
-        let mut window = self.clone();
-        window.shape.copy_from_slice(&src.shape);
-        window.offset += starts.iter().zip(&self.strides).map(|(i, step)| i * step).sum::<usize>();
-        window.computed(|k, out| k.copy(out, src)).map(drop)
+        let window = |whole: &Self| {
+            let mut window = whole.clone();
+            window.shape.copy_from_slice(&src.shape);
+            window.offset +=
+                starts.iter().zip(&whole.strides).map(|(i, step)| i * step).sum::<usize>();
+            Ok(window)
+        };
+        self.copy_into(window, src)
+    }
+
+    fn copy_into(
+        &mut self,
+        window: impl FnOnce(&Self) -> Result<Self>,
+        src: &Tensor,
+    ) -> Result<()> {
+        self.through(window, |window| dispatch::run(Kernel::Copy, [window], &[src]))
     }
 
     /// Readies this tensor for a write of `operands` in place. Gives whether there is any to do.
@@ -45,10 +58,22 @@ impl Tensor {
             }
         }
         let writes = operands.iter().all(|operand| operand.numel() > 0);
-        if writes && !self.is_exclusive() {
+        if writes && !self.is_writable() {
             *self = self.copied(self.dtype)?;
         }
-        Ok(writes && !self.is_meta())
+        Ok(writes)
+    }
+
+    /// Makes this tensor contiguous, and fit to be written in place, by a copy if need be.
+    pub(crate) fn make_exclusive(&mut self) -> Result<()> {
+        if !(self.is_contiguous() && self.is_writable()) {
+            *self = self.copied(self.dtype)?;
+        }
+        Ok(())
+    }
+
+    fn is_writable(&mut self) -> bool {
+        self.is_exclusive() && tape::allow_writes(self)
     }
 
     /// The tensors one after another along `dim`.
@@ -64,29 +89,24 @@ impl Tensor {
             );
             shape[dim] = shape[dim].saturating_add(part.shape[dim]);
         }
-        Self::empty(&shape, first.dtype, device_of(parts)?)?.computed(|kernels, out| {
-            let mut start = 0;
-            for part in parts.iter().filter(|part| part.numel() > 0) {
-                kernels.copy(&out.narrow(dim, start, part.shape[dim])?, part)?;
-                start += part.shape[dim];
-            }
-            Ok(())
-        })
+        let (mut out, mut start) = (Self::empty(&shape, first.dtype, device_of(parts)?)?, 0);
+        for part in parts.iter().filter(|part| part.numel() > 0) {
+            out.copy_into(|out| out.narrow(dim, start, part.shape[dim]), part)?;
+            start += part.shape[dim];
+        }
+        Ok(out)
     }
+}
 
-    /// The elements of tensors of any shapes, one tensor after another, as a 1-D tensor.
-    #[doc(hidden)]
-    pub fn pack(parts: &[&Tensor]) -> Result<Self> {
-        let first = *parts.first().ok_or_else(|| usage!("pack needs at least one tensor"))?;
-        parts.iter().try_for_each(|part| first.expect_dtype_of(part, "pack"))?;
-        let total = parts.iter().map(|part| part.numel()).fold(0, usize::saturating_add);
-        Self::empty(&[total], first.dtype, device_of(parts)?)?.computed(|kernels, out| {
-            let mut start = 0;
-            for part in parts.iter().filter(|part| part.numel() > 0) {
-                kernels.copy(&out.narrow(0, start, part.numel())?.reshape(part.shape())?, part)?;
-                start += part.numel();
-            }
-            Ok(())
-        })
+/// The elements of tensors of any shapes, one tensor after another, as a 1-D tensor.
+pub fn pack(parts: &[&Tensor]) -> Result<Tensor> {
+    let first = *parts.first().ok_or_else(|| usage!("pack needs at least one tensor"))?;
+    parts.iter().try_for_each(|part| first.expect_dtype_of(part, "pack"))?;
+    let total = parts.iter().map(|part| part.numel()).fold(0, usize::saturating_add);
+    let (mut out, mut start) = (Tensor::empty(&[total], first.dtype, device_of(parts)?)?, 0);
+    for part in parts.iter().filter(|part| part.numel() > 0) {
+        out.copy_into(|out| out.narrow(0, start, part.numel())?.reshape(part.shape()), part)?;
+        start += part.numel();
     }
+    Ok(out)
 }

@@ -1,5 +1,6 @@
 //! Sizes at which GPU kernels change their method, with the processor as the oracle.
 
+use shardwise_tensor::seam::fused::{self, Attention, Draw, RandomKey, Sampling};
 use shardwise_tensor::*;
 
 use crate::GPU;
@@ -26,10 +27,22 @@ fn uniform_numbers_have_the_same_bits() -> Result<()> {
     let offsets = [vec![0, 1 << 40, u64::MAX - 100], (0..777).map(|i| 3 * i).collect()];
     for dtype in FLOATS {
         let uniform = Distribution::Uniform { low: -0.3, high: 1.1 };
-        assert_same(0.0, |_, device| Ok([Tensor::random(uniform, key, &offsets, dtype, device)?]))?;
+        assert_same(0.0, |_, device| {
+            Ok([fused::random(
+                Draw { distribution: uniform, key: key, offsets: offsets.to_vec() },
+                dtype,
+                device,
+            )?])
+        })?;
     }
     let normal = Distribution::Normal { mean: 0.1, std: 0.7 };
-    assert_same(16.0, |_, device| Ok([Tensor::random(normal, key, &offsets, DType::F64, device)?]))
+    assert_same(16.0, |_, device| {
+        Ok([fused::random(
+            Draw { distribution: normal, key: key, offsets: offsets.to_vec() },
+            DType::F64,
+            device,
+        )?])
+    })
 }
 
 #[test]
@@ -47,7 +60,7 @@ fn more_parts_than_one_launch_takes_are_rounded_once() -> Result<()> {
         assert_same(0.0, |inputs, _| {
             let parts =
                 (0..count).map(|_| inputs.dense(&[45], dtype)).collect::<Result<Vec<_>>>()?;
-            Ok([Tensor::combine(Reduction::Sum, &parts.iter().collect::<Vec<_>>())?])
+            Ok([fused::combine(Reduction::Sum, &parts.iter().collect::<Vec<_>>())?])
         })?;
     }
     Ok(())
@@ -58,7 +71,7 @@ fn more_runs_than_one_launch_takes_are_searched() -> Result<()> {
     for count in [32, 33, 100] {
         let held: Vec<_> = (0..count).map(|run| 5 * run..5 * run + 1 + run % 4).collect();
         assert_same(0.0, |inputs, _| {
-            Ok([inputs.ids(&[900], 500)?.locate(&held, 500, Some(-1))?])
+            Ok([fused::locate(&inputs.ids(&[900], 500)?, &held, 500, Some(-1))?])
         })?;
     }
     Ok(())
@@ -92,12 +105,12 @@ fn rows_longer_than_a_block_are_folded() -> Result<()> {
     assert_same(64.0, |inputs, _| {
         let (x, weight) =
             (inputs.dense(&[5, 9001], DType::F32)?, inputs.dense(&[9001], DType::F32)?);
-        let (dx, dweight) = x.norm_backward(&weight, &x.unary(Unary::Sin)?, 1e-5, true)?;
+        let (dx, dweight) = fused::norm_backward(&x, &weight, &x.unary(Unary::Sin)?, 1e-5, true)?;
         let tall = x.reshape(&[9001, 5])?.reduce(Reduction::Sum, &[0], DType::F32)?;
         Ok([
             x.softmax(true)?,
             x.cumsum(1, true)?,
-            Tensor::sum_of_squares(&[&x], DType::F32)?,
+            fused::sum_of_squares(&[&x], DType::F32)?,
             tall,
             dx,
             dweight,
@@ -127,8 +140,8 @@ fn attention_agrees_across_its_two_methods_and_their_tiles() -> Result<()> {
                 (inputs.any(&[1, 2, s, d], DType::F64)?, inputs.any(&[1, 2, s, d], DType::F64)?);
             let (k, v) =
                 (inputs.any(&[1, 4, t, d], DType::F64)?, inputs.any(&[1, 4, t, d], DType::F64)?);
-            let (out, lse) = q.attention(&k, &v, &how)?;
-            let (dq, dk, dv) = q.attention_backward(&k, &v, &out, &lse, &grad, &how)?;
+            let (out, lse) = fused::attention(&q, &k, &v, &how)?;
+            let (dq, dk, dv) = fused::attention_backward(&q, &k, &v, &out, &lse, &grad, &how)?;
             Ok([out, lse, dq, dk, dv])
         })?;
     }
@@ -142,8 +155,8 @@ fn backward_finds_the_weights_of_huge_scores_again() -> Result<()> {
     let ramp: Vec<f64> = (1..=7).map(|i| 41_234.5 * f64::from(i)).collect();
     let x = vector(&ramp, DType::F32, GPU)?.reshape(&[1, 1, 7, 1])?;
     let ones = Tensor::full(x.shape(), 1, DType::F32, GPU)?;
-    let (out, lse) = x.attention(&x, &ones, &how)?;
-    let (_, _, dv) = x.attention_backward(&x, &ones, &out, &lse, &ones, &how)?;
+    let (out, lse) = fused::attention(&x, &x, &ones, &how)?;
+    let (_, _, dv) = fused::attention_backward(&x, &x, &ones, &out, &lse, &ones, &how)?;
     assert_eq!(dv.to_vec::<f32>()?, [0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 7.0]);
     Ok(())
 }
@@ -154,12 +167,9 @@ fn attention_takes_the_memory_of_its_shape_only_run() -> Result<()> {
         let peak_on = |device| {
             let [q, k] = [queries, 200].map(|len| Tensor::zeros(&[1, 2, len, 8], dtype, device));
             let (q, k, how) = (q?, k?, causal(Attention::new(1.0, 1), queries, 50, device)?);
-            let memory = Memory::new();
-            let _counting = memory.install();
-            let (out, lse) = q.attention(&k, &k, &how)?;
-            let forward = memory.peak();
-            q.attention_backward(&k, &k, &out, &lse, &q, &how)?;
-            Result::<_>::Ok([forward, memory.peak()])
+            let (out, lse) = fused::attention(&q, &k, &k, &how)?;
+            let backward = || fused::attention_backward(&q, &k, &k, &out, &lse, &q, &how);
+            Result::<_>::Ok([peak_of(|| fused::attention(&q, &k, &k, &how))?, peak_of(backward)?])
         };
         assert_eq!(peak_on(GPU)?, peak_on(Device::Meta)?);
     }
@@ -179,7 +189,9 @@ fn a_key_samples_the_same_tokens() -> Result<()> {
         .collect();
     // In bf16, many of the logits are equal.
     for (dtype, tokens) in [(DType::F32, 1003), (DType::BF16, 2050), (DType::F64, 3)] {
-        assert_same(16.0, |inputs, _| Ok(inputs.any(&[36, tokens], dtype)?.sample(&how)?.into()))?;
+        assert_same(16.0, |inputs, _| {
+            Ok(fused::sample(&inputs.any(&[36, tokens], dtype)?, &how)?.into())
+        })?;
     }
     Ok(())
 }

@@ -3,6 +3,7 @@
 use std::sync::Mutex;
 
 use shardwise_tensor::DType::{BF16, Bool, F16, F32, I64, U8};
+use shardwise_tensor::seam::fused::{self, Attention};
 use shardwise_tensor::*;
 
 use crate::GPU;
@@ -50,13 +51,14 @@ fn layer_agrees(positions: usize, heads: usize) -> Result<()> {
         let (weight, matrix) = (inputs.dense(&[width], F32)?, inputs.dense(&[width, width], BF16)?);
         let product = x.to_dtype(BF16)?.matmul(&matrix.transpose(0, 1)?, F32)?;
         let product = product.binary_scalar(Binary::Div, width.isqrt().into())?;
-        let (dx, dweight) = x.norm_backward(&weight, &x.unary(Unary::Cos)?, 1e-5, false)?;
+        let (dx, dweight) = fused::norm_backward(&x, &weight, &x.unary(Unary::Cos)?, 1e-5, false)?;
         let added = x.index_add(0, &inputs.ids(&[positions], positions)?, &x)?;
         let q = x.reshape(&[1, positions, heads, 128])?.transpose(1, 2)?;
         let (k, v) = (q.narrow(1, 0, heads / 2)?, q.narrow(1, heads / 2, heads / 2)?);
-        let (out, lse) = q.attention(&k, &v, &how)?;
-        let (dq, dk, dv) = q.attention_backward(&k, &v, &out, &lse, &q, &how)?;
-        let (next, _) = q.narrow(2, 0, 1)?.attention(&k, &v, &Attention { ends: None, ..how })?;
+        let (out, lse) = fused::attention(&q, &k, &v, &how)?;
+        let (dq, dk, dv) = fused::attention_backward(&q, &k, &v, &out, &lse, &q, &how)?;
+        let (next, _) =
+            fused::attention(&q.narrow(2, 0, 1)?, &k, &v, &Attention { ends: None, ..how })?;
         Ok([product, x.softmax(true)?, dx, dweight, added, out, dq, dk, dv, next])
     })
 }
@@ -69,7 +71,7 @@ fn last_pack_is_reached(rows: usize, len: usize) -> Result<()> {
     };
     let mut x = Tensor::zeros(&[rows, len], BF16, GPU)?;
     x.write(&[rows - 1, len - 1], &Tensor::full(&[1, 1], 64, BF16, GPU)?)?;
-    assert_eq!(Tensor::sum_of_squares(&[&x], F32)?.to_vec::<f32>()?, [4096.0]);
+    assert_eq!(fused::sum_of_squares(&[&x], F32)?.to_vec::<f32>()?, [4096.0]);
     assert_eq!(last(&x.binary(Binary::Add, &x)?)?, 128.0);
     assert_eq!(last(&x.to_dtype(F16)?)?, 64.0);
     assert_eq!(last(&x.transpose(0, 1)?.contiguous()?)?, 64.0);

@@ -2,7 +2,8 @@
 
 use std::thread;
 
-use shardwise_tensor::internal::Gpu;
+use shardwise_tensor::seam::fused::{self};
+use shardwise_tensor::seam::raw::Gpu;
 use shardwise_tensor::*;
 
 use crate::GPU;
@@ -50,13 +51,23 @@ fn tensors_are_used_and_freed_on_threads_that_did_not_make_them() -> Result<()> 
 }
 
 #[test]
-fn a_bad_index_is_reported_once_and_to_its_own_thread() -> Result<()> {
-    let ids = Tensor::from_vec(vec![1i64, 12], &[2])?.to_device(GPU)?;
-    let found = ids.locate(std::slice::from_ref(&(0..10)), 10, None)?;
-    let other = ids.clone();
-    assert_eq!(thread::spawn(move || other.to_vec::<i64>()).join().unwrap()?, [1, 12]);
-    assert_refused(found.to_vec::<i64>(), "index 12 is out of range for size 10");
-    assert_eq!(ids.to_vec::<i64>()?, [1, 12]);
+fn a_bad_index_is_reported_once_and_to_its_own_rank_on_any_thread() -> Result<()> {
+    let (rank, other) = (context::Rank::new().context(), context::Rank::new().context());
+    let ids = rank.enter(|| Tensor::from_vec(vec![1i64, 12], &[2])?.to_device(GPU))?;
+    let find = || fused::locate(&ids, std::slice::from_ref(&(0..10)), 10, None);
+    for on_a_guest in [false, true] {
+        let found = match on_a_guest {
+            true => thread::scope(|scope| scope.spawn(find).join().unwrap())?,
+            false => rank.enter(find)?,
+        };
+        assert_eq!(other.enter(|| ids.to_vec::<i64>())?, [1, 12]);
+        let read = thread::scope(|scope| match on_a_guest {
+            true => rank.enter(|| found.to_vec::<i64>()),
+            false => scope.spawn(|| found.to_vec::<i64>()).join().unwrap(),
+        });
+        assert_refused(read, "index 12 is out of range for size 10");
+        assert_eq!(ids.to_vec::<i64>()?, [1, 12]);
+    }
     Ok(())
 }
 

@@ -11,7 +11,7 @@ use cudarc::cublas::sys as blas;
 use cudarc::driver::sys::*;
 use cudarc::nvrtc::{result as nvrtc, sys as nvrtc_sys};
 use shardwise_tensor::Result;
-use shardwise_tensor::internal::{Gpu, Stream};
+use shardwise_tensor::seam::raw::{Gpu, Stream};
 
 /// A stream of device 0, on a thread that survives misuse.
 struct Bench(Stream);

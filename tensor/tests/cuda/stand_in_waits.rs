@@ -1,6 +1,9 @@
 //! When the host waits for the GPU, which only the stand-in can count.
 
 use shardwise_tensor::DType::{BF16, F32, I64};
+use shardwise_tensor::seam::fused::{
+    self, AdamWStep, AdamWUpdate, Attention, Draw, RandomKey, Sampling,
+};
 use shardwise_tensor::*;
 
 use crate::oracle::Inputs;
@@ -19,30 +22,35 @@ fn waits() -> u64 {
 fn work() -> Result<Tensor> {
     let mut inputs = Inputs::new(IDLE_GPU);
     let (x, weight) = (inputs.dense(&[6, 40], BF16)?, inputs.dense(&[40], BF16)?);
-    let ids = inputs.ids(&[6], 6)?.locate(&[0..2, 3..6], 6, Some(-1))?;
+    let ids = fused::locate(&inputs.ids(&[6], 6)?, &[0..2, 3..6], 6, Some(-1))?;
     let key = RandomKey { seed: 0, stream: 0 };
     let normal = Distribution::Normal { mean: 0.0, std: 1.0 };
-    let table = Tensor::random(normal, key, &[vec![0; 6], vec![0; 20]], F32, IDLE_GPU)?;
+    let table = fused::random(
+        Draw { distribution: normal, key: key, offsets: [vec![0; 6], vec![0; 20]].to_vec() },
+        F32,
+        IDLE_GPU,
+    )?;
 
-    let y = x.unary(Unary::Gelu)?.binary(Binary::Add, &x)?.rope(&table, &table, false)?;
+    let y = fused::rope(&x.unary(Unary::Gelu)?.binary(Binary::Add, &x)?, &table, &table, false)?;
     let y = y.binary_scalar(Binary::Gt, 0.into())?.where_else(&x, &y)?;
-    let y = Tensor::combine(Reduction::Sum, &[&x, &y])?.cumsum(1, false)?.softmax(true)?;
-    let y = y.index_select(0, &ids)?.index_add(0, &ids, &x)?.norm(&weight, None, 1e-5, true)?;
-    let (y, _) = x.norm_backward(&weight, &y, 1e-5, true)?;
+    let y = fused::combine(Reduction::Sum, &[&x, &y])?.cumsum(1, false)?.softmax(true)?;
+    let y =
+        fused::norm(&y.index_select(0, &ids)?.index_add(0, &ids, &x)?, &weight, None, 1e-5, true)?;
+    let (y, _) = fused::norm_backward(&x, &weight, &y, 1e-5, true)?;
     let lse = y.logsumexp()?;
-    let y = y.softmax_cross_entropy_grad(&lse, &ids, &lse, 1.0, 0.0)?;
+    let y = fused::cross_entropy_grad(&y, &lse, &ids, &lse, 1.0, 0.0)?;
     for k in [1, 40] {
         y.topk(k, 1, true)?.1.reduce(Reduction::Max, &[0], I64)?;
     }
     let how = Attention::new(1.0, 1);
     for heads in [y.reshape(&[1, 6, 1, 40])?, y.reshape(&[1, 1, 6, 40])?] {
-        let (out, lse) = heads.attention(&heads, &heads, &how)?;
-        heads.attention_backward(&heads, &heads, &out, &lse, &out, &how)?;
+        let (out, lse) = fused::attention(&heads, &heads, &heads, &how)?;
+        fused::attention_backward(&heads, &heads, &heads, &out, &lse, &out, &how)?;
     }
     let step = AdamWStep { betas: [0.9, 0.99], eps: 1e-8, grad_scale: 1.0 };
     let (mut param, zeros) = (x.clone(), Tensor::zeros(x.shape(), F32, IDLE_GPU)?);
     let mut state = [(); 3].map(|()| zeros.clone());
-    Tensor::adamw(
+    fused::adamw(
         &mut [AdamWUpdate {
             state: state.each_mut(),
             rounded: Some(&mut param),
@@ -53,8 +61,8 @@ fn work() -> Result<Tensor> {
         }],
         &step,
     )?;
-    param.sample(&[Sampling { temperature: 1.0, top_p: 0.5, key }; 6])?;
-    let total = Tensor::sum_of_squares(&[&param.matmul(&x.transpose(0, 1)?, F32)?], F32)?;
+    fused::sample(&param, &[Sampling { temperature: 1.0, top_p: 0.5, key }; 6])?;
+    let total = fused::sum_of_squares(&[&param.matmul(&x.transpose(0, 1)?, F32)?], F32)?;
     total.to_device(Device::Cuda(2))
 }
 

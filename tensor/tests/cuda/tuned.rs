@@ -1,6 +1,7 @@
 //! The tuned kernels on seeded shapes and addresses, with the processor as the oracle.
 
 use shardwise_tensor::DType::{BF16, F16, F32};
+use shardwise_tensor::seam::fused::{self, Attention};
 use shardwise_tensor::*;
 
 use crate::GPU;
@@ -48,7 +49,7 @@ fn packs_are_moved_to_the_bit_in_any_layout() -> Result<()> {
             let mut room = inputs.dense(&[shape[0], rows + 3, len], dtype)?;
             room.write(&[0, 2, 0], &x)?;
             let backwards = Tensor::from_vec((0..rows as i64).rev().collect(), &[rows])?;
-            room.index_copy(1, &backwards.to_device(device)?, &y)?;
+            fused::index_copy(&mut room, 1, &backwards.to_device(device)?, &y)?;
             let table = inputs.dense(&[rows, len / 2], F32)?;
             let matrix = inputs.dense(&[rows, len], dtype)?;
             Ok([
@@ -62,7 +63,7 @@ fn packs_are_moved_to_the_bit_in_any_layout() -> Result<()> {
                 Tensor::cat(&[&x, &y], 2)?,
                 x.index_select(1, &ids)?,
                 matrix.to_dtype(F32)?.index_add(0, &ids, &matrix)?,
-                x.rope(&table, &table.unary(Unary::Neg)?, true)?,
+                fused::rope(&x, &table, &table.unary(Unary::Neg)?, true)?,
                 room,
             ])
         })?;
@@ -90,16 +91,16 @@ fn a_bad_id_of_a_whole_row_is_named() -> Result<()> {
 fn over_rows(x: &Tensor, weight: &Tensor, ids: &Tensor) -> Result<[Tensor; 11]> {
     let lse = x.logsumexp()?;
     let (rms, layer) = (
-        x.norm_backward(weight, x, 1e-5, false)?,
-        x.norm_backward(weight, &x.unary(Unary::Abs)?, 1e-5, true)?,
+        fused::norm_backward(&x, weight, x, 1e-5, false)?,
+        fused::norm_backward(&x, weight, &x.unary(Unary::Abs)?, 1e-5, true)?,
     );
     Ok([
         x.softmax(false)?,
         x.softmax(true)?,
-        x.softmax_cross_entropy_grad(&lse, ids, &lse, 0.9, 0.001)?,
-        x.norm(weight, None, 1e-5, false)?,
-        x.norm(weight, Some(weight), 1e-5, true)?,
-        Tensor::sum_of_squares(&[x, weight], F32)?,
+        fused::cross_entropy_grad(&x, &lse, ids, &lse, 0.9, 0.001)?,
+        fused::norm(&x, weight, None, 1e-5, false)?,
+        fused::norm(&x, weight, Some(weight), 1e-5, true)?,
+        fused::sum_of_squares(&[x, weight], F32)?,
         lse,
         rms.0,
         rms.1,
@@ -144,9 +145,9 @@ fn an_address_changes_no_bit() -> Result<()> {
         let all = |x: &Tensor, weight: &Tensor| {
             let (heads, how) =
                 (x.reshape(&[1, 1, 24, 64])?, causal(Attention::new(0.1, 1), 24, 0, GPU)?);
-            let (out, lse) = heads.attention(&heads, &heads, &how)?;
+            let (out, lse) = fused::attention(&heads, &heads, &heads, &how)?;
             let (dq, dk, dv) =
-                heads.attention_backward(&heads, &heads, &out, &lse, &heads, &how)?;
+                fused::attention_backward(&heads, &heads, &heads, &out, &lse, &heads, &how)?;
             let others = [out, dq, dk, dv, x.binary(Binary::SwiGlu, weight)?];
             Result::<_>::Ok(
                 over_rows(x, weight, &ids)?.iter().chain(&others).map(array).collect::<Vec<_>>(),

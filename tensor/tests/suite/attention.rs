@@ -1,6 +1,7 @@
 //! Attention, forward and backward.
 
 use ndarray::{Array2, ArrayD, Axis, s};
+use shardwise_tensor::seam::fused::{self, Attention};
 use shardwise_tensor::*;
 
 use crate::oracle::*;
@@ -84,11 +85,11 @@ fn assert_matches(
         DType::F16 if is_on_tensor_cores(q) => (4096.0, rounded),
         _ => (32.0, 128.0),
     };
-    let got = q.attention(k, v, how)?;
+    let got = fused::attention(q, k, v, how)?;
     assert!(got.0.transpose(1, 2)?.is_contiguous());
     assert_close(&got.0, &out, mean);
     assert_close(&got.1, &lse, 32.0);
-    let got = q.attention_backward(k, v, &got.0, &got.1, grad, how)?;
+    let got = fused::attention_backward(q, k, v, &got.0, &got.1, grad, how)?;
     assert_close(&got.0, &dq, rounded);
     assert_close(&got.1, &dk, rounded);
     assert_close(&got.2, &dv, sum);
@@ -185,7 +186,10 @@ fn later_keys_may_dwarf_earlier_ones(device: Device) -> Result<()> {
     let ramp: Vec<f64> = (0..1000).map(f64::from).collect();
     let k = vector(&ramp, DType::F32, device)?.reshape(&[1, 1, 1000, 1])?;
     let q = vector(&[1000.0, -1000.0], DType::F32, device)?.reshape(&[1, 1, 2, 1])?;
-    assert_eq!(q.attention(&k, &k, &Attention::new(0.2, 1))?.0.to_vec::<f32>()?, [999.0, 0.0]);
+    assert_eq!(
+        fused::attention(&q, &k, &k, &Attention::new(0.2, 1))?.0.to_vec::<f32>()?,
+        [999.0, 0.0]
+    );
     Ok(())
 }
 
@@ -197,10 +201,10 @@ fn heads_without_their_kv_head_are_refused() -> Result<()> {
         Attention { first_head: 1, ..Attention::new(0.2, 1) },
         Attention { first_kv_head: 1, ..Attention::new(0.2, 1) },
     ] {
-        assert_refused(q.attention(&q, &q, &how), "need other kv heads");
+        assert_refused(fused::attention(&q, &q, &q, &how), "need other kv heads");
     }
     assert_refused(
-        q.attention(&q, &q.narrow(2, 0, 1)?, &Attention::new(0.2, 1)),
+        fused::attention(&q, &q, &q.narrow(2, 0, 1)?, &Attention::new(0.2, 1)),
         "the values must be f32[1, 2, 3, 4]",
     );
     Ok(())

@@ -3,6 +3,7 @@
 use std::f64::consts::{PI, SQRT_2};
 
 use ndarray::{ArrayD, Zip};
+use shardwise_tensor::seam::fused::{self};
 use shardwise_tensor::*;
 
 use crate::oracle::*;
@@ -198,7 +199,7 @@ fn combine_rounds_once_and_keeps_nan(device: Device) -> Result<()> {
                     Zip::from(&a).and(&b).map_collect(|&a, &b| binary(op.binary(), a, b))
                 };
                 let want = parts.iter().map(array).reduce(join).unwrap();
-                assert_close(&Tensor::combine(op, &parts.iter().collect::<Vec<_>>())?, &want, 8.0);
+                assert_close(&fused::combine(op, &parts.iter().collect::<Vec<_>>())?, &want, 8.0);
             }
         }
     }
@@ -211,9 +212,6 @@ fn operands_that_disagree_are_named() -> Result<()> {
     assert_refused(x.binary(Binary::Add, &x.transpose(0, 1)?), "f32[2, 3] and f32[3, 2]");
     assert_refused(x.binary(Binary::Add, &x.to_dtype(DType::F16)?), "cast one");
     assert_refused(x.where_else(&x, &x), "must be bool");
-    assert_refused(
-        Tensor::combine(Reduction::Sum, &[&x, &x.narrow(0, 0, 1)?]),
-        "must be f32[2, 3]",
-    );
+    assert_refused(fused::combine(Reduction::Sum, &[&x, &x.narrow(0, 0, 1)?]), "must be f32[2, 3]");
     Ok(())
 }

@@ -1,6 +1,7 @@
 //! Operators driven by indices.
 
 use ndarray::{ArrayD, Axis};
+use shardwise_tensor::seam::fused::{self};
 use shardwise_tensor::*;
 
 use crate::oracle::*;
@@ -20,13 +21,19 @@ fn read(result: Result<Tensor>) -> Result<Tensor> {
 
 fn locate_counts_through_the_held_runs(device: Device) -> Result<()> {
     let ids = vector(&[0., 2., 3., 4., 7., 8., 9., -100.], DType::I64, device)?;
-    let found = ids.locate(&[2..4, 5..5, 7..9], 10, Some(-100))?;
+    let found = fused::locate(&ids, &[2..4, 5..5, 7..9], 10, Some(-100))?;
     assert_eq!(found.to_vec::<i64>()?, [-1, 0, 1, -1, 2, 3, -1, -1]);
-    let unheld = ids.narrow(0, 0, 2)?.to_dtype(DType::U32)?.locate(&[], 10, None)?;
+    let unheld = fused::locate(&ids.narrow(0, 0, 2)?.to_dtype(DType::U32)?, &[], 10, None)?;
     assert_eq!(unheld.to_vec::<i64>()?, [-1, -1]);
-    assert_refused(read(ids.locate(&[], 10, None)), "index -100 is out of range for size 10");
-    assert_refused(read(ids.locate(&[], 9, Some(-100))), "index 9 is out of range for size 9");
-    assert_refused(ids.locate(&[4..6, 0..2], 10, None), "ascend");
+    assert_refused(
+        read(fused::locate(&ids, &[], 10, None)),
+        "index -100 is out of range for size 10",
+    );
+    assert_refused(
+        read(fused::locate(&ids, &[], 9, Some(-100))),
+        "index 9 is out of range for size 9",
+    );
+    assert_refused(fused::locate(&ids, &[4..6, 0..2], 10, None), "ascend");
     Ok(())
 }
 
@@ -103,11 +110,11 @@ fn entries_are_written_in_place_unless_they_are_shared(device: Device) -> Result
             for (from, to) in [(0, 4), (2, 0)] {
                 want.index_axis_mut(Axis(1), to).assign(&array(&src).index_axis(Axis(1), from));
             }
-            x.index_copy(1, &ids, &src)?;
+            fused::index_copy(&mut x, 1, &ids, &src)?;
             assert_close(&x, &want, 0.0);
             assert_close(&before, &old, 0.0);
             let mut short = x.narrow(1, 0, 4)?;
-            let written = short.index_copy(1, &ids, &src).map(|()| short);
+            let written = fused::index_copy(&mut short, 1, &ids, &src).map(|()| short);
             assert_refused(read(written), "index 4 is out of range for size 4");
         }
     }

@@ -1,6 +1,7 @@
 //! Each kernel against a naive oracle in `f64`. Test bodies take the device that they run on.
 
-use shardwise_tensor::{Device, Result, Threads};
+use shardwise_tensor::context::Rank;
+use shardwise_tensor::{Device, Result};
 
 /// Makes tests of functions of a device. The `cuda` tests take this module in, with their own `run`.
 macro_rules! on_each_device {
@@ -29,7 +30,8 @@ mod values;
 
 fn run(body: fn(Device) -> Result<()>) -> Result<()> {
     [1, 3].into_iter().try_for_each(|count| {
-        let _threads = Threads::new(count)?.install();
-        body(Device::Cpu)
+        let rank = Rank::new();
+        rank.set_threads(count)?;
+        rank.context().enter(|| body(Device::Cpu))
     })
 }

@@ -41,10 +41,7 @@ fn reshape_keeps_row_major_order(device: Device) -> Result<()> {
 #[test]
 fn splitting_a_strided_dim_copies_nothing() -> Result<()> {
     let x = Tensor::zeros(&[2, 5, 36], DType::F32, Device::Cpu)?.narrow(2, 12, 12)?;
-    let memory = Memory::new();
-    let _counting = memory.install();
-    x.reshape(&[10, 3, 4])?.transpose(0, 1)?.reshape(&[3, 2, 5, 1, 4])?;
-    assert_eq!(memory.peak(), 0);
+    assert_eq!(peak_of(|| x.reshape(&[10, 3, 4])?.transpose(0, 1)?.reshape(&[3, 2, 5, 1, 4]))?, 0);
     Ok(())
 }
 
@@ -73,10 +70,11 @@ fn write_changes_only_its_own_tensor(device: Device) -> Result<()> {
     let turned = Tensor::zeros(&[3, 2], DType::F32, device)?.transpose(0, 1)?;
     for mut target in [original.clone(), repeated, turned] {
         target.write(&[1, 1], &patch)?;
-        let memory = Memory::new();
-        let _counting = memory.install();
-        target.write(&[0, 0], &patch)?;
-        assert_eq!(memory.peak(), 0, "a tensor that nobody shares is written in place");
+        assert_eq!(
+            peak_of(|| target.write(&[0, 0], &patch))?,
+            0,
+            "a tensor that nobody shares is written in place"
+        );
         assert_eq!(target.to_vec::<f32>()?, [1., 1., 0., 0., 1., 1.]);
     }
     assert_close(&original, &ArrayD::zeros(&[2, 3][..]), 0.0);

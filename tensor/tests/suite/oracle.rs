@@ -2,6 +2,7 @@
 
 use fastrand::Rng;
 use ndarray::{ArrayD, ArrayRef, Dimension};
+use shardwise_tensor::context::Rank;
 use shardwise_tensor::{DType, Device, ErrorKind, Result, Tensor};
 
 pub const FLOATS: [DType; 4] = [DType::F32, DType::F64, DType::BF16, DType::F16];
@@ -99,4 +100,10 @@ pub fn assert_refused<T: std::fmt::Debug>(result: Result<T>, words: &str) {
 
 pub fn logsumexp<'a>(values: impl IntoIterator<Item = &'a f64>) -> f64 {
     values.into_iter().map(|x| x.exp()).sum::<f64>().ln()
+}
+
+/// The most bytes that the tensors which `body` makes hold at once.
+pub fn peak_of<T>(body: impl FnOnce() -> Result<T>) -> Result<usize> {
+    let rank = Rank::new();
+    rank.context().enter(body).map(|_| rank.memory().peak())
 }

@@ -1,6 +1,7 @@
 //! Random numbers.
 
 use ndarray::aview1;
+use shardwise_tensor::seam::fused::{self, Draw, RandomKey};
 use shardwise_tensor::*;
 
 use crate::oracle::*;
@@ -17,10 +18,12 @@ const KEY: RandomKey = RandomKey { seed: 1 << 40, stream: 5 };
 
 fn the_first_draws_are_philox_words(device: Device) -> Result<()> {
     let draw = |distribution| {
-        Tensor::random(
-            distribution,
-            RandomKey { seed: 0, stream: 0 },
-            &[vec![0, 1, 2, 3]],
+        fused::random(
+            Draw {
+                distribution,
+                key: RandomKey { seed: 0, stream: 0 },
+                offsets: [vec![0, 1, 2, 3]].to_vec(),
+            },
             DType::F64,
             device,
         )
@@ -39,7 +42,7 @@ fn the_first_draws_are_philox_words(device: Device) -> Result<()> {
 fn a_piece_is_the_same_as_part_of_the_whole(device: Device) -> Result<()> {
     for distribution in [UNIT, NORMAL] {
         let draw = |key, offsets: &[Vec<u64>]| {
-            Tensor::random(distribution, key, offsets, DType::F32, device)
+            fused::random(Draw { distribution, key, offsets: offsets.to_vec() }, DType::F32, device)
         };
         let whole = draw(KEY, &[(0..5 * 2051).collect()])?.reshape(&[5, 2051])?;
         let piece = draw(KEY, &[(2..5).map(|row| row * 2051).collect(), (7..2050).collect()])?;
@@ -57,7 +60,11 @@ fn a_piece_is_the_same_as_part_of_the_whole(device: Device) -> Result<()> {
 fn draws_have_their_moments_and_range(device: Device) -> Result<()> {
     for dtype in FLOATS {
         let draw = |distribution| {
-            Tensor::random(distribution, KEY, &[(0..50_000).collect()], dtype, device)
+            fused::random(
+                Draw { distribution, key: KEY, offsets: [(0..50_000).collect()].to_vec() },
+                dtype,
+                device,
+            )
         };
         let (uniform, normal) = (array(&draw(UNIT)?), array(&draw(NORMAL)?));
         assert!(uniform.iter().all(|x| (0.0..1.0).contains(x)));

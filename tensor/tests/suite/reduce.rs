@@ -1,6 +1,7 @@
 //! Reductions, running sums and ranking.
 
 use ndarray::{Axis, Slice, aview1};
+use shardwise_tensor::seam::fused::{self};
 use shardwise_tensor::*;
 
 use crate::oracle::*;
@@ -63,12 +64,12 @@ fn long_sums_stay_accurate(device: Device) -> Result<()> {
             8.0,
         );
         assert_close(
-            &Tensor::sum_of_squares(&[&x], DType::F32)?,
+            &fused::sum_of_squares(&[&x], DType::F32)?,
             &(tenth.pow2() * 1_001_000.0),
             8.0,
         );
         assert_eq!(
-            Tensor::sum_of_squares(&[&x.narrow(0, 0, 0)?], DType::F32)?.to_vec::<f32>()?,
+            fused::sum_of_squares(&[&x.narrow(0, 0, 0)?], DType::F32)?.to_vec::<f32>()?,
             [0.0]
         );
     }

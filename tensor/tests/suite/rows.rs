@@ -1,6 +1,7 @@
 //! Fused operators over the last dim.
 
 use ndarray::{Array2, ArrayD, Axis, aview1, aview2};
+use shardwise_tensor::seam::fused::{self};
 use shardwise_tensor::*;
 
 use crate::oracle::*;
@@ -58,7 +59,7 @@ fn cross_entropy_grad_matches_its_formula(device: Device) -> Result<()> {
             let onehot = Array2::from_shape_fn([n, c], |(i, j)| f64::from(classes[i] == j as f64));
             let want = ((array(&x) - array(&lse)).exp() - onehot * 0.9 - 0.01) * array(&scale);
             assert_close(
-                &x.softmax_cross_entropy_grad(&lse, &target, &scale, 0.9, 0.01)?,
+                &fused::cross_entropy_grad(&x, &lse, &target, &scale, 0.9, 0.01)?,
                 &want,
                 8.0,
             );
@@ -80,14 +81,14 @@ fn norms_and_their_gradients_match(device: Device) -> Result<()> {
                 let [weight, bias] = [(); 2].map(|()| inputs.any(&[c], dtype).unwrap());
                 let [xs, grads, weights] = [&x, &grad, &weight].map(array);
                 let want = unit(&xs) * &weights;
-                assert_close(&x.norm(&weight, None, 0.1, center)?, &want, 16.0);
+                assert_close(&fused::norm(&x, &weight, None, 0.1, center)?, &want, 16.0);
                 assert_close(
-                    &x.norm(&weight, Some(&bias), 0.1, center)?,
+                    &fused::norm(&x, &weight, Some(&bias), 0.1, center)?,
                     &(want + array(&bias)),
                     16.0,
                 );
 
-                let (dx, dweight) = x.norm_backward(&weight, &grad, 0.1, center)?;
+                let (dx, dweight) = fused::norm_backward(&x, &weight, &grad, 0.1, center)?;
                 assert_close(&dweight, &(unit(&xs) * &grads).sum_axis(Axis(0)), 256.0);
                 // Rows are independent, so one column's differences serve them all.
                 for column in (0..c).step_by(c / 3 + 1) {
@@ -124,7 +125,7 @@ fn rope_turns_halves(device: Device) -> Result<()> {
                 xs[[h, s, i]] * cosines[[s, i % half]]
                     + sign * xs[[h, s, (i + half) % (2 * half)]] * sines[[s, i % half]]
             });
-            assert_close(&x.rope(&cos, &sin, inverse)?, &want, 4.0);
+            assert_close(&fused::rope(&x, &cos, &sin, inverse)?, &want, 4.0);
         }
     }
     Ok(())

@@ -1,5 +1,6 @@
 //! The kernels that take many tensors at once.
 
+use shardwise_tensor::seam::fused::{self, AdamWStep, AdamWUpdate};
 use shardwise_tensor::*;
 
 use crate::oracle::*;
@@ -44,7 +45,7 @@ fn adamw_follows_pytorch(device: Device) -> Result<()> {
         lr: *lr,
         ..update(state, grad)
     });
-    Tensor::adamw(&mut updates.collect::<Vec<_>>(), &STEP)?;
+    fused::adamw(&mut updates.collect::<Vec<_>>(), &STEP)?;
     for ([p, m, v], before, after, rounded, grad, lr) in all {
         let g = array(&grad) * 0.5;
         let (m, v) = (m * 0.9 + &g * 0.1, v * 0.95 + g.pow2() * 0.05);
@@ -65,7 +66,7 @@ fn squares_add_up_over_any_tensors(device: Device) -> Result<()> {
         kinds().map(|(shape, dtype)| inputs.any(&shape, dtype)).collect::<Result<Vec<_>>>()?;
     for parts in [&parts[..], &parts[4..]] {
         let want = ndarray::arr0(parts.iter().map(|part| array(part).pow2().sum()).sum());
-        assert_close(&Tensor::sum_of_squares(&Vec::from_iter(parts), DType::F32)?, &want, 2.0);
+        assert_close(&fused::sum_of_squares(&Vec::from_iter(parts), DType::F32)?, &want, 2.0);
     }
     Ok(())
 }
@@ -75,7 +76,7 @@ fn a_refused_step_changes_nothing(device: Device) -> Result<()> {
     let [mut good, mut bad] = [(); 2].map(|()| [(); 3].map(|()| ones.clone()));
     let short = ones.narrow(0, 0, 2)?;
     let mut updates = [update(&mut good, &ones), update(&mut bad, &short)];
-    assert_refused(Tensor::adamw(&mut updates, &STEP), "the value must be f32[2]");
+    assert_refused(fused::adamw(&mut updates, &STEP), "the value must be f32[2]");
     assert_eq!(good[0].to_vec::<f32>()?, [1.0; 3]);
     Ok(())
 }

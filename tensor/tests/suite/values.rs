@@ -76,7 +76,7 @@ fn impossible_sizes_are_errors() -> Result<()> {
     assert_refused(Tensor::from_vec(vec![1f32; 5], &[2, 3]), "needs 6 values");
     assert_refused(Tensor::empty(&[0, usize::MAX, 2], DType::F32, Device::Meta), "too large");
     assert_refused(Tensor::empty(&[1; 17], DType::F32, Device::Cpu), "16 dims");
-    assert_refused(Threads::new(0), "between 1 and");
+    assert_refused(context::Rank::new().set_threads(0), "between 1 and");
     let one = Tensor::zeros(&[1], DType::U8, Device::Cpu)?;
     assert_refused(one.to_vec::<f32>(), "cast it first");
     assert_eq!(one.expand(&[1 << 60])?.contiguous().unwrap_err().kind(), ErrorKind::Backend);
@@ -108,11 +108,12 @@ fn a_shape_only_operand_makes_a_shape_only_result() -> Result<()> {
 
 #[test]
 fn storage_is_counted_until_its_last_view_is_dropped_on_any_thread() -> Result<()> {
-    let memory = Memory::new();
-    let counting = memory.install();
-    let view = Tensor::zeros(&[100], DType::F32, Device::Cpu)?.narrow(0, 0, 1)?;
-    drop(Tensor::empty(&[50], DType::F64, Device::Meta)?);
-    drop(counting);
+    let rank = context::Rank::new();
+    let memory = rank.memory();
+    let view = rank.context().enter(|| {
+        let view = Tensor::zeros(&[100], DType::F32, Device::Cpu)?.narrow(0, 0, 1)?;
+        Tensor::empty(&[50], DType::F64, Device::Meta).map(|_| view)
+    })?;
     let _uncounted = Tensor::zeros(&[100], DType::F32, Device::Cpu)?;
     assert_eq!((memory.live(), memory.peak()), (400, 800));
     std::thread::spawn(move || drop(view)).join().unwrap();

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use std::thread;
 
 use itertools::Itertools;
-use shardwise_tensor::internal::Gpu;
+use shardwise_tensor::seam::raw::Gpu;
 use shardwise_tensor::{Error, ErrorKind, Result};
 
 use super::library::{Communicator, Nccl, UniqueId};

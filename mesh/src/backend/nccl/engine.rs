@@ -12,7 +12,7 @@ use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use shardwise_tensor::internal::Gpu;
+use shardwise_tensor::seam::raw::Gpu;
 use shardwise_tensor::{Error, ErrorKind, Result};
 
 use super::communicators::{self, Communicators, Ids};

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 use shardwise_tensor::Result;
-use shardwise_tensor::internal::{Event, Stream};
+use shardwise_tensor::seam::raw::{Event, Stream};
 
 use super::communicators::Communicators;
 use super::plan::{Buffers, Call};

@@ -4,7 +4,7 @@ use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::ptr::{null_mut, with_exposed_provenance_mut};
 use std::sync::LazyLock;
 
-use shardwise_tensor::internal::{Gpu, Library, Stream};
+use shardwise_tensor::seam::raw::{Gpu, Library, Stream};
 use shardwise_tensor::{DType, Error, ErrorKind, Reduction, Result};
 
 use super::plan::{Call, Kind};

@@ -24,7 +24,7 @@ use std::thread::{self, JoinHandle, Thread};
 use std::time::{Duration, Instant};
 use std::{fmt, ptr};
 
-use shardwise_tensor::internal::{Gpu, gate_reads};
+use shardwise_tensor::seam::raw::Gpu;
 use shardwise_tensor::{Device, Error, ErrorKind, Result, Tensor, ensure};
 
 use super::{Backend, Checks, Job, Settings, Transfer, Transport};
@@ -108,13 +108,12 @@ impl Job for NcclJob {
         }
         let engine = Arc::new(Engine::new(gpu, seat, self.ids.clone()));
         Nccl::get()?;
-        let (watched, gated) = (engine.clone(), engine.clone());
+        let watched = engine.clone();
         let watchdog =
             thread::Builder::new().name("nccl".into()).spawn(move || watched.keep_watch());
         let watchdog = watchdog.map_err(|cause| {
             Error::new(ErrorKind::Backend, format!("could not start a thread: {cause}"))
         })?;
-        gate_reads(move || gated.synchronize().map_err(|error| error.on_rank(gated.seat.rank())));
         let (device, checks) = (Device::Cuda(ordinal), self.checks);
         let rank =
             Rank { engine: engine.clone(), device, checks, watchdog: watchdog.thread().clone() };

@@ -5,7 +5,8 @@
 
 use std::ops::Range;
 
-use shardwise_tensor::{Binary, DType, Reduction, Result, Tensor, internal};
+use shardwise_tensor::seam::raw;
+use shardwise_tensor::{Binary, DType, Reduction, Result, Tensor};
 
 use crate::ReduceOp;
 use crate::board::Ticket;
@@ -151,7 +152,7 @@ impl Buffers {
     fn call(&self, kind: Kind, from: usize, to: usize, count: usize) -> Result<Call> {
         let dtype = self.source.dtype();
         let address = |flat, at: usize| {
-            internal::as_ptr(flat).map(|start| start.expose_provenance() + at * dtype.size())
+            raw::as_ptr(flat).map(|start| start.expose_provenance() + at * dtype.size())
         };
         let (from, to) = (address(&self.source, from)?, address(&self.target, to)?);
         Ok(Call { kind, from, to, count, dtype })

@@ -115,7 +115,7 @@ impl Export {
     pub fn prepare(&self, folder: impl AsRef<Path>) -> Result<()> {
         let (_call, path) = (Call::enter("Export::prepare"), folder.as_ref());
         Team::of(&self.mesh)?.lead(|| {
-            let (shards, folder) = (self.shards(), Folder::take(path)?);
+            let (shards, folder) = (self.shards(), Folder::take(path, self.mesh.world())?);
             self.changes(&shards, &Self::location(path))?;
             let small = self.files.iter().map(|(_, bytes)| bytes.len() as u64);
             let sizes = shards.file_sizes().chain(small).collect_vec();
@@ -173,7 +173,7 @@ impl Export {
         shards: &'a Shards,
         path: &Path,
     ) -> Result<(Filling<'a>, Folder, Changes)> {
-        let folder = Folder::take(path)?;
+        let folder = Folder::take(path, self.mesh.world())?;
         install::finish(&folder, path)?;
         let (changes, staged) = (self.changes(shards, path)?, folder.temporary());
         fs::create_dir(&staged).map_err(|cause| Error::io(path, cause))?;

@@ -17,7 +17,7 @@ use std::ops::Range;
 
 use super::lane::Float;
 use super::line::{Line, sized};
-use crate::threads::split;
+use crate::context::split;
 use crate::{DType, Tensor};
 
 /// Two strided dims of floats.
@@ -95,7 +95,7 @@ impl<'a> Matrix<'a> {
     }
 }
 
-pub(super) fn matmul(out: &Tensor, a: &Tensor, b: &Tensor) {
+pub(super) unsafe fn matmul(out: &Tensor, a: &Tensor, b: &Tensor) {
     /// Threads share a product in strips of this many columns, or rows if those are more.
     const STRIP: usize = 48;
     let (batch, m, k, n) = (a.shape[0], a.shape[1], a.shape[2], b.shape[2]);

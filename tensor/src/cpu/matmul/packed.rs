@@ -23,6 +23,7 @@ const CACHE_LINE: usize = 64;
 /// The panels, and the cache lines that are to be prefetched.
 pub(super) type Scratch = (Vec<f32>, Vec<*const u8>);
 
+// Packing is too quick to allocate for, and each thread packs for itself.
 thread_local! {
     static SCRATCH: RefCell<Scratch> = const { RefCell::new((Vec::new(), Vec::new())) };
 }

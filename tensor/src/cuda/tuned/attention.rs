@@ -1,6 +1,8 @@
 //! The launches of flash attention. They say whether they have done the work; if not, it falls to
 //! the twins. Only the dtype, the shapes and the scale decide, so replicas take the same way.
 
+#![expect(unsafe_op_in_unsafe_fn, reason = "each function passes on what `Kernels::run` asks")]
+
 use std::borrow::Cow;
 use std::ffi::CStr;
 
@@ -43,7 +45,7 @@ impl<'a> Flash<'a> {
     }
 
     /// A block for each tile of `rows`, for each of `heads` of each batch entry.
-    fn over_tiles(
+    unsafe fn over_tiles(
         &self,
         launch: Launch,
         shape: fn(usize, u32) -> Shape,
@@ -65,7 +67,7 @@ fn aligned(x: &Tensor) -> Result<Cow<'_, Tensor>> {
     }
 }
 
-pub(in crate::cuda) fn forward(
+pub(in crate::cuda) unsafe fn forward(
     gpu: &Gpu,
     problem: Problem,
     [out, lse]: [&Tensor; 2],
@@ -92,11 +94,11 @@ pub(in crate::cuda) fn forward(
     Ok(true)
 }
 
-pub(in crate::cuda) fn backward(
+pub(in crate::cuda) unsafe fn backward(
     gpu: &Gpu,
     problem: Problem,
     [dq, dk, dv]: [&Tensor; 3],
-    stats: Option<&Tensor>,
+    stats: &Tensor,
     [q, k, v]: [&Tensor; 3],
     [out, lse, grad]: [&Tensor; 3],
 ) -> Result<bool> {

@@ -4,10 +4,8 @@ use std::cell::Cell;
 
 use super::Tuned;
 use crate::DType::{BF16, F16, F32};
-use crate::{
-    AdamWStep, AdamWUpdate, Attention, Binary, DType, Device, Distribution, RandomKey, Result,
-    Tensor, Unary,
-};
+use crate::seam::fused::{self, AdamWStep, AdamWUpdate, Attention, Draw, RandomKey};
+use crate::{Binary, DType, Device, Distribution, Result, Tensor, Unary};
 
 /// The same operands on every run. They are made on the host.
 struct Operands {
@@ -19,9 +17,12 @@ struct Operands {
 impl Operands {
     fn uniform(&self, shape: &[usize], low: f64, high: f64, dtype: DType) -> Result<Tensor> {
         let key = RandomKey { seed: 0, stream: self.drawn.replace(self.drawn.get() + 1) };
-        let offsets = [(0..shape.iter().product::<usize>() as u64).collect()];
-        let values =
-            Tensor::random(Distribution::Uniform { low, high }, key, &offsets, F32, Device::Cpu)?;
+        let offsets = vec![(0..shape.iter().product::<usize>() as u64).collect()];
+        let values = fused::random(
+            Draw { distribution: Distribution::Uniform { low, high }, key, offsets },
+            F32,
+            Device::Cpu,
+        )?;
         values.to_dtype(dtype)?.reshape(shape)?.to_device(self.device)
     }
 
@@ -85,7 +86,7 @@ pub(super) fn results(kernel: Tuned, dtype: DType, device: Device) -> Result<Vec
         Tuned::Gather => vec![gapped()?.index_select(1, &make.ids(31, 23)?)?],
         Tuned::Scatter => {
             let mut room = make.floats(&[3, 50, 72])?;
-            room.index_copy(1, &make.listed((0..23).map(|i| 2 * i - 1))?, &gapped()?)?;
+            fused::index_copy(&mut room, 1, &make.listed((0..23).map(|i| 2 * i - 1))?, &gapped()?)?;
             vec![room]
         }
         Tuned::IndexAdd => {
@@ -103,26 +104,29 @@ pub(super) fn results(kernel: Tuned, dtype: DType, device: Device) -> Result<Vec
         Tuned::CrossEntropyGrad => {
             let (x, target) = (make.floats(&[3, 9001])?, make.ids(3, 9001)?);
             let (lse, scale) = (make.wide(&[3, 1])?, make.wide(&[3, 1])?);
-            vec![x.softmax_cross_entropy_grad(&lse, &target, &scale, 0.9, 0.01)?]
+            vec![fused::cross_entropy_grad(&x, &lse, &target, &scale, 0.9, 0.01)?]
         }
         Tuned::Norm => {
             let (x, weight) = (make.floats(&[3, 1001])?, make.floats(&[1001])?);
-            vec![x.norm(&weight, None, 1e-5, false)?, x.norm(&weight, Some(&weight), 1e-5, true)?]
+            vec![
+                fused::norm(&x, &weight, None, 1e-5, false)?,
+                fused::norm(&x, &weight, Some(&weight), 1e-5, true)?,
+            ]
         }
         Tuned::NormGrad => {
             let (x, grad) = (make.floats(&[37, 264])?, make.floats(&[37, 264])?);
             let weight = make.floats(&[264])?;
             let [rms, layer] =
-                [false, true].map(|center| x.norm_backward(&weight, &grad, 1e-5, center));
+                [false, true].map(|center| fused::norm_backward(&x, &weight, &grad, 1e-5, center));
             [rms?, layer?].into_iter().flat_map(<[_; 2]>::from).collect()
         }
         Tuned::Rope => {
             let x = make.floats(&[2, 23, 3, 48])?.transpose(1, 2)?;
             let (cos, sin) = (make.wide(&[23, 24])?, make.wide(&[23, 24])?);
-            vec![x.rope(&cos, &sin, false)?, x.rope(&cos, &sin, true)?]
+            vec![fused::rope(&x, &cos, &sin, false)?, fused::rope(&x, &cos, &sin, true)?]
         }
         Tuned::SumOfSquares => {
-            vec![Tensor::sum_of_squares(&[&make.floats(&[17_003])?, &make.floats(&[5])?], F32)?]
+            vec![fused::sum_of_squares(&[&make.floats(&[17_003])?, &make.floats(&[5])?], F32)?]
         }
         Tuned::AdamW => {
             let tensors = |len| {
@@ -140,7 +144,7 @@ pub(super) fn results(kernel: Tuned, dtype: DType, device: Device) -> Result<Vec
                 },
             );
             let step = AdamWStep { betas: [0.9, 0.95], eps: 1e-3, grad_scale: 0.5 };
-            Tensor::adamw(&mut updates.collect::<Vec<_>>(), &step)?;
+            fused::adamw(&mut updates.collect::<Vec<_>>(), &step)?;
             all.into_iter().flat_map(|(state, _)| state).chain(rounded).collect()
         }
         Tuned::Attention(head) | Tuned::Decode(head) => {
@@ -148,14 +152,15 @@ pub(super) fn results(kernel: Tuned, dtype: DType, device: Device) -> Result<Vec
                 Tuned::Decode(_) => [[2, 200, head], [9, 70, head - 8]],
                 _ => [[133, 200, head], [17, 17, head - 8]],
             };
-            let attend =
-                |sizes| make.heads(sizes).and_then(|([q, k, v, _], how)| q.attention(&k, &v, &how));
+            let attend = |sizes| {
+                make.heads(sizes).and_then(|([q, k, v, _], how)| fused::attention(&q, &k, &v, &how))
+            };
             [attend(sizes[0])?, attend(sizes[1])?].into_iter().flat_map(<[_; 2]>::from).collect()
         }
         Tuned::AttentionGrad(head) => {
             let ([q, k, v, grad], how) = make.heads([133, 200, head])?;
-            let (out, lse) = q.attention(&k, &v, &how)?;
-            <[_; 3]>::from(q.attention_backward(&k, &v, &out, &lse, &grad, &how)?).into()
+            let (out, lse) = fused::attention(&q, &k, &v, &how)?;
+            <[_; 3]>::from(fused::attention_backward(&q, &k, &v, &out, &lse, &grad, &how)?).into()
         }
     })
 }

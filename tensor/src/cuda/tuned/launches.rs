@@ -1,11 +1,14 @@
 //! The launches of the tuned kernels that wait on memory. Those that give a `bool` say whether they
 //! have done the work; if not, it falls to the twin.
 
+#![expect(unsafe_op_in_unsafe_fn, reason = "each function passes on what `Kernels::run` asks")]
+
 use super::Tuned;
+use crate::cuda::Gpu;
+use crate::cuda::bad_index::Flag;
 use crate::cuda::launch::{Launch, MAX_THREADS, TUNED_THREADS, WARP};
 use crate::cuda::walk::{PACK_BYTES, Transposition, Walk};
-use crate::cuda::{Gpu, bad_index};
-use crate::kernels::Norm;
+use crate::kernel::Norm;
 use crate::{DType, Result, Tensor};
 
 /// `MIXED` of `kernels/tuned/packs.cu`.
@@ -44,7 +47,10 @@ impl<'a, const N: usize> Walker<'a, N> {
     }
 
     /// Queues it with the arguments that `arguments` adds, of which the walk is one.
-    pub fn run(self, arguments: impl FnOnce(Launch<'a>, &Walk<N>) -> Launch<'a>) -> Result<()> {
+    pub unsafe fn run(
+        self,
+        arguments: impl FnOnce(Launch<'a>, &Walk<N>) -> Launch<'a>,
+    ) -> Result<()> {
         let (launch, count) = (arguments(self.launch, &self.walk), self.walk.count());
         match launch.is_tuned() {
             true => launch.queue(count.div_ceil(TUNED_THREADS * self.depth), TUNED_THREADS),
@@ -57,7 +63,7 @@ fn tuned(gpu: &Gpu, kernel: Tuned, dtype: DType) -> Result<Option<Launch<'_>>> {
     Ok(gpu.trusts(kernel, dtype)?.then(|| gpu.kernel(kernel.file(), dtype, kernel.name())))
 }
 
-pub(in crate::cuda) fn transpose(
+pub(in crate::cuda) unsafe fn transpose(
     gpu: &Gpu,
     out: &Tensor,
     x: &Tensor,
@@ -75,7 +81,7 @@ pub(in crate::cuda) fn transpose(
 }
 
 /// Takes the `scatter_add` that is an embedding's gradient.
-pub(in crate::cuda) fn index_add(
+pub(in crate::cuda) unsafe fn index_add(
     gpu: &Gpu,
     out: &Tensor,
     dim: usize,
@@ -94,16 +100,16 @@ pub(in crate::cuda) fn index_add(
     let Some(launch) = tuned(gpu, Tuned::IndexAdd, src.dtype)? else { return Ok(false) };
     let threads = (len / MIXED).next_power_of_two().clamp(WARP, MOST_THREADS);
     let launch = launch.with([out, ids, src]).with([count, len, out.shape[0]]);
-    launch.with(bad_index::flag(gpu)?).queue(count.div_ceil(8).min(MOST_BLOCKS), threads)?;
+    let flag = Flag::on(gpu, ids)?;
+    launch.with(flag.address()).queue(count.div_ceil(8).min(MOST_BLOCKS), threads)?;
     Ok(true)
 }
 
-pub(in crate::cuda) fn norm_backward(
+pub(in crate::cuda) unsafe fn norm_backward(
     gpu: &Gpu,
     [dx, dweight]: [&Tensor; 2],
-    x: &Tensor,
-    norm: Norm<'_>,
-    grad: &Tensor,
+    [x, weight, grad]: [&Tensor; 3],
+    norm: Norm,
 ) -> Result<bool> {
     /// About as many as a large card runs at once. The same on all, so that sums are too.
     const ALL_THREADS: usize = 128 * 1024;
@@ -117,8 +123,8 @@ pub(in crate::cuda) fn norm_backward(
     let Some(launch) = tuned(gpu, Tuned::NormGrad, x.dtype)? else { return Ok(false) };
     let threads = (len / width).next_multiple_of(WARP);
     let blocks = rows.div_ceil(LEAST_ROWS).min(ALL_THREADS / threads);
-    let partial = Tensor::empty(&[blocks, len], DType::F32, x.device())?;
-    let launch = launch.with([dx, &partial, x, norm.weight, grad]).with([rows, len]);
+    let partial = Tensor::allocate(&[blocks, len], DType::F32, x.device())?;
+    let launch = launch.with([dx, &partial, x, weight, grad]).with([rows, len]);
     launch.with(norm.eps).with(norm.center).queue(blocks, threads)?;
     let threads = (blocks * STRIP / MIXED).next_multiple_of(WARP).min(MAX_THREADS);
     gpu.kernel(Tuned::NormGrad.file(), x.dtype, c"normalize_weight_grad")

@@ -1,45 +1,43 @@
 //! Holding a tuned kernel against its twin.
 
-use std::cell::Cell;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use super::{Tuned, examples};
+use crate::context::{self, UNCOUNTED};
 use crate::cuda::Gpu;
-use crate::cuda::memory::{OUT_OF_MEMORY, POISONS};
-use crate::{DType, Device, Memory, Result, Tensor};
+use crate::cuda::memory::{OUT_OF_MEMORY, Poison};
+use crate::{DType, Device, Result, Tensor};
 
 /// Which kernels a trial lets its thread use: the plain ones, and perhaps one that is tuned.
-#[derive(Clone, Copy)]
+#[derive(Default)]
 struct Admission {
     tuned: Option<(Tuned, DType)>,
-    was_used: bool,
-}
-
-thread_local! {
-    static RUNNING: Cell<Option<Admission>> = const { Cell::new(None) };
+    was_used: AtomicBool,
 }
 
 /// Whether the trial that this thread is running wants `kernel` used, if it is running one.
 pub(super) fn admits(kernel: Tuned, dtype: DType) -> Option<bool> {
-    let running = RUNNING.get()?;
+    let running = context::provided::<Admission>()?;
     let admits = running.tuned == Some((kernel, dtype));
-    RUNNING.set(Some(Admission { was_used: running.was_used || admits, ..running }));
+    running.was_used.fetch_or(admits, Relaxed);
     Some(admits)
 }
 
 /// How `kernel` differs from its twin, if it does. It is an error if the trial says nothing about
 /// the kernel: the twin can't run either, or the GPU is full.
 pub(super) fn run(gpu: &Gpu, kernel: Tuned, dtype: DType) -> Result<Option<String>> {
-    // The tensors are no part of the program that happened to need the kernel first.
-    let _uncounted = Memory::new().install();
+    // The trial is no part of the program that happened to need the kernel first.
+    let _apart = (UNCOUNTED.set(true), context::provide(Admission::default()));
     let results = |tuned| {
-        RUNNING.set(Some(Admission { tuned, was_used: false }));
-        POISONS.set(true);
-        let results = examples::results(kernel, dtype, Device::Cuda(gpu.ordinal));
-        POISONS.set(false);
-        let was_used = RUNNING.replace(Some(Admission { tuned: None, was_used: false }));
-        let read = results.and_then(|results| results.iter().map(|x| read(gpu, x)).collect());
-        RUNNING.set(None);
-        read.map(|results: Vec<_>| (results, was_used.is_some_and(|run| run.was_used)))
+        let admission = Arc::new(Admission { tuned, ..Admission::default() });
+        let results = {
+            let _admission = context::provide::<Admission>(admission.clone());
+            let _poison = context::provide(Poison);
+            examples::results(kernel, dtype, Device::Cuda(gpu.ordinal))
+        }?;
+        let read = results.iter().map(|x| read(gpu, x)).collect::<Result<Vec<_>>>()?;
+        Result::<_>::Ok((read, admission.was_used.load(Relaxed)))
     };
     let (wanted, _) = results(None)?;
     Ok(match results(Some((kernel, dtype))) {
@@ -55,7 +53,8 @@ pub(super) fn run(gpu: &Gpu, kernel: Tuned, dtype: DType) -> Result<Option<Strin
 /// Unlike a program's read, this waits for no collective and takes no pending error.
 fn read(gpu: &Gpu, x: &Tensor) -> Result<(DType, Vec<f64>)> {
     let host = Tensor::empty(x.shape(), x.dtype, Device::Cpu)?;
-    gpu.copy_bytes(&host, &*x.dense()?)?;
+    // SAFETY: `host` is this function's own.
+    unsafe { gpu.copy_bytes(&host, &*x.dense()?)? };
     Ok((x.dtype, host.to_dtype(DType::F64)?.to_vec()?))
 }
 

@@ -1,8 +1,6 @@
-//! Raw access for communication backends. Not part of the public surface.
+//! A tensor's addresses and bytes.
 
-#[cfg(feature = "cuda")]
-pub use crate::cuda::{Event, Gpu, Library, Stream, compile_all, gate_reads};
-use crate::{Device, Result, Tensor, ensure};
+use crate::{Device, Result, Tensor, ensure, tape};
 
 /// The first element of a contiguous tensor, in its device's address space.
 pub fn as_ptr(tensor: &Tensor) -> Result<*const u8> {
@@ -14,12 +12,14 @@ pub fn as_ptr(tensor: &Tensor) -> Result<*const u8> {
 /// The first element, for writing. A tensor that is shared or has gaps is first replaced by a copy.
 pub fn as_mut_ptr(tensor: &mut Tensor) -> Result<*mut u8> {
     tensor.make_exclusive()?;
+    tensor.storage.retire_version();
     as_ptr(tensor).map(<*const u8>::cast_mut)
 }
 
 /// The bytes of a contiguous CPU tensor.
 pub fn bytes(tensor: &Tensor) -> Result<&[u8]> {
     ensure!(tensor.device() == Device::Cpu, "{tensor:?} is not in host memory");
+    tape::record_host_read(tensor);
     if tensor.numel() == 0 {
         return Ok(&[]);
     }
@@ -37,13 +37,8 @@ pub fn bytes_mut(tensor: &mut Tensor) -> Result<&mut [u8]> {
     Ok(unsafe { std::slice::from_raw_parts_mut(as_mut_ptr(tensor)?, tensor.bytes()) })
 }
 
-/// Whether `tensor` can be written in place, since nothing else sees its elements.
-pub fn is_unique(tensor: &mut Tensor) -> bool {
-    tensor.is_exclusive()
-}
-
 /// `tensor` for another rank to read. It keeps the values but not their place in a
 /// [`Memory`](crate::Memory), so that a rank's count doesn't depend on how late its peers are.
-pub fn lend(tensor: &crate::Tensor) -> crate::Tensor {
-    crate::Tensor { storage: tensor.storage.uncounted(), ..tensor.clone() }
+pub fn lend(tensor: &Tensor) -> Tensor {
+    Tensor { storage: tensor.storage.uncounted(), ..tensor.clone() }
 }

@@ -1,0 +1,7 @@
+//! What parameters, data parallelism, experts and models build on. Users see none of it, and it may
+//! change freely.
+
+pub use crate::autograd::{Backward, Gradient, Saved, Sink, after_backward, from_source};
+pub use crate::buffer::append_at;
+pub use crate::ops::swiglu;
+pub use crate::program::Program;

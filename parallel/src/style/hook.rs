@@ -1,0 +1,76 @@
+//! The wrapper that changes a module's inputs or its outputs, and the change that styles make.
+
+use std::sync::Mutex;
+
+use itertools::Itertools;
+use shardwise_dtensor::{DTensor, Layout, Placement};
+use shardwise_tensor::{Result, ensure};
+
+use crate::{Inner, Level, Module, Visitor, Wrapper, lock};
+
+/// New placements for some axes.
+pub(super) type Changes = Vec<(String, Placement)>;
+
+/// Changes the outputs at [`Level::Outputs`], and the inputs at any other level.
+pub(super) struct Hook<F>(pub Level, pub F);
+
+impl<F> Module for Hook<F> {
+    fn visit(&self, _: &mut Visitor) {}
+}
+
+impl<F: Fn(&mut [DTensor]) -> Result<()> + Send + Sync + 'static> Wrapper for Hook<F> {
+    fn forward(&self, inputs: Vec<DTensor>, inner: Inner) -> Result<Vec<DTensor>> {
+        let path = inner.path();
+        let change = |mut tensors: Vec<DTensor>| match self.1(&mut tensors) {
+            Ok(()) => Ok(tensors),
+            Err(error) => Err(path.into_iter().fold(error, |error, path| error.about(path))),
+        };
+        match self.0 {
+            Level::Outputs => change(inner.run(inputs)?),
+            _ => inner.run(change(inputs)?),
+        }
+    }
+
+    fn level(&self) -> Level {
+        self.0
+    }
+}
+
+/// A hook that makes its changes to each tensor that has some.
+pub(super) fn redistributing(
+    side: &'static str,
+    each: Vec<Option<Changes>>,
+) -> impl Fn(&mut [DTensor]) -> Result<()> + use<> {
+    let targets = each.into_iter().map(|changes| changes.map(Target::new)).collect_vec();
+    move |tensors| {
+        let (given, wanted) = (tensors.len(), targets.len());
+        ensure!(given == wanted, "its style is for {wanted} {side}s, but its scope has {given}");
+        for (tensor, target) in tensors.iter_mut().zip(&targets) {
+            if let Some(target) = target {
+                *tensor = tensor.to_layout(&target.for_layout(tensor.layout())?)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Changes to a layout, with the last answer kept: a layer sees the same one token after token.
+struct Target {
+    changes: Changes,
+    last: Mutex<Option<(Layout, Layout)>>,
+}
+
+impl Target {
+    fn new(changes: Changes) -> Self {
+        Self { changes, last: Mutex::new(None) }
+    }
+
+    fn for_layout(&self, layout: &Layout) -> Result<Layout> {
+        let mut last = lock(&self.last);
+        if let Some((_, to)) = last.as_ref().filter(|(from, _)| from == layout) {
+            return Ok(to.clone());
+        }
+        let to = layout.with(self.changes.iter().map(|(axis, to)| (axis, to.clone())))?;
+        Ok(last.insert((layout.clone(), to)).1.clone())
+    }
+}

@@ -1,0 +1,162 @@
+//! The order of a module's wrappers, what they may own, and mixed precision as one of them.
+
+use std::sync::{Arc, Mutex};
+
+use shardwise_dtensor::DTensor;
+use shardwise_parallel::{
+    FullyShard, Inner, LayerKind, Level, Linear, MixedPrecision, Module, Param, Plan, Wrapper,
+    fully_shard, parallelize_module, replicate,
+};
+use shardwise_tensor::{DType, Result};
+
+use crate::toy::*;
+
+/// Notes its name on the way in, and in capitals on the way out.
+#[derive(Module)]
+struct Noting(#[module(skip)] (char, Level, Arc<Mutex<String>>));
+
+impl Wrapper for Noting {
+    fn forward(&self, inputs: Vec<DTensor>, inner: Inner) -> Result<Vec<DTensor>> {
+        let (name, _, notes) = &self.0;
+        notes.lock().unwrap().push(*name);
+        inner.run(inputs).inspect(|_| notes.lock().unwrap().push(name.to_ascii_uppercase()))
+    }
+
+    fn level(&self) -> Level {
+        self.0.1
+    }
+}
+
+/// Adds `side` of the input to the output, or with no layer, gives no output at all.
+#[derive(Module)]
+struct Beside {
+    side: Option<Linear>,
+}
+
+impl Wrapper for Beside {
+    fn forward(&self, inputs: Vec<DTensor>, inner: Inner) -> Result<Vec<DTensor>> {
+        let Some(side) = &self.side else { return Ok(Vec::new()) };
+        let added = side.forward(&inputs[0])?;
+        Ok(vec![inner.run(inputs)?[0].add(added)?])
+    }
+}
+
+#[test]
+fn levels_decide_the_order_and_then_the_time_of_adding() -> Result<()> {
+    use Level::*;
+    let (mesh, notes) = (fake("tp=1")?, Arc::<Mutex<String>>::default());
+    let layer = row(&[1.], &mesh)?;
+    let levels = [Body, Inputs, Parameters, Inputs, Outputs, Outputs, Caller, Body];
+    for (name, level) in ('a'..).zip(levels) {
+        layer.named_modules()[0].wrap(Noting((name, level, notes.clone())))?;
+    }
+    layer.forward(&matrix(&[1.], [1, 1], &mesh)?)?;
+    assert_eq!(*notes.lock().unwrap(), "cgfebdhaAHDBEFGC");
+    Ok(())
+}
+
+#[test]
+fn modules_are_listed_by_path_with_those_of_their_wrappers() -> Result<()> {
+    let mesh = fake("tp=1")?;
+    let layers = [row(&[1.], &mesh)?, row(&[2.], &mesh)?];
+    layers.named_modules()[2].wrap(Beside { side: Some(row(&[3.], &mesh)?) })?;
+    let modules = layers.named_modules();
+    let listed: Vec<_> =
+        modules.iter().map(|m| (m.path(), m.kind(), m.named_parameters().len())).collect();
+    let linear = Some(LayerKind::Linear);
+    assert_eq!(listed, [("", None, 3), ("0", linear, 1), ("1", linear, 2), ("1.side", linear, 1)]);
+    assert_eq!(layers.named_parameters()[2].0, "1.side.weight");
+    Ok(())
+}
+
+#[test]
+fn a_term_that_a_wrapper_adds_shares_the_layers_reduction() -> Result<()> {
+    on("tp=3", |mesh| {
+        let mut layers = [column(&[1., 2.], mesh)?, row(&[3., 4.], mesh)?];
+        parallelize_module(&mut layers, mesh, &colwise_then_rowwise())?;
+        let side = row(&[10., 100.], mesh)?;
+        side.weight().place([("tp", shardwise_dtensor::Placement::shard(1))])?;
+        layers.named_modules()[2].wrap(Beside { side: Some(side) })?;
+        let (y, log) = mesh.world().record(|| chain(&layers, &matrix(&[1.], [1, 1], mesh)?))?;
+        assert_eq!((values(&y)?, counts(&log).as_str()), (vec![221.], "1 all_reduce"));
+        Ok(())
+    })
+    .map(drop)
+}
+
+#[test]
+fn a_wrapper_that_does_not_fit_is_refused() -> Result<()> {
+    let mesh = fake("tp=1")?;
+    let (layers, beside) =
+        ([row(&[1.], &mesh)?], || row(&[1.], &mesh).map(|l| Beside { side: Some(l) }));
+    let modules = layers.named_modules();
+    assert_refused(modules[0].wrap(beside()?), "has no Scope");
+    modules[1].wrap(beside()?)?;
+    assert_refused(modules[1].wrap(beside()?), "has a parameter \"side.weight\" already");
+    modules[1].wrap(Beside { side: None })?;
+    assert_refused(
+        chain(&layers, &matrix(&[1.], [1, 1], &mesh)?),
+        "gave 0 outputs, but its scope has 1",
+    );
+    Ok(())
+}
+
+fn in_bf16() -> Plan {
+    Plan::new().with("", MixedPrecision::new(DType::BF16))
+}
+
+#[test]
+fn mixed_precision_gives_the_same_before_and_after_data_parallelism() -> Result<()> {
+    let gradients_after = |spread: &(dyn Fn(&mut Toy) -> Result<()> + Sync)| {
+        let step = |mesh: &_| {
+            let mut toy = Toy::new(mesh)?;
+            spread(&mut toy)?;
+            toy.loss(0)?.backward()?;
+            assert!(
+                toy.parameters().iter().all(|p| p.grad().unwrap().unwrap().dtype() == DType::F32)
+            );
+            gradients(&toy)
+        };
+        on("dp=3", step).map(|mut ranks| ranks.remove(0))
+    };
+    let mix = |toy: &mut Toy| parallelize_module(toy, &toy.mesh(), &in_bf16());
+    let shard = |toy: &mut Toy, options| fully_shard(toy, &toy.mesh(), &options).map(drop);
+    let plain = gradients_after(&mix)?;
+    assert_ne!(plain, gradients_after(&|_| Ok(()))?);
+    assert_close(
+        &gradients_after(&|toy| replicate(toy, &toy.mesh()).and_then(|_| mix(toy)))?,
+        &plain,
+    );
+    assert_close(
+        &gradients_after(&|toy| mix(toy).and_then(|()| shard(toy, FullyShard::new())))?,
+        &plain,
+    );
+    assert_close(
+        &gradients_after(&|toy| shard(toy, FullyShard::new()).and_then(|()| mix(toy)))?,
+        &plain,
+    );
+    assert_close(
+        &gradients_after(&|toy| shard(toy, FullyShard::new().compute_dtype(DType::BF16)))?,
+        &plain,
+    );
+    Ok(())
+}
+
+#[test]
+fn mixed_precision_keeps_no_cast_for_backward_and_the_inner_style_decides() -> Result<()> {
+    let mesh = fake("tp=1")?;
+    let mut toy = Toy::sized(&mesh, 4, 256, 256)?;
+    let plan = Plan::new().with("norm", MixedPrecision::new(DType::F64)).with_plan("", &in_bf16());
+    parallelize_module(&mut toy, &mesh, &plan)?;
+    let dtype = |param: &Param| param.get().map(|value| value.dtype());
+    assert_eq!([dtype(toy.norm.weight())?, dtype(toy.head.weight())?], [DType::F64, DType::BF16]);
+
+    toy.materialize()?;
+    let before = mesh.world().memory().live();
+    let loss = toy.loss(0)?;
+    assert!(mesh.world().memory().live() - before < 2 * 256 * 256 * 2);
+    loss.backward()?;
+    let integers = Plan::new().with("", MixedPrecision::new(DType::I64));
+    assert_refused(parallelize_module(&mut toy, &mesh, &integers), "must be a float");
+    Ok(())
+}

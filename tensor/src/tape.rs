@@ -1,0 +1,356 @@
+//! Recording calls as steps over numbered buffers.
+//!
+//! A tape knows a buffer by the version of its storage, and holds on to none that was made while
+//! it was open. It does hold those that came from outside, so they keep the values that it saw. A
+//! write in place that it cannot repeat goes to a copy, or ends that version. So whatever a tape
+//! misses, such as work on a thread that has not entered the context, is simply kept.
+
+use std::collections::HashMap;
+use std::fmt;
+use std::sync::{Arc, Mutex};
+
+use smallvec::SmallVec;
+
+use crate::context::{self, Guard, LABELS, Labels, Provided};
+use crate::kernel::Kernel;
+use crate::storage::Storage;
+use crate::view::View;
+use crate::{Call, Device, Result, Tensor, lock};
+
+/// A collective, as a value that can be started again.
+pub trait Communication: fmt::Display + Send + Sync {
+    /// Starts it on `input`. What this gives waits for the result.
+    fn start(&self, input: &Tensor) -> Result<Box<dyn FnOnce() -> Result<Tensor>>>;
+
+    /// Whether recomputation repeats it. If not, its result is kept.
+    fn is_recomputed(&self) -> bool;
+}
+
+/// What a step does.
+#[derive(Clone)]
+pub(crate) enum Work {
+    Kernel(Kernel),
+    /// Starts the collective with this number, on what the step reads.
+    Start(usize, Arc<dyn Communication>),
+    /// Waits for the collective with this number, whose result the step writes.
+    Wait(usize),
+    /// Something for the host to do.
+    Effect(Arc<dyn Fn() -> Result<()> + Send + Sync>),
+    /// Tells a log of the operator that made what the step reads. It needs no values.
+    Note(Arc<dyn Fn() + Send + Sync>),
+}
+
+/// A view of a numbered buffer.
+#[derive(Clone)]
+pub(crate) struct Operand {
+    pub buffer: usize,
+    pub view: View,
+}
+
+pub(crate) struct Step {
+    pub work: Work,
+    pub writes: SmallVec<[Operand; 1]>,
+    pub reads: SmallVec<[Operand; 2]>,
+    pub call: Option<Call>,
+    pub labels: Labels,
+}
+
+/// Where a replay gets a buffer from.
+pub(crate) enum Buffer {
+    /// It makes it.
+    Made { bytes: usize, device: Device },
+    /// It is an input or the result of a collective.
+    Given,
+    /// It was there before.
+    Outside(Held),
+}
+
+/// Storage, or a way to get its like again.
+#[derive(Clone)]
+pub(crate) enum Held {
+    Here(Arc<Storage>),
+    Elsewhere(Arc<Source>),
+}
+
+/// The note on an alias whose values can be had again.
+pub(crate) struct Source(pub Box<dyn Fn() -> Result<Arc<Storage>> + Send + Sync>);
+
+impl Held {
+    pub fn of(storage: &Arc<Storage>) -> Self {
+        storage.noted().map_or_else(|| Self::Here(storage.clone()), |(_, of)| Self::Elsewhere(of))
+    }
+
+    pub fn get(&self) -> Result<Arc<Storage>> {
+        match self {
+            Self::Here(storage) => Ok(storage.clone()),
+            Self::Elsewhere(source) => source.0(),
+        }
+    }
+}
+
+/// What a tape is recorded for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Purpose {
+    /// To do all of it again, on other inputs.
+    Replay,
+    /// To get back what backward needs.
+    Recompute,
+}
+
+pub(crate) struct Tape {
+    purpose: Purpose,
+    /// `None` once it is closed.
+    open: Mutex<Option<Recorded>>,
+}
+
+#[derive(Default)]
+pub(crate) struct Recorded {
+    pub buffers: Vec<Buffer>,
+    pub steps: Vec<Step>,
+    /// The first call that showed the host a value which a replay would compute.
+    pub host_read: Option<Option<Call>>,
+    known: HashMap<u64, Known>,
+}
+
+#[derive(Clone, Copy)]
+struct Known {
+    buffer: usize,
+    /// Whether a write in place can be recorded as one.
+    is_writable: bool,
+}
+
+/// The tapes that this thread records on, outermost first.
+#[derive(Default)]
+struct Tapes(Vec<Arc<Tape>>);
+
+#[inline]
+fn tapes() -> Option<Arc<Tapes>> {
+    context::provided::<Tapes>().filter(|tapes| !tapes.0.is_empty())
+}
+
+impl Tapes {
+    fn each(&self, mut record: impl FnMut(&Arc<Tape>, &mut Recorded)) {
+        for tape in &self.0 {
+            lock(&tape.open).iter_mut().for_each(|recorded| record(tape, recorded));
+        }
+    }
+}
+
+impl Tape {
+    pub fn new(purpose: Purpose) -> Arc<Self> {
+        Arc::new(Self { purpose, open: Mutex::new(Some(Recorded::default())) })
+    }
+
+    /// This thread records on the tape while the guard lives, and on those that it did before.
+    pub fn record(self: &Arc<Self>) -> Guard<Provided> {
+        let outer = tapes().map_or_else(Vec::new, |tapes| tapes.0.clone());
+        context::provide(Tapes([outer, vec![self.clone()]].concat()))
+    }
+
+    pub fn close(&self) -> Recorded {
+        lock(&self.open).take().unwrap_or_default()
+    }
+
+    /// The buffer of `storage`, if a replay would compute it. From now on its values stay.
+    pub fn seal(&self, storage: &Storage) -> Option<usize> {
+        let mut open = lock(&self.open);
+        let Recorded { known, buffers, .. } = open.as_mut()?;
+        let known = known.get_mut(&storage.version())?;
+        known.is_writable = false;
+        (!matches!(buffers[known.buffer], Buffer::Outside(_))).then_some(known.buffer)
+    }
+
+    /// Makes `tensor`, whose storage must be new to the tape, an input.
+    pub fn input(&self, tensor: &Tensor) -> Option<Operand> {
+        lock(&self.open).as_mut().map(|recorded| recorded.given(tensor))
+    }
+
+    /// Where a replay will have `tensor`.
+    pub fn output(&self, tensor: &Tensor) -> Option<Operand> {
+        lock(&self.open).as_mut().map(|recorded| recorded.operand(self.purpose, tensor))
+    }
+}
+
+impl Recorded {
+    fn add(&mut self, storage: &Storage, buffer: Buffer) -> usize {
+        let is_writable = matches!(buffer, Buffer::Made { .. });
+        self.known.insert(storage.version(), Known { buffer: self.buffers.len(), is_writable });
+        self.buffers.push(buffer);
+        self.buffers.len() - 1
+    }
+
+    fn given(&mut self, tensor: &Tensor) -> Operand {
+        Operand { buffer: self.add(&tensor.storage, Buffer::Given), view: tensor.view() }
+    }
+
+    fn operand(&mut self, purpose: Purpose, tensor: &Tensor) -> Operand {
+        let storage = seen_for(purpose, &tensor.storage);
+        let buffer = match self.known.get(&storage.version()) {
+            Some(known) => known.buffer,
+            None => self.add(storage, Buffer::Outside(Held::of(storage))),
+        };
+        Operand { buffer, view: tensor.view() }
+    }
+
+    fn push(
+        &mut self,
+        work: Work,
+        writes: impl IntoIterator<Item = Operand>,
+        reads: impl IntoIterator<Item = Operand>,
+    ) {
+        let (writes, reads) = (writes.into_iter().collect(), reads.into_iter().collect());
+        self.steps.push(Step { work, writes, reads, call: Call::current(), labels: LABELS.get() });
+    }
+}
+
+/// A replay of everything has the steps that made a value, so it has no use for a source.
+fn seen_for(purpose: Purpose, storage: &Arc<Storage>) -> &Arc<Storage> {
+    match storage.noted::<Source>() {
+        Some((behind, _)) if purpose == Purpose::Replay => seen_for(purpose, behind),
+        _ => storage,
+    }
+}
+
+/// Notes new storage, which `tensor` fills.
+#[inline]
+pub(crate) fn record_new(tensor: &Tensor) {
+    let Some(tapes) = tapes() else { return };
+    tapes.each(|_, recorded| {
+        let buffer = Buffer::Made { bytes: tensor.bytes(), device: tensor.device() };
+        recorded.add(&tensor.storage, buffer);
+    });
+}
+
+/// Whether a kernel may write to `tensor` in place, as far as the tapes are concerned.
+pub(crate) fn allow_writes(tensor: &Tensor) -> bool {
+    let mut allow = true;
+    tapes().iter().for_each(|tapes| {
+        tapes.each(|_, recorded| {
+            allow &= recorded.known.get(&tensor.storage.version()).is_some_and(|k| k.is_writable);
+        });
+    });
+    allow
+}
+
+/// Notes a kernel call that is about to run, and stops recording while the guard lives.
+#[inline]
+pub(crate) fn record_kernel(
+    kernel: &Kernel,
+    writes: &[&Tensor],
+    reads: &[&Tensor],
+) -> Option<Guard<Provided>> {
+    let Some(tapes) = tapes() else {
+        writes.iter().for_each(|out| out.storage.retire_version());
+        return None;
+    };
+    let renew = |out: &&Tensor| {
+        let old = out.storage.version();
+        out.storage.retire_version();
+        (old, out.storage.version())
+    };
+    let versions: SmallVec<[_; 2]> = writes.iter().map(renew).collect();
+    tapes.each(|tape, recorded| {
+        for (old, new) in &versions {
+            let known = recorded.known.remove(old);
+            recorded.known.extend(known.map(|known| (*new, known)));
+        }
+        let mut operands = |tensors: &[&Tensor]| -> SmallVec<[_; 2]> {
+            tensors.iter().map(|tensor| recorded.operand(tape.purpose, tensor)).collect()
+        };
+        let (writes, reads) = (operands(writes), operands(reads));
+        recorded.push(Work::Kernel(kernel.clone()), writes, reads);
+    });
+    Some(context::provide(Tapes::default()))
+}
+
+/// Notes that the host is shown the values of `tensor`.
+pub(crate) fn record_host_read(tensor: &Tensor) {
+    let Some(tapes) = tapes() else { return };
+    tapes.each(|tape, recorded| {
+        let known = recorded.known.get(&seen_for(tape.purpose, &tensor.storage).version());
+        if known.is_some_and(|known| !matches!(recorded.buffers[known.buffer], Buffer::Outside(_)))
+        {
+            recorded.host_read.get_or_insert(Call::current());
+        }
+    });
+}
+
+/// Whether this thread's calls are being recorded.
+#[inline]
+pub fn is_recording() -> bool {
+    tapes().is_some()
+}
+
+/// Runs `body` without recording it. A backend's own kernels run so.
+#[inline]
+pub fn unrecorded<T>(body: impl FnOnce() -> T) -> T {
+    let _unrecorded = tapes().map(|_| context::provide(Tapes::default()));
+    body()
+}
+
+/// Runs `body`, which recomputation must not repeat, as it must not a prefetch or the making of
+/// state. What it computes is kept, like anything else that came from outside.
+#[inline]
+pub fn not_recomputed<T>(body: impl FnOnce() -> T) -> T {
+    let others = |tapes: Arc<Tapes>| {
+        let others = tapes.0.iter().filter(|tape| tape.purpose != Purpose::Recompute);
+        context::provide(Tapes(others.cloned().collect()))
+    };
+    let _others = tapes().map(others);
+    body()
+}
+
+/// Has recomputation call `effect` when it gets this far, on every rank that gets here now.
+pub fn when_recomputed(effect: impl Fn() -> Result<()> + Send + Sync + 'static) {
+    let Some(tapes) = tapes() else { return };
+    let effect = Arc::new(effect);
+    tapes.each(|tape, recorded| {
+        if tape.purpose == Purpose::Recompute {
+            recorded.push(Work::Effect(effect.clone()), [], []);
+        }
+    });
+}
+
+/// Has a replay that computes `result` call `note` then, so that logs show the operator again.
+pub fn when_replayed(result: &Tensor, note: impl Fn() + Send + Sync + 'static) {
+    let Some(tapes) = tapes() else { return };
+    let note = Arc::new(note);
+    tapes.each(|tape, recorded| {
+        let result = recorded.operand(tape.purpose, result);
+        recorded.push(Work::Note(note.clone()), [], [result]);
+    });
+}
+
+/// A collective that is under way, on the tapes that saw it start.
+pub struct Started(Vec<(Arc<Tape>, usize)>);
+
+impl Started {
+    /// Records that `communication` starts on `input`.
+    pub fn record(communication: Arc<dyn Communication>, input: &Tensor) -> Self {
+        let mut started = Vec::new();
+        tapes().iter().for_each(|tapes| {
+            tapes.each(|tape, recorded| {
+                if tape.purpose == Purpose::Replay || communication.is_recomputed() {
+                    let (number, input) =
+                        (recorded.steps.len(), recorded.operand(tape.purpose, input));
+                    recorded.push(Work::Start(number, communication.clone()), [], [input]);
+                    started.push((tape.clone(), number));
+                }
+            });
+        });
+        Self(started)
+    }
+
+    /// Records that the collective gave `result`, and gives the tensor to go on with.
+    pub fn finish(self, result: Tensor) -> Result<Tensor> {
+        // A backend may give the input back, or a view of a peer's, but a replay needs a buffer.
+        let result = unrecorded(|| result.contiguous())?.alias(None);
+        for (tape, number) in self.0 {
+            if let Some(recorded) = &mut *lock(&tape.open) {
+                let result = recorded.given(&result);
+                recorded.push(Work::Wait(number), [result], []);
+            }
+        }
+        Ok(result)
+    }
+}
