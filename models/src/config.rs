@@ -11,7 +11,7 @@ use shardwise_dtensor::seam::swiglu;
 use shardwise_tensor::{DType, Error, Result, ensure, usage};
 
 use crate::decoding::Decoding;
-use crate::family::Family;
+use crate::family::{Architecture, Family};
 use crate::json::Object;
 use crate::rope::Rope;
 use crate::window::{CacheLimit, Window};
@@ -26,22 +26,6 @@ const MAX_EXPERTS_IN_ALL: usize = 1 << 16;
 const FIXED: [(&str, bool); 2] = [("is_causal", true), ("is_encoder_decoder", false)];
 /// Keys by which settings from elsewhere replace those that are read here.
 const OVERRIDES: [&str; 2] = ["per_layer_config", "configuration_files"];
-
-/// A family of models.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Architecture {
-    /// Llama 2 and 3, and SmolLM2.
-    Llama,
-    /// Llama with a sliding window.
-    Mistral,
-    /// Llama with biases on q, k and v.
-    Qwen2,
-    /// Mistral with a mixture of experts.
-    Mixtral,
-    /// GPT-2.
-    Gpt2,
-}
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Activation {

@@ -3,8 +3,23 @@
 use itertools::Itertools;
 use shardwise_tensor::{Result, ensure, usage};
 
-use crate::Architecture;
 use crate::json::Object;
+
+/// A family of models.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Architecture {
+    /// Llama 2 and 3, and SmolLM2.
+    Llama,
+    /// Llama with a sliding window.
+    Mistral,
+    /// Llama with biases on q, k and v.
+    Qwen2,
+    /// Mistral with a mixture of experts.
+    Mixtral,
+    /// GPT-2.
+    Gpt2,
+}
 
 pub(crate) struct Family {
     pub architecture: Architecture,

@@ -22,6 +22,7 @@
 //! | `tokenizer` | between text and token ids |
 //! | `config`, `family`, `rope`, `window`, `decoding`, `json` | the settings that transformers saved |
 //! | `pretrained`, `weight_files`, `names` | a model's folder, and where and under which names it has its weights |
+//! | `layers` | what the families build alike |
 //! | `model` | [`LanguageModel`], one type for all families |
 //! | `llama`, `gpt2`, `attention` | the families' layers, and the KV cache |
 //! | `parallelism`, `plans` | what each mesh axis does, and each family's tensor-parallel plan |
@@ -57,8 +58,9 @@ mod weight_files;
 mod window;
 
 pub use attention::Cache;
-pub use config::{Architecture, Config};
+pub use config::Config;
 pub use estimate::{Cost, Estimate, Footprint, Hardware, Ranking};
+pub use family::Architecture;
 pub use generate::{Generate, Generation, Stop};
 #[cfg(feature = "hub")]
 pub use hub::{Download, Source};

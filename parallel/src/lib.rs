@@ -2,9 +2,10 @@
 //!
 //! | module | job |
 //! |---|---|
-//! | `module`, `pattern` | [`Module`], and dotted paths with wildcards |
-//! | `param`, `weights` | [`Param`], and the seeds and files that its values come from |
-//! | `scope`, `layers` | the [`Wrapper`]s around a `forward`, and the layers that have a place for them |
+//! | `pattern` | dotted paths with wildcards |
+//! | `source`, `param`, `weights` | seeds and files, the [`Param`]s whose values come from them, and their names |
+//! | `scope`, `module` | the [`Wrapper`]s around a `forward`, and the tree of [`Module`]s, of which wrappers are part |
+//! | `layers` | the built-in layers |
 //! | `experts` | a mixture of [`Experts`], and its styles |
 //! | `style` | tensor parallelism and mixed precision: styles, plans and [`parallelize_module`] |
 //! | `data` | data parallelism: [`replicate`] and [`fully_shard`] |
@@ -24,6 +25,7 @@ mod optim;
 mod param;
 mod pattern;
 mod scope;
+mod source;
 mod style;
 mod survive;
 mod weights;
@@ -44,12 +46,13 @@ pub use optim::{
 pub use param::Param;
 pub use scope::{Inner, Level, Scope, Wrapper};
 pub use shardwise_derive::Module;
+pub use source::Init;
 pub use style::{
     ColwiseParallel, MixedPrecision, Plan, PrepareModuleInput, PrepareModuleOutput,
     RowwiseParallel, SequenceParallel, Site, Style, parallelize_module,
 };
 pub use survive::{move_module, move_optimizer};
-pub use weights::{Init, Weights};
+pub use weights::Weights;
 
 /// Locks `mutex` even after a panic: what is locked in this crate is replaced whole.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

@@ -13,7 +13,7 @@ use shardwise_tensor::seam::program::not_recomputed;
 use shardwise_tensor::{Call, DType, Result, ensure};
 
 use crate::lock;
-use crate::weights::Source;
+use crate::source::Source;
 
 /// A tensor that is trained, with its gradient.
 ///
@@ -192,13 +192,15 @@ impl Param {
             gradient.shape() == self.shape() && gradient.dtype() == self.dtype(),
             "{self:?} can't have the gradient {gradient:?}: they need one shape and one dtype"
         );
-        self.gradient().replace(Some(gradient.detach().to_layout(&self.layout().reduced())?));
+        let gradient = gradient.detach().to_layout(&self.layout().reduced())?;
+        self.gradient().clear();
+        self.gradient().replace(Some(gradient));
         Ok(())
     }
 
     /// Forgets the gradient.
     pub fn zero_grad(&self) {
-        self.gradient().replace(None);
+        self.gradient().clear();
     }
 
     /// Stops it from getting gradients.

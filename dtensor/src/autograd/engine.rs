@@ -4,13 +4,13 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
 use shardwise_tensor::context::{self, CAUSE, Cause, MODULE, NO_GRAD, PHASE, Phase};
-use shardwise_tensor::{Binary, Call, Reduction, Result, ensure, usage};
+use shardwise_tensor::{Call, Reduction, Result, ensure, usage};
 use smallvec::{SmallVec, smallvec};
 
+use super::gradient::{accumulate, cut_like};
 use super::graph::{Action, Edge, Node};
-use super::lock;
 use super::order::Order;
-use crate::{DTensor, Layout};
+use crate::{DTensor, Layout, lock};
 
 type Callback = Box<dyn FnOnce() -> Result<()> + Send>;
 
@@ -140,24 +140,4 @@ fn settle(
         total = Some(total.map_or(Ok(sum.clone()), |total| accumulate(&total, &sum))?);
     }
     Ok(total)
-}
-
-/// The cuts of `layout`, with as much of the pending sum of `gradient` as they leave room for.
-fn cut_like(layout: &Layout, gradient: &DTensor) -> Layout {
-    layout.with_pending(gradient.layout().pending_axes() - layout.cut_axes(), Reduction::Sum)
-}
-
-/// `sum + term`, cut as `sum` is. Unlike `add`, it never reduces what can stay pending.
-pub(super) fn accumulate(sum: &DTensor, term: &DTensor) -> Result<DTensor> {
-    ensure!(
-        (sum.shape(), sum.dtype(), sum.mesh()) == (term.shape(), term.dtype(), term.mesh()),
-        "can't add the gradient {term:?} to {sum:?}"
-    );
-    let pending = sum.layout().pending_axes() | cut_like(sum.layout(), term).pending_axes();
-    let layout = sum.layout().with_pending(pending, Reduction::Sum);
-    let (sum, term) = (sum.to_layout(&layout)?, term.to_layout(&layout)?);
-    let (a, b) = (sum.local_tensor(), term.local_tensor());
-    let wider = if a.dtype().size() < b.dtype().size() { b.dtype() } else { a.dtype() };
-    let piece = a.to_dtype(wider)?.binary(Binary::Add, &b.to_dtype(wider)?)?;
-    Ok(DTensor::with_dtype(piece, layout, sum.dtype()))
 }

@@ -8,20 +8,20 @@
 //! need. A `sink` takes the gradients of several leaves together.
 
 mod engine;
+mod gradient;
 mod graph;
 mod order;
 mod saved;
 mod sink;
 
-use std::sync::{Arc, Mutex};
-
 use shardwise_mesh::seam::check_owner;
 use shardwise_tensor::context::NO_GRAD;
 use shardwise_tensor::{Call, DType, Result, ensure, usage};
 
-use crate::{DTensor, lock};
+use crate::DTensor;
 
 pub use engine::after_backward;
+pub use gradient::Gradient;
 pub use graph::Backward;
 pub(crate) use graph::Edge;
 pub use saved::{Saved, from_source};
@@ -40,38 +40,7 @@ pub fn is_grad_enabled() -> bool {
     !NO_GRAD.get()
 }
 
-/// A place in which gradients add up, over any number of uses and backward calls. Clones share it.
-#[derive(Clone, Debug, Default)]
-pub struct Gradient(Arc<Mutex<Option<DTensor>>>);
-
 impl Gradient {
-    /// An empty one.
-    pub fn new() -> Self {
-        Self::default()
-    }
-
-    /// The sum so far, or `None` if no gradient has come.
-    pub fn get(&self) -> Option<DTensor> {
-        lock(&self.0).clone()
-    }
-
-    /// Puts `gradient` in place of the sum so far, and returns that.
-    pub fn replace(&self, gradient: Option<DTensor>) -> Option<DTensor> {
-        std::mem::replace(&mut lock(&self.0), gradient)
-    }
-
-    /// Adds `gradient`. If it is cut like the sum so far, this doesn't communicate.
-    #[track_caller]
-    pub fn add(&self, gradient: &DTensor) -> Result<()> {
-        let _call = Call::enter("Gradient::add");
-        let mut sum = lock(&self.0);
-        *sum = Some(match &*sum {
-            Some(sum) => engine::accumulate(sum, gradient)?,
-            None => gradient.detach(),
-        });
-        Ok(())
-    }
-
     /// `value` as a leaf whose gradient is added here as `dtype`, cut as `value` is but with any
     /// pending sum left pending. Parameters use it, so that their gradients can be reduced together
     /// and once a step.
@@ -132,7 +101,7 @@ impl DTensor {
             )
         })?;
         check_owner(self.mesh().world())?;
-        engine::run(root, gradient)
+        engine::run(root, gradient).inspect_err(|_| gradient::Failures::note(self))
     }
 
     /// Gives an operator's result its backward formula.

@@ -9,7 +9,7 @@ use shardwise_tensor::context::{self, Guard};
 
 use crate::Param;
 use crate::param::Slot;
-use crate::weights::fingerprint;
+use crate::source::fingerprint;
 
 pub(super) struct Member {
     path: String,

@@ -1,50 +1,18 @@
 //! Where parameters come from: a seed, or safetensors files.
 
-mod entry;
-mod files;
-mod read;
-
 use std::fmt;
-use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
 use itertools::Itertools;
-use shardwise_dtensor::{DTensor, Generator, Layout, Placement};
+use shardwise_dtensor::{Generator, Layout, Placement};
 use shardwise_mesh::DeviceMesh;
-use shardwise_tensor::seam::fused::{self, Draw, RandomKey};
-use shardwise_tensor::{Call, DType, Distribution, Result, Tensor, ensure, usage};
+use shardwise_tensor::seam::fused::RandomKey;
+use shardwise_tensor::{Call, DType, Result, ensure};
 
 use crate::Param;
 use crate::pattern::join;
-use entry::Entry;
-use files::Files;
-
-/// How a parameter starts out when its [`Weights`] are random.
-#[derive(Clone, Copy, Debug, PartialEq)]
-#[non_exhaustive]
-pub enum Init {
-    /// All zeros.
-    Zeros,
-    /// All ones.
-    Ones,
-    /// One value throughout.
-    Constant(f64),
-    /// Evenly from `low..high`.
-    Uniform {
-        /// The lower end.
-        low: f64,
-        /// The upper end.
-        high: f64,
-    },
-    /// From a normal distribution.
-    Normal {
-        /// Its mean.
-        mean: f64,
-        /// Its standard deviation.
-        std: f64,
-    },
-}
+use crate::source::{Entry, Files, Init, Source, fingerprint};
 
 /// A source of parameters, at some path within a model. It prints as that path.
 ///
@@ -252,88 +220,4 @@ pub(crate) struct Packed {
     pub name: &'static str,
     pub index: usize,
     pub count: usize,
-}
-
-/// Where a parameter that holds no value gets one.
-pub(crate) enum Source {
-    Constant(f64),
-    Random(Distribution, RandomKey),
-    Stored {
-        entry: Arc<Entry>,
-        transposed: bool,
-    },
-    /// One entry for each index of dim 0.
-    Slices {
-        entries: Vec<Arc<Entry>>,
-        transposed: bool,
-    },
-    /// The indices of an entry's dim 1 from `first` on.
-    Rows {
-        entry: Arc<Entry>,
-        first: usize,
-    },
-    /// An update has the value, or failed to give it back.
-    Lent,
-}
-
-impl Source {
-    fn fresh(init: Init, key: RandomKey, dtype: DType) -> Result<Self> {
-        let (distribution, start, spread) = match init {
-            Init::Zeros => return Ok(Self::Constant(0.0)),
-            Init::Ones => return Ok(Self::Constant(1.0)),
-            Init::Constant(value) => return Ok(Self::Constant(value)),
-            Init::Uniform { low, high } => (Distribution::Uniform { low, high }, low, high - low),
-            Init::Normal { mean, std } => (Distribution::Normal { mean, std }, mean, std),
-        };
-        ensure!(
-            dtype.is_float() && start.is_finite() && spread.is_finite() && spread >= 0.0,
-            "can't draw {dtype} from {init:?}: it takes floats, and a finite spread from 0 up"
-        );
-        Ok(Self::Random(distribution, key))
-    }
-
-    /// Makes this rank's piece, without communication.
-    pub fn read(&self, layout: &Layout, dtype: DType) -> Result<DTensor> {
-        let device = layout.mesh().device();
-        match self {
-            Self::Constant(value) => DTensor::full_in(layout, *value, dtype),
-            // A `Generator` won't do: `checkpoint` would replay a draw that happens only once.
-            Self::Random(distribution, key) => DTensor::from_pieces(layout, dtype, |held| {
-                let offsets = |(dim, runs): (usize, &Vec<Range<usize>>)| {
-                    let stride: usize = layout.shape()[dim + 1..].iter().product();
-                    runs.iter().cloned().flatten().map(|index| (index * stride) as u64).collect()
-                };
-                let offsets = held.iter().enumerate().map(offsets).collect_vec();
-                fused::random(
-                    Draw { distribution: *distribution, key: *key, offsets },
-                    dtype,
-                    device,
-                )
-            }),
-            Self::Stored { entry, transposed } => DTensor::from_pieces(layout, dtype, |held| {
-                read::piece(entry, held, *transposed, dtype, device)
-            }),
-            Self::Slices { entries, transposed } => DTensor::from_pieces(layout, dtype, |held| {
-                let mut piece = Tensor::empty(&layout.local_shape(), dtype, device)?;
-                for (at, index) in held[0].iter().cloned().flatten().enumerate() {
-                    let slice =
-                        read::piece(&entries[index], &held[1..], *transposed, dtype, device)?;
-                    piece.write(&[at, 0, 0], &slice.reshape(&[&[1], slice.shape()].concat())?)?;
-                }
-                Ok(piece)
-            }),
-            Self::Rows { entry, first } => DTensor::from_pieces(layout, dtype, |held| {
-                let mut held = held.to_vec();
-                held[1].iter_mut().for_each(|run| *run = first + run.start..first + run.end);
-                read::piece(entry, &held, false, dtype, device)
-            }),
-            Self::Lent => Err(usage!("its value is with an update that is running, or went wrong")),
-        }
-    }
-}
-
-/// FNV-1a. Unlike the standard library's hash, it is the same in every build.
-pub(crate) fn fingerprint(bytes: impl IntoIterator<Item = u8>) -> u64 {
-    let step = |hash: u64, byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
-    bytes.into_iter().fold(0xcbf2_9ce4_8422_2325, step)
 }

@@ -12,15 +12,15 @@ use super::read;
 
 pub(crate) struct Entry {
     name: String,
-    pub(super) shape: Vec<usize>,
+    pub(crate) shape: Vec<usize>,
     dtype: Dtype,
     /// At least one. They cover the tensor, and don't overlap.
-    pub(super) blocks: Vec<Block>,
+    pub(crate) blocks: Vec<Block>,
 }
 
 impl Entry {
     /// The tensor that `blocks`, of which there is at least one, make up.
-    pub(super) fn new(name: String, mut blocks: Vec<Block>) -> Result<Self> {
+    pub(crate) fn new(name: String, mut blocks: Vec<Block>) -> Result<Self> {
         // A rank that held nothing of a tensor may have saved that.
         if blocks.iter().any(|block| !block.shape.contains(&0)) {
             blocks.retain(|block| !block.shape.contains(&0));
@@ -44,7 +44,7 @@ impl Entry {
         self.blocks[0].path()
     }
 
-    pub(super) fn dtype(&self) -> Result<DType> {
+    pub(crate) fn dtype(&self) -> Result<DType> {
         Ok(match self.dtype {
             Dtype::F32 => DType::F32,
             Dtype::F64 => DType::F64,
@@ -60,7 +60,7 @@ impl Entry {
         })
     }
 
-    pub(super) fn is_like(&self, other: &Self) -> Result<bool> {
+    pub(crate) fn is_like(&self, other: &Self) -> Result<bool> {
         const CHUNK: usize = 1 << 18;
         if (self.dtype, &self.shape) != (other.dtype, &other.shape) {
             return Ok(false);
@@ -82,7 +82,7 @@ impl Entry {
     }
 
     /// Refuses to be the source of a parameter that it doesn't fit.
-    pub(super) fn check(&self, shape: &[usize], dtype: DType, transposed: bool) -> Result<()> {
+    pub(crate) fn check(&self, shape: &[usize], dtype: DType, transposed: bool) -> Result<()> {
         let (name, stored, mut wanted) = (&self.name, self.dtype()?, shape.to_vec());
         if transposed {
             wanted.reverse();

@@ -19,10 +19,10 @@ use crate::pattern;
 const MAX_HEADER: u64 = 100_000_000;
 
 /// The entries of some files, by name.
-pub(super) struct Files(BTreeMap<String, Arc<Entry>>);
+pub(crate) struct Files(BTreeMap<String, Arc<Entry>>);
 
 /// What one file has of a tensor.
-pub(super) struct Block {
+pub(crate) struct Block {
     file: Arc<Stamp>,
     /// The index of its first element within the whole tensor.
     pub start: Vec<usize>,
