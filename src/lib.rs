@@ -64,8 +64,8 @@ pub use shardwise_models as models;
 pub use shardwise_parallel::{
     AdamW, Checkpoint, Clip, ColwiseParallel, DataParallel, Embedding, ExpertParallel,
     ExpertTensorParallel, Experts, Export, FullyShard, Init, Inner, LayerKind, LayerNorm, Level,
-    Linear, MixedPrecision, Module, Optimizer, OptimizerState, OutputFolder, Param, ParamGroup,
-    Plan, PrepareModuleInput, PrepareModuleOutput, ReplicateOptions, Restore, RmsNorm,
+    Linear, MixedPrecision, Module, NarrowWire, Optimizer, OptimizerState, OutputFolder, Param,
+    ParamGroup, Plan, PrepareModuleInput, PrepareModuleOutput, ReplicateOptions, Restore, RmsNorm,
     RowwiseParallel, Save, Schedule, Scope, SequenceParallel, Sgd, Site, Style, Submodule, Visitor,
     Weights, Wrapper, clip_grad_norm, fully_shard, move_module, move_optimizer, parallelize_module,
     reduce_gradients, replicate, replicate_with,

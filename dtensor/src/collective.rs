@@ -3,6 +3,8 @@
 //! Each works along dim 0, takes lengths that may be known only at run time, and has its mirror
 //! image as its backward.
 
+use std::collections::HashSet;
+
 use shardwise_mesh::{Backend, Group, Handle, ReduceOp};
 use shardwise_tensor::{Call, Result, Tensor, ensure};
 
@@ -92,7 +94,21 @@ fn mirrored(
     }
     piece.check_local()?;
     let (output, group) = (beside(piece, forward(group, piece.local_tensor())?)?, group.clone());
-    Ok(in_step(piece, output, true, move |gradient| {
-        beside(&gradient, backward(&group, gradient.local_tensor())?)
+    Ok(in_step(piece, output, true, move |gradient, terms| {
+        let (gradient, terms) = match terms {
+            None => (gradient, None),
+            Some(terms) => {
+                ensure!(
+                    !group.ranks().iter().any(|&rank| terms.is_in_another_slice(rank)),
+                    "the result of a collective over {group} went into a tensor on a submesh, so the \
+                     other slices' gradients may be copies or terms; make it on the whole mesh"
+                );
+                let members: HashSet<_> = group.ranks().iter().collect();
+                let (gradient, terms) =
+                    terms.before_sum(gradient, |rank| members.contains(&rank))?;
+                (gradient, Some(terms))
+            }
+        };
+        Ok((Some(beside(&gradient, backward(&group, gradient.local_tensor())?)?), terms))
     }))
 }

@@ -6,7 +6,7 @@
 //! | `layout` | which rank holds what, and placements as its front end |
 //! | `plan` | the fewest bytes from one layout to another |
 //! | `tensor`, `create`, `random`, `buffer` | [`DTensor`], and the ways to make one |
-//! | `redistribute`, `local`, [`collective`] | between layouts and meshes, and to and from one rank |
+//! | `redistribute`, `pieces`, `local`, [`collective`] | between layouts and meshes, and to and from one rank |
 //! | `rule`, `strict` | which layouts an operator takes, and what it may move to get them |
 //! | `ops` | the operators |
 //! | `autograd`, `checkpoint` | their gradients, and recomputing what those need |
@@ -22,6 +22,7 @@ mod create;
 mod layout;
 mod local;
 mod ops;
+mod pieces;
 mod plan;
 mod program;
 mod random;

@@ -2,17 +2,18 @@
 //!
 //! Gradients cross by one convention, which is right whatever the ranks do in between: what they
 //! compute are terms of one sum. So the ranks' gradients of a replicated input add up, and of the
-//! replicas of an output only the first counts.
+//! replicas of an output only one counts. `autograd::terms` keeps track of which are replicas.
 
 use std::sync::{Arc, Mutex, Weak};
 
 use itertools::Itertools;
 use shardwise_mesh::DeviceMesh;
-use shardwise_mesh::seam::{check_same_world, group_over, rank_of};
+use shardwise_mesh::seam::{check_same_world, rank_of};
 use shardwise_tensor::{Call, Reduction, Result, Tensor, context, ensure};
 
-use crate::autograd::{Backward, Edge, is_grad_enabled};
-use crate::layout::{Axes, Shape};
+use crate::autograd::terms::has;
+use crate::autograd::{Backward, Crossed, Edge, Terms, is_grad_enabled};
+use crate::pieces::{CutSizes, agree_on_layout};
 use crate::{DTensor, Layout, Placement, Placements, lock};
 
 /// What a running [`local_map`] has to reach in backward.
@@ -45,17 +46,16 @@ impl Crossings {
     }
 }
 
-/// Gives `output` a backward `formula` that all ranks must run, whatever becomes of `output`.
+/// Gives `output` a backward `crossing` that all ranks must run, whatever becomes of `output`.
 pub(crate) fn in_step(
     input: &DTensor,
     output: DTensor,
     within_map: bool,
-    formula: impl FnOnce(DTensor) -> Result<DTensor> + Send + 'static,
+    crossing: impl FnOnce(DTensor, Option<Terms>) -> Result<Crossed> + Send + 'static,
 ) -> DTensor {
     let map = Crossings::current();
     let forced = within_map && map.as_ref().is_some_and(|map| map.tracked) && is_grad_enabled();
-    let backward = Backward::new(&[input]).always().forced(forced);
-    let output = backward.attach_one(output, |gradient| Ok(vec![Some(formula(gradient)?)]));
+    let output = Backward::new(&[input]).forced(forced).attach_crossing(output, crossing);
     map.iter().for_each(|map| lock(&map.edges).extend(output.edge().cloned()));
     output
 }
@@ -130,10 +130,20 @@ impl DTensor {
         let _call = Call::enter("to_local");
         let (layout, piece) = (self.layout().clone(), self.local_tensor().clone());
         let local = Layout::replicated(piece.shape(), &self.mesh().local());
-        in_step(self, DTensor::new(piece, local), false, move |gradient| {
+        CutSizes::note(&layout);
+        in_step(self, DTensor::new(piece, local), false, move |gradient, terms| {
             check_differentiable(&layout)?;
-            let terms = layout.with_pending(layout.replica_axes(), Reduction::Sum);
-            Ok(DTensor::new(gradient.local_tensor().clone(), terms))
+            let (mesh, mut summed) = (layout.mesh(), layout.replica_axes());
+            let (gradient, terms) = match terms {
+                None => (gradient, None),
+                Some(terms) => {
+                    summed = summed & terms.summed_axes(mesh);
+                    let (gradient, terms) = terms.before_sum(gradient, has(mesh))?;
+                    (gradient, terms.beyond(mesh))
+                }
+            };
+            let pending = layout.with_pending(summed, Reduction::Sum);
+            Ok((Some(DTensor::new(gradient.local_tensor().clone(), pending)), terms))
         })
     }
 
@@ -177,14 +187,15 @@ fn join(piece: &DTensor, layout: &Layout, crossings: Vec<Edge>) -> Result<DTenso
         "rank {rank}'s piece of {layout:?} has shape {shape:?}, not {:?}",
         piece.shape()
     );
-    // A gradient that stays on this rank is added to no other, so each replica gets all of it.
-    let shared = piece.edge().is_some_and(Edge::is_shared_with_other_ranks);
-    let counts = layout.is_first_replica() || layout.mesh().coordinate().is_some() && !shared;
     let (global, local) = (layout.clone(), piece.layout().clone());
-    let backward = Backward::new(&[piece]).leading_to(crossings).always();
-    Ok(backward.attach_one(DTensor::new(tensor, layout.clone()), move |gradient| {
+    let backward = Backward::new(&[piece]).leading_to(crossings);
+    Ok(backward.attach_crossing(DTensor::new(tensor, layout.clone()), move |gradient, outer| {
         check_differentiable(&global)?;
-        Ok(vec![counts.then(|| DTensor::new(gradient.local_tensor().clone(), local))])
+        let piece = global
+            .mesh()
+            .coordinate()
+            .map(|_| DTensor::new(gradient.local_tensor().clone(), local));
+        Ok((piece, Terms::of_pieces(&global, outer)))
     }))
 }
 
@@ -194,41 +205,4 @@ fn check_differentiable(layout: &Layout) -> Result<()> {
         "the terms of {layout:?} have no gradient; only those of a pending sum do"
     );
     Ok(())
-}
-
-fn agree_on_layout(mine: &[usize], mesh: &DeviceMesh, placements: &[Placement]) -> Result<Layout> {
-    let (sizes, ndim) = (mesh.sizes(), mine.len());
-    let all = Axes::spanning(sizes);
-    let mut shapes = mine.repeat(mesh.size());
-    if mesh.coordinate().is_some() {
-        let sent = Tensor::from_vec(mine.iter().map(|&size| size as i64).collect(), &[ndim])?;
-        let group = group_over(mesh, &all.to_list())?;
-        let gathered = group.all_gather(&sent.to_device(mesh.device())?)?.wait()?;
-        if mesh.world().backend() != shardwise_mesh::Backend::Fake {
-            shapes = gathered.to_vec::<i64>()?.into_iter().map(|size| size as usize).collect();
-        }
-    }
-    let shape_at = |at: &[usize]| &shapes[all.position(sizes, at) * ndim..][..ndim];
-
-    let total = |dim: usize| {
-        let cuts = |placement: &Placement| match placement {
-            Placement::Shard(shard) => {
-                shard.dim() == dim as isize || shard.dim() == dim as isize - ndim as isize
-            }
-            _ => false,
-        };
-        let axes: Axes = placements.iter().positions(cuts).collect();
-        axes.members(sizes, &[]).map(|at| shape_at(&at)[dim]).sum()
-    };
-    let layout = Layout::new((0..ndim).map(total).collect::<Shape>(), mesh, placements)?;
-    for (at, rank) in all.members(sizes, &[]).zip(mesh.ranks()) {
-        let expected: Shape = layout.dims().iter().map(|dim| dim.len_at(&at)).collect();
-        ensure!(
-            shape_at(&at) == &expected[..],
-            "the pieces add up to {layout:?}, of which rank {rank} would hold {expected:?}, \
-             but it gave {:?}",
-            shape_at(&at)
-        );
-    }
-    Ok(layout)
 }

@@ -115,7 +115,7 @@ impl DTensor {
         let _call = Call::enter("dropout");
         ensure!((0.0..=1.0).contains(&p), "dropout needs a probability from 0 to 1, not {p}");
         if p == 0.0 {
-            return Ok(self.clone());
+            return Ok(self.unchanged());
         }
         let dropped = generator.sample(UNIT, &self.layout().reduced(), DType::F32)?.lt(p)?;
         self.masked_fill(&dropped, 0.0)?.mul(if p < 1.0 { 1.0 / (1.0 - p) } else { 0.0 })

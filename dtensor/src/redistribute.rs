@@ -5,12 +5,13 @@
 
 use shardwise_mesh::DeviceMesh;
 use shardwise_mesh::seam::check_same_world;
-use shardwise_tensor::context::{CAUSE, Cause};
-use shardwise_tensor::{Call, DType, Element, Result, Tensor, ensure};
+use shardwise_tensor::context::{CAUSE, Cause, NARROW};
+use shardwise_tensor::{Call, DType, Element, Reduction, Result, Tensor, ensure};
 use smallvec::smallvec;
 
-use crate::autograd::{Backward, Edge};
-use crate::plan::{Move, Transfer, move_across};
+use crate::autograd::terms::{axes_within, has};
+use crate::autograd::{Backward, Edge, Terms};
+use crate::plan::{Move, Transfer, is_one_mesh, move_across};
 use crate::{DTensor, Layout, Placements, Redistribution};
 
 impl DTensor {
@@ -33,9 +34,10 @@ impl DTensor {
     #[track_caller]
     pub fn to_layout(&self, layout: &Layout) -> Result<DTensor> {
         let _call = Call::enter("to_layout");
-        if self.layout() == layout {
-            Ok(self.clone())
-        } else if self.mesh() == layout.mesh() || self.shape() != layout.shape() {
+        let stays = is_one_mesh(self.mesh(), layout.mesh());
+        if stays && self.layout() == layout {
+            Ok(self.unchanged())
+        } else if stays || self.shape() != layout.shape() {
             self.follow(Redistribution::new(self.layout(), layout)?, layout)
         } else {
             self.cross_to(layout)
@@ -72,6 +74,7 @@ impl DTensor {
     }
 
     pub(crate) fn follow(&self, plan: Redistribution, to: &Layout) -> Result<DTensor> {
+        let plan = if self.is_widened() { plan.gathering_narrow() } else { plan };
         let one = Move::new(self.local_tensor().clone(), self.dtype(), plan)?;
         let piece = Transfer::start(smallvec![one])?.finish()?.remove(0);
         Ok(Arrival::new(self, to).with(piece))
@@ -81,8 +84,20 @@ impl DTensor {
         check_same_world(layout.mesh().world(), self.mesh().world())?;
         let (from, to) = (self.layout().reduced(), layout.reduced());
         let piece = move_across(self.to_layout(&from)?.local_tensor(), &from, &to)?;
-        let back = move |grad: DTensor| Ok(vec![Some(grad.to_layout(&from)?)]);
-        Backward::new(&[self]).always().attach_one(DTensor::new(piece, to), back).to_layout(layout)
+        let back = move |gradient: DTensor, terms: Option<Terms>| {
+            let Some(terms) = terms else { return Ok((Some(gradient.to_layout(&from)?), None)) };
+            // The slices of the target went on to different things, so each has a term.
+            let (source, target) = (from.mesh(), gradient.mesh().clone());
+            let apart = terms.summed_axes(source) - axes_within(source, has(&target));
+            let (gradient, terms) = terms.before_sum(gradient, has(source))?;
+            let whole = from.with_dims(from.dims().iter().map(|dim| dim.without(apart)).collect());
+            let piece = gradient.to_layout(&whole)?.local_tensor().clone();
+            Ok((
+                Some(DTensor::new(piece, whole.with_pending(apart, Reduction::Sum))),
+                terms.beyond(source),
+            ))
+        };
+        Backward::new(&[self]).attach_crossing(DTensor::new(piece, to), back).to_layout(layout)
     }
 }
 
@@ -167,6 +182,7 @@ impl Redistribute {
                 None => Move::new(tensor.local_tensor().clone(), tensor.dtype(), plan),
             }
         };
+        let _narrow = self.wire.map(|_| NARROW.set(true));
         let transfer = Transfer::start(self.moves.iter().map(one).collect::<Result<_>>()?)?;
         let arrivals = self.moves.iter().map(|(tensor, layout)| Arrival::new(tensor, layout));
         Ok(Redistributing { transfer, arrivals: arrivals.collect(), wire: self.wire })

@@ -1,6 +1,6 @@
 //! Communication that an operator implies, and the mode that refuses it.
 
-use shardwise_tensor::context::{self, CAUSE, Cause};
+use shardwise_tensor::context::{self, CAUSE, Cause, Guard, Provided};
 use shardwise_tensor::{Result, ensure};
 
 use crate::{DTensor, Layout, Redistribution};
@@ -10,6 +10,8 @@ enum Mode {
     Refused,
     /// An operator is exchanging statistics, which is part of its job.
     Statistics,
+    /// A formula has a gradient that has not been brought to the layout of its value.
+    Gradients,
 }
 
 /// Runs `body` in strict mode: an operator whose inputs would have to be redistributed fails
@@ -39,11 +41,16 @@ pub(crate) fn statistics<T>(body: impl FnOnce() -> T) -> T {
     body()
 }
 
+/// While the guard lives, what operators move is a gradient on its way.
+pub(crate) fn gradients() -> Guard<Provided> {
+    context::provide(Mode::Gradients)
+}
+
 impl DTensor {
     /// Redistributes because an operator needs it.
     pub(crate) fn implied(&self, to: &Layout) -> Result<DTensor> {
         if self.layout() == to {
-            return Ok(self.clone());
+            return Ok(self.unchanged());
         }
         let plan = Redistribution::between(self.layout(), to);
         let mode = context::provided::<Mode>().as_deref().copied();
@@ -54,10 +61,10 @@ impl DTensor {
             self.summary(),
             plan.to_string().replace('\n', ", then ")
         );
-        let _cause = CAUSE.set(if mode == Some(Mode::Statistics) {
-            Cause::Statistic
-        } else {
-            Cause::Implied
+        let _cause = CAUSE.set(match mode {
+            Some(Mode::Statistics) => Cause::Statistic,
+            Some(Mode::Gradients) => Cause::Gradient,
+            _ => Cause::Implied,
         });
         self.follow(plan, to)
     }

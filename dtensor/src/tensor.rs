@@ -7,7 +7,7 @@ use std::sync::Arc;
 use shardwise_mesh::DeviceMesh;
 use shardwise_mesh::seam::{self, check_owner, rank_of};
 use shardwise_tensor::seam::program;
-use shardwise_tensor::{Call, DType, Result, Tensor, context, ensure, usage};
+use shardwise_tensor::{Call, DType, Error, Result, Tensor, context, ensure, usage};
 
 use crate::autograd::Edge;
 use crate::layout::resolve_dim;
@@ -144,6 +144,22 @@ impl DTensor {
         self.0.piece.dtype() != self.0.dtype
     }
 
+    /// This tensor in the dtype of its terms, if a pending sum is kept wider than its own.
+    pub(crate) fn unrounded(mut self) -> Self {
+        if self.is_widened() {
+            self.parts_mut().dtype = self.0.piece.dtype();
+        }
+        self
+    }
+
+    /// This tensor, with zeros for this rank's piece.
+    pub(crate) fn zeroed_here(&self) -> Result<Self> {
+        let (mut zeroed, piece) = (self.detach(), self.local_tensor());
+        zeroed.parts_mut().piece =
+            Tensor::zeros(&[], piece.dtype(), piece.device())?.expand(piece.shape())?;
+        Ok(zeroed)
+    }
+
     pub(crate) fn dim(&self, dim: isize) -> Result<usize> {
         resolve_dim(dim, self.shape())
     }
@@ -186,19 +202,22 @@ impl DTensor {
 
     pub(crate) fn check_same_mesh(name: &str, inputs: &[&DTensor]) -> Result<()> {
         inputs.iter().take(1).try_for_each(|input| check_owner(input.mesh().world()))?;
-        if let Some(pair) = inputs.windows(2).find(|pair| pair[0].mesh() != pair[1].mesh()) {
-            let (first, second) = (pair[0].mesh(), pair[1].mesh());
-            seam::check_same_world(first.world(), second.world()).map_err(|error| {
-                error.about(format!("{name} got {} and {}", pair[0].summary(), pair[1].summary()))
-            })?;
-            return Err(usage!(
-                "{name} got {} on mesh [{first}] and {} on another mesh, [{second}]; move one \
-                 with to_mesh, or cross between a mesh and a rank with to_local or from_local",
-                pair[0].summary(),
-                pair[1].summary()
-            ));
-        }
-        Ok(())
+        let differing = inputs.windows(2).find(|pair| pair[0].mesh() != pair[1].mesh());
+        differing.map_or(Ok(()), |pair| Err(other_mesh(name, pair[0].layout(), pair[1].layout())))
+    }
+}
+
+/// The error for two tensors that `name` got on different meshes.
+pub(crate) fn other_mesh(name: &str, first: &Layout, second: &Layout) -> Error {
+    let on = |layout: &Layout| format!("{:?} {layout} on {:?}", layout.shape(), layout.mesh());
+    match seam::check_same_world(first.mesh().world(), second.mesh().world()) {
+        Err(foreign) => foreign.about(format!("{name} got {first:?} and {second:?}")),
+        Ok(()) => usage!(
+            "{name} got {}, and {}, which is another mesh; move one with to_mesh, or cross between \
+             a mesh and a rank with to_local or from_local",
+            on(first),
+            on(second)
+        ),
     }
 }
 

@@ -40,6 +40,7 @@ struct Attention {
     head_width: usize,
     #[module(skip)]
     scale: f64,
+    scope: Scope,
 }
 
 #[derive(Module)]
@@ -48,6 +49,7 @@ struct Mlp {
     c_proj: Linear,
     #[module(skip)]
     activation: Activation,
+    scope: Scope,
 }
 
 impl Gpt2 {
@@ -89,12 +91,14 @@ impl Block {
                 c_proj: Linear::new(attn.at("c_proj"), width, width)?,
                 head_width,
                 scale: (by_width * by_layer).recip(),
+                scope: Scope::named(&attn),
             },
             ln_2: LayerNorm::new(weights.at("ln_2"), width, eps)?,
             mlp: Mlp {
                 c_fc: Linear::new(mlp.at("c_fc"), width, inner)?,
                 c_proj: Linear::new(mlp.at("c_proj"), inner, width)?,
                 activation,
+                scope: Scope::named(&mlp),
             },
             scope: Scope::named(weights),
         })
@@ -111,14 +115,21 @@ impl Block {
 
 impl Attention {
     fn forward(&self, x: &DTensor, index: usize, pass: &mut Pass) -> Result<DTensor> {
-        let packed = self.c_attn.forward(x)?.chunk(-1, 3)?;
-        let heads = |part: usize| split_heads(&packed[part], self.head_width);
-        self.c_proj.forward(&pass.attend(index, [heads(0)?, heads(1)?, heads(2)?], self.scale)?)
+        self.scope.run(x, |x| {
+            let packed = self.c_attn.forward(x)?.chunk(-1, 3)?;
+            let heads = |part: usize| split_heads(&packed[part], self.head_width);
+            self.c_proj.forward(&pass.attend(
+                index,
+                [heads(0)?, heads(1)?, heads(2)?],
+                self.scale,
+            )?)
+        })
     }
 }
 
 impl Mlp {
     fn forward(&self, x: &DTensor) -> Result<DTensor> {
-        self.c_proj.forward(&(self.activation.apply)(&self.c_fc.forward(x)?)?)
+        self.scope
+            .run(x, |x| self.c_proj.forward(&(self.activation.apply)(&self.c_fc.forward(x)?)?))
     }
 }

@@ -3,8 +3,8 @@
 use shardwise_dtensor::Placement;
 use shardwise_mesh::{DeviceMesh, MeshShape};
 use shardwise_parallel::{
-    DataParallel, FullyShard, MixedPrecision, Module, Plan, fully_shard, parallelize_module,
-    replicate,
+    DataParallel, FullyShard, MixedPrecision, Module, NarrowWire, Param, Plan, ReplicateOptions,
+    fully_shard, parallelize_module, replicate_with,
 };
 use shardwise_tensor::{DType, Result, ensure};
 
@@ -29,6 +29,7 @@ pub struct Parallelism {
     trains: bool,
     sequence_parallel: bool,
     reshard_after_forward: bool,
+    narrow_wire: bool,
     pub(crate) compute_dtype: Option<DType>,
 }
 
@@ -44,6 +45,7 @@ impl Parallelism {
             trains: true,
             sequence_parallel: true,
             reshard_after_forward: true,
+            narrow_wire: false,
             compute_dtype: None,
         }
     }
@@ -63,6 +65,12 @@ impl Parallelism {
     /// Computes in `dtype`, while weights and their gradients keep their own.
     pub fn compute_dtype(self, dtype: DType) -> Self {
         Self { compute_dtype: Some(dtype), ..self }
+    }
+
+    /// Whether half-precision activations and gradients are summed over ranks as they are, and not
+    /// in f32. See [`NarrowWire`].
+    pub fn narrow_wire(self, narrow_wire: bool) -> Self {
+        Self { narrow_wire, ..self }
     }
 
     /// Refuses a mesh that the model has no use for, before any rank is started.
@@ -107,12 +115,21 @@ impl Parallelism {
         if let Some(dtype) = self.compute_dtype {
             parallelize_module(model, mesh, &Plan::new().with("", MixedPrecision::new(dtype)))?;
         }
+        let mut reduce_dtype = None;
+        if self.narrow_wire {
+            parallelize_module(model, mesh, &Plan::new().with("", NarrowWire::new()))?;
+            reduce_dtype = self.compute_dtype.or(model.parameters().first().map(Param::dtype));
+        }
         let Some(shards) = submesh(mesh, &["fsdp"])? else {
-            return replicas.map(|replicas| replicate(model, &replicas)).transpose();
+            let options = reduce_dtype
+                .into_iter()
+                .fold(ReplicateOptions::new(), ReplicateOptions::reduce_dtype);
+            return replicas.map(|replicas| replicate_with(model, &replicas, &options)).transpose();
         };
         let mut options = FullyShard::new()
             .unit(plans::layers(config))
             .reshard_after_forward(self.reshard_after_forward);
+        options = reduce_dtype.into_iter().fold(options, FullyShard::reduce_dtype);
         options = replicas.iter().fold(options, FullyShard::replicate_on);
         fully_shard(model, &shards, &options).map(Some)
     }

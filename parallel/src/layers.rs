@@ -3,9 +3,10 @@
 use std::borrow::Borrow;
 use std::fmt::Display;
 
-use shardwise_dtensor::DTensor;
-use shardwise_tensor::{Call, Result, ensure};
+use shardwise_dtensor::{DTensor, Placement};
+use shardwise_tensor::{Call, Result, context, ensure};
 
+use crate::target::OutputGoal;
 use crate::{Init, LayerKind, Module, Param, Scope, Visitor, Weights};
 
 /// `x @ weight.T + bias`, with a weight of shape `[outputs, inputs]`.
@@ -56,7 +57,7 @@ impl Linear {
         if let Some(bias) = &bias {
             ensure!(bias.shape() == &weight.shape()[..1], "{bias:?} is no bias for {weight:?}");
         }
-        Ok(Self { weight, bias, scope: Scope::named(path) })
+        Ok(Self { weight, bias, scope: Scope::built_in(path) })
     }
 
     /// From `[..., inputs]` to `[..., outputs]`.
@@ -67,7 +68,7 @@ impl Linear {
             let (x, weight) = operands(x, &self.weight)?;
             let y = x.linear(&weight)?;
             match &self.bias {
-                Some(bias) => y.add(bias.get()?),
+                Some(bias) => add_bias(&y, &bias.get()?),
                 None => Ok(y),
             }
         })
@@ -120,7 +121,7 @@ impl Embedding {
     pub fn from_param(path: impl Display, weight: Param) -> Result<Self> {
         let _call = Call::enter("Embedding::from_param");
         ensure!(weight.shape().len() == 2, "an Embedding's weight has 2 dims, unlike {weight:?}");
-        Ok(Self { weight, padding: None, scope: Scope::named(path) })
+        Ok(Self { weight, padding: None, scope: Scope::built_in(path) })
     }
 
     /// The lookup gives `row` no gradient, as with PyTorch's `padding_idx`. The row keeps its
@@ -215,7 +216,7 @@ impl RmsNorm {
             "a norm's eps is a small positive number, not {eps}"
         );
         let weight = weights.param("weight", [width], Init::Ones)?;
-        Ok(Self { weight, eps, scope: Scope::named(weights) })
+        Ok(Self { weight, eps, scope: Scope::built_in(weights) })
     }
 
     /// From `[..., width]` to the same.
@@ -232,6 +233,19 @@ impl RmsNorm {
     pub fn weight(&self) -> &Param {
         &self.weight
     }
+}
+
+/// One device rounds a half-precision product before it adds the bias. So a pending one is reduced
+/// first, straight to where it is bound; if that is pending too, the bias becomes a term.
+fn add_bias(product: &DTensor, bias: &DTensor) -> Result<DTensor> {
+    let is_wide = product.local_tensor().dtype() != product.dtype();
+    let Some(goal) = is_wide.then(context::provided::<OutputGoal>).flatten() else {
+        return product.add(bias);
+    };
+    let product = product.to_layout(&goal.0.for_layout(product.layout())?)?;
+    let axes = product.mesh().names().iter().zip(product.placements());
+    let pending = axes.filter(|(_, placement)| *placement == Placement::SUM);
+    product.add(bias.to_layout(&bias.layout().with(pending)?)?)
 }
 
 /// The input and the weight. Where a weight computes in another dtype than it is stored in, the

@@ -2,7 +2,7 @@
 //!
 //! | module | job |
 //! |---|---|
-//! | `pattern` | dotted paths with wildcards |
+//! | `pattern`, `target`, `skipped` | dotted paths with wildcards; changes to a layout; noticing a scope that never ran |
 //! | `source`, `param`, `weights` | seeds and files, the [`Param`]s whose values come from them, and their names |
 //! | `scope`, `module` | the [`Wrapper`]s around a `forward`, and the tree of [`Module`]s, of which wrappers are part |
 //! | `layers` | the built-in layers |
@@ -25,9 +25,11 @@ mod optim;
 mod param;
 mod pattern;
 mod scope;
+mod skipped;
 mod source;
 mod style;
 mod survive;
+mod target;
 mod weights;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -48,7 +50,7 @@ pub use scope::{Inner, Level, Scope, Wrapper};
 pub use shardwise_derive::Module;
 pub use source::Init;
 pub use style::{
-    ColwiseParallel, MixedPrecision, Plan, PrepareModuleInput, PrepareModuleOutput,
+    ColwiseParallel, MixedPrecision, NarrowWire, Plan, PrepareModuleInput, PrepareModuleOutput,
     RowwiseParallel, SequenceParallel, Site, Style, parallelize_module,
 };
 pub use survive::{move_module, move_optimizer};

@@ -1,9 +1,9 @@
 //! A model as a tree of parameters and scopes, with a dotted path for each.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::fmt::{self, Display};
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use itertools::Itertools;
 use shardwise_mesh::DeviceMesh;
@@ -31,6 +31,10 @@ use crate::{Param, Scope, Wrapper};
 /// assert_eq!(paths, ["layers.0.weight", "layers.0.bias"]);
 /// # Ok::<(), shardwise_tensor::Error>(())
 /// ```
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` is not a `Module`",
+    note = "mark a field that holds no parameters with `#[module(skip)]`, or derive `Module` for its type"
+)]
 pub trait Module {
     /// Shows `visitor` each field that is a [`Param`], a [`Scope`] or another module, in the same
     /// order on every rank.
@@ -46,10 +50,20 @@ pub trait Module {
         Tree::of(self).params.into_iter().unique_by(|(_, param)| param.id()).collect()
     }
 
-    /// This module and all within it, parents first. A list of modules counts as one too.
+    /// This module and all within it, parents first. A list of modules counts as one too, and
+    /// clones of a module come once, under their first path.
     fn named_modules(&self) -> Vec<Submodule> {
         let tree = Arc::new(Tree::of(self));
-        (0..tree.nodes.len()).map(|index| Submodule { tree: tree.clone(), index }).collect()
+        let (mut modules, mut scopes, mut index) = (Vec::new(), HashSet::new(), 0);
+        while let Some(node) = tree.nodes.get(index) {
+            if node.scope.as_ref().is_some_and(|scope| !scopes.insert(scope.id())) {
+                index = node.end;
+                continue;
+            }
+            modules.push(Submodule { tree: tree.clone(), index });
+            index += 1;
+        }
+        modules
     }
 
     /// Reads or draws this rank's piece of every parameter now, rather than on first use.
@@ -149,6 +163,7 @@ impl Visitor {
         {
             wrapper.visit(self);
         }
+        self.tree.nodes[self.at].end = self.tree.nodes.len();
         (self.tree.nodes[self.at].params.end, self.is_leaf) = (self.tree.params.len(), is_leaf);
     }
 
@@ -159,10 +174,15 @@ impl Visitor {
 }
 
 /// A module and all within it, parents first.
+#[derive(Default)]
 pub(crate) struct Tree {
     pub nodes: Vec<Node>,
     /// A tied parameter comes under each of its paths.
     pub params: Vec<(String, Param)>,
+    /// The nodes whose paths have each segment.
+    by_segment: OnceLock<HashMap<String, Vec<usize>>>,
+    /// The scopes and parameters that come under several paths, by address.
+    shared: OnceLock<HashSet<usize>>,
 }
 
 #[derive(Default)]
@@ -172,6 +192,8 @@ pub(crate) struct Node {
     pub scope: Option<Scope>,
     /// Where the tree has the parameters of this module and of all within it.
     pub params: Range<usize>,
+    /// The first node after those within it.
+    pub end: usize,
 }
 
 impl Node {
@@ -198,7 +220,16 @@ impl Node {
         wrapper: &impl Wrapper,
     ) -> Result<&Scope> {
         let scope = self.scope()?;
-        for (name, param) in Tree::of(wrapper).params {
+        let own = Tree::of(wrapper);
+        ensure!(
+            own.nodes
+                .iter()
+                .all(|node| node.scope.as_ref().is_none_or(|own| own.id() != scope.id())),
+            "a wrapper of {} can't have that module as a field; call it with `inner.run`, and mark \
+             the field `#[module(skip)]` if it is needed",
+            self.name()
+        );
+        for (name, param) in own.params {
             let path = join(&self.path, &name);
             ensure!(
                 !name.is_empty(),
@@ -219,7 +250,7 @@ impl Node {
 
 impl Tree {
     pub fn of(module: &(impl Module + ?Sized)) -> Self {
-        let tree = Tree { nodes: vec![Node::default()], params: Vec::new() };
+        let tree = Tree { nodes: vec![Node::default()], ..Tree::default() };
         let mut visitor = Visitor { tree, at: 0, parent: 0, is_leaf: false };
         visitor.fill(module);
         visitor.tree
@@ -228,13 +259,38 @@ impl Tree {
     /// The nodes that `key` matches, of which there must be some.
     pub fn find(&self, key: &str) -> Result<Vec<usize>> {
         let paths = self.nodes.iter().map(|node| node.path.as_str());
-        let found = paths.clone().positions(|path| pattern::matches(key, path)).collect_vec();
+        let by_segment = self.by_segment.get_or_init(|| {
+            let segments = paths.clone().enumerate().flat_map(|(index, path)| {
+                path.split('.').unique().map(move |segment| (segment.to_owned(), index))
+            });
+            segments.into_group_map()
+        });
+        // Only the nodes with the key's rarest literal segment are tried, so many keys stay cheap.
+        let literals = key.split('.').filter(|segment| !segment.contains('*'));
+        let rarest = literals
+            .map(|s| by_segment.get(s).map_or(&[][..], Vec::as_slice))
+            .min_by_key(|n| n.len());
+        let mut found = rarest.map_or_else(|| (0..self.nodes.len()).collect(), <[_]>::to_vec);
+        found.retain(|&index| pattern::matches(key, &self.nodes[index].path));
         if found.is_empty() {
             let hint = pattern::nearest(key, paths.skip(1));
             let hint = hint.map_or("\"\" is the root".into(), |p| format!("did you mean {p:?}?"));
             return Err(usage!("{key:?} matches no module; {hint}"));
         }
         Ok(found)
+    }
+
+    /// Whether the scope or parameter with this id comes under several paths.
+    pub fn is_shared(&self, id: *const ()) -> bool {
+        let shared = self.shared.get_or_init(|| {
+            let scopes =
+                self.nodes.iter().filter_map(|node| Some(node.scope.as_ref()?.id().addr()));
+            scopes
+                .chain(self.params.iter().map(|(_, param)| param.id().addr()))
+                .duplicates()
+                .collect()
+        });
+        shared.contains(&id.addr())
     }
 
     /// Refuses a `submesh` that is not a slice of every parameter's mesh. A rank's own mesh is the

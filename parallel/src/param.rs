@@ -13,6 +13,7 @@ use shardwise_tensor::seam::program::not_recomputed;
 use shardwise_tensor::{Call, DType, Result, ensure};
 
 use crate::lock;
+use crate::skipped::FirstRun;
 use crate::source::Source;
 
 /// A tensor that is trained, with its gradient.
@@ -55,9 +56,12 @@ pub(crate) struct Slot {
     pub name: Arc<str>,
     shape: Vec<usize>,
     pub dtype: DType,
-    compute_dtype: Mutex<DType>,
+    /// With how many parameters the module has that it was chosen for.
+    compute_dtype: Mutex<(DType, usize)>,
     value: Mutex<Value>,
     pub gradient: Gradient,
+    /// That of the styled module whose field it is.
+    first_run: OnceLock<Arc<FirstRun>>,
     frozen: AtomicBool,
     revision: AtomicU64,
 }
@@ -92,9 +96,10 @@ impl Param {
             name: name.into(),
             shape: value.layout().shape().to_vec(),
             dtype,
-            compute_dtype: Mutex::new(dtype),
+            compute_dtype: Mutex::new((dtype, usize::MAX)),
             value: Mutex::new(value),
-            gradient: Gradient::new(),
+            gradient: Gradient::wide(),
+            first_run: OnceLock::new(),
             frozen: AtomicBool::new(!dtype.is_float()),
             revision: AtomicU64::new(0),
         };
@@ -107,6 +112,7 @@ impl Param {
     #[track_caller]
     pub fn get(&self) -> Result<DTensor> {
         let _call = Call::enter("Param::get");
+        self.slot.first_run.get().map_or(Ok(()), |run| run.check())?;
         if let Some(supplier) = self.supplier.get() {
             return supplier.get();
         }
@@ -180,7 +186,7 @@ impl Param {
         let Some(gradient) = self.gradient().get() else { return Ok(None) };
         let gradient = gradient.to_layout(&self.layout().reduced())?;
         self.gradient().replace(Some(gradient.clone()));
-        Ok(Some(gradient))
+        gradient.to_dtype(self.dtype()).map(Some)
     }
 
     /// Replaces the gradient with one of the parameter's shape and dtype, in any layout.
@@ -286,12 +292,18 @@ impl Param {
         *lock(&self.slot.value) = Value::Held(value);
     }
 
-    /// Has forward use it as `dtype`, if it is a float.
-    pub(crate) fn compute_in(&self, dtype: DType) {
-        if self.dtype().is_float() {
+    /// Has forward use it as `dtype`, if it is a float. That is chosen for a module of `extent`
+    /// parameters, and gives way to what was chosen for a smaller one.
+    pub(crate) fn compute_in(&self, dtype: DType, extent: usize) {
+        if self.dtype().is_float() && extent <= lock(&self.slot.compute_dtype).1 {
             self.will_change();
-            *lock(&self.slot.compute_dtype) = dtype;
+            *lock(&self.slot.compute_dtype) = (dtype, extent);
         }
+    }
+
+    /// Has [`get`](Self::get) fail until `first_run` has begun.
+    pub(crate) fn expect(&self, first_run: &Arc<FirstRun>) {
+        self.slot.first_run.get_or_init(|| first_run.clone());
     }
 
     pub(crate) fn has_supplier(&self) -> bool {
@@ -334,7 +346,7 @@ impl Slot {
     }
 
     pub fn compute_dtype(&self) -> DType {
-        *lock(&self.compute_dtype)
+        lock(&self.compute_dtype).0
     }
 
     /// The value in its compute dtype. Backward casts it again, and keeps no copy until then.

@@ -120,6 +120,7 @@ pub struct Scope(Arc<Mutex<Arc<Wrapping>>>);
 #[derive(Clone, Default)]
 struct Wrapping {
     label: Option<Arc<str>>,
+    is_built_in: bool,
     /// Outermost first.
     wrappers: Vec<Arc<dyn Wrapper>>,
 }
@@ -171,6 +172,17 @@ impl Scope {
         let (path, wrappers) = (wrapping.label.as_deref(), &wrapping.wrappers);
         let inputs = inputs.into_iter().cloned().collect_vec();
         wrapping.counted("outputs", Inner { path, wrappers, body: &mut body }.run(inputs)?)
+    }
+
+    /// That of a layer of this crate, whose `forward` is known to run it.
+    pub(crate) fn built_in(path: impl fmt::Display) -> Self {
+        let scope = Self::named(path);
+        Arc::make_mut(&mut lock(&scope.0)).is_built_in = true;
+        scope
+    }
+
+    pub(crate) fn is_built_in(&self) -> bool {
+        lock(&self.0).is_built_in
     }
 
     pub(crate) fn add(&self, wrapper: Arc<dyn Wrapper>) {

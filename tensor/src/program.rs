@@ -46,9 +46,9 @@ impl Program {
         };
         let outputs: Vec<_> = results.iter().filter_map(|result| tape.output(result)).collect();
         let recorded = tape.close();
-        if let Some(call) = recorded.host_read {
+        if let Some((cause, call)) = recorded.spoiled_by {
             let place = call.map_or_else(String::new, |call| format!(" in {call}"));
-            return Err(usage!("this cannot be replayed, since the host read a value{place}"));
+            return Err(usage!("this cannot be replayed, since {cause}{place}"));
         }
         let steps = Steps::leading_to(recorded, outputs.iter().map(|output| output.buffer));
         Ok((results, Self { steps, inputs, outputs }))

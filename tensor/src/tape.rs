@@ -2,12 +2,14 @@
 //!
 //! A tape knows a buffer by the version of its storage, and holds on to none that was made while
 //! it was open. It does hold those that came from outside, so they keep the values that it saw. A
-//! write in place that it cannot repeat goes to a copy, or ends that version. So whatever a tape
-//! misses, such as work on a thread that has not entered the context, is simply kept.
+//! write in place that it cannot repeat goes to a copy, or ends that version. So what
+//! recomputation misses, such as work on a thread that has not entered the context, is simply kept.
+//! A replay on other inputs cannot do that, so such work spoils its tape.
 
 use std::collections::HashMap;
 use std::fmt;
-use std::sync::{Arc, Mutex};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, Weak};
 
 use smallvec::SmallVec;
 
@@ -107,8 +109,8 @@ pub(crate) struct Tape {
 pub(crate) struct Recorded {
     pub buffers: Vec<Buffer>,
     pub steps: Vec<Step>,
-    /// The first call that showed the host a value which a replay would compute.
-    pub host_read: Option<Option<Call>>,
+    /// What first used a value that a replay would compute, in a way that it could not repeat.
+    pub spoiled_by: Option<(&'static str, Option<Call>)>,
     known: HashMap<u64, Known>,
 }
 
@@ -129,6 +131,17 @@ fn tapes() -> Option<Arc<Tapes>> {
 }
 
 impl Tapes {
+    fn spoil(&self, tensor: &Tensor, cause: &'static str) {
+        self.each(|tape, recorded| {
+            let known = recorded.known.get(&seen_for(tape.purpose, &tensor.storage).version());
+            if known
+                .is_some_and(|known| !matches!(recorded.buffers[known.buffer], Buffer::Outside(_)))
+            {
+                recorded.spoiled_by.get_or_insert((cause, Call::current()));
+            }
+        });
+    }
+
     fn each(&self, mut record: impl FnMut(&Arc<Tape>, &mut Recorded)) {
         for tape in &self.0 {
             lock(&tape.open).iter_mut().for_each(|recorded| record(tape, recorded));
@@ -138,7 +151,16 @@ impl Tapes {
 
 impl Tape {
     pub fn new(purpose: Purpose) -> Arc<Self> {
-        Arc::new(Self { purpose, open: Mutex::new(Some(Recorded::default())) })
+        let tape = Arc::new(Self { purpose, open: Mutex::new(Some(Recorded::default())) });
+        if purpose == Purpose::Replay {
+            REPLAY_TAPES.fetch_add(1, Relaxed);
+            if let Some(all) = context::rank().map(|rank| rank.shared::<ReplayTapes>()) {
+                let mut all = lock(&all.0);
+                all.retain(|tape| tape.strong_count() > 0);
+                all.push(Arc::downgrade(&tape));
+            }
+        }
+        tape
     }
 
     /// This thread records on the tape while the guard lives, and on those that it did before.
@@ -168,6 +190,32 @@ impl Tape {
     /// Where a replay will have `tensor`.
     pub fn output(&self, tensor: &Tensor) -> Option<Operand> {
         lock(&self.open).as_mut().map(|recorded| recorded.operand(self.purpose, tensor))
+    }
+}
+
+impl Drop for Tape {
+    fn drop(&mut self) {
+        if self.purpose == Purpose::Replay {
+            REPLAY_TAPES.fetch_sub(1, Relaxed);
+        }
+    }
+}
+
+/// A rank's tapes for replays, of which its other threads must know, and how many all ranks have.
+#[derive(Default)]
+struct ReplayTapes(Mutex<Vec<Weak<Tape>>>);
+static REPLAY_TAPES: AtomicUsize = AtomicUsize::new(0);
+
+/// Spoils the rank's replays that would compute one of `tensors`, if this thread is not part of them.
+#[inline]
+fn note_unrecorded_use(tensors: &[&Tensor]) {
+    if REPLAY_TAPES.load(Relaxed) == 0 || context::provided::<Tapes>().is_some() {
+        return;
+    }
+    let Some(all) = context::rank().map(|rank| rank.shared::<ReplayTapes>()) else { return };
+    let all = Tapes(lock(&all.0).iter().filter_map(Weak::upgrade).collect());
+    for tensor in tensors {
+        all.spoil(tensor, "a thread that had not entered the context used a value");
     }
 }
 
@@ -241,6 +289,7 @@ pub(crate) fn record_kernel(
 ) -> Option<Guard<Provided>> {
     let Some(tapes) = tapes() else {
         writes.iter().for_each(|out| out.storage.retire_version());
+        note_unrecorded_use(reads);
         return None;
     };
     let renew = |out: &&Tensor| {
@@ -265,14 +314,10 @@ pub(crate) fn record_kernel(
 
 /// Notes that the host is shown the values of `tensor`.
 pub(crate) fn record_host_read(tensor: &Tensor) {
-    let Some(tapes) = tapes() else { return };
-    tapes.each(|tape, recorded| {
-        let known = recorded.known.get(&seen_for(tape.purpose, &tensor.storage).version());
-        if known.is_some_and(|known| !matches!(recorded.buffers[known.buffer], Buffer::Outside(_)))
-        {
-            recorded.host_read.get_or_insert(Call::current());
-        }
-    });
+    match tapes() {
+        Some(tapes) => tapes.spoil(tensor, "the host read a value"),
+        None => note_unrecorded_use(&[tensor]),
+    }
 }
 
 /// Whether this thread's calls are being recorded.

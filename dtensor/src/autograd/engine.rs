@@ -3,14 +3,17 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
-use shardwise_tensor::context::{self, CAUSE, Cause, MODULE, NO_GRAD, PHASE, Phase};
+use shardwise_tensor::context::{self, CAUSE, Cause, MODULE, NARROW, NO_GRAD, PHASE, Phase};
 use shardwise_tensor::{Call, Reduction, Result, ensure, usage};
 use smallvec::{SmallVec, smallvec};
 
-use super::gradient::{accumulate, cut_like};
-use super::graph::{Action, Edge, Node};
+use super::Terms;
+use super::gradient::as_dtype;
+use super::graph::{Action, Edge, Node, Part};
 use super::order::Order;
-use crate::{DTensor, Layout, lock};
+use super::sums::Sums;
+use crate::tensor::other_mesh;
+use crate::{DTensor, lock, strict};
 
 type Callback = Box<dyn FnOnce() -> Result<()> + Send>;
 
@@ -32,7 +35,7 @@ pub(super) fn run(root: &Edge, gradient: &DTensor) -> Result<()> {
     {
         let _afterwards = context::provide::<Afterwards>(afterwards.clone());
         let mut frontier = Frontier { visits: BTreeMap::new(), order: Order::below(&root.node) };
-        frontier.reach(root, Some(gradient.detach()))?;
+        frontier.reach(root, Some(gradient.detach()), None, &None)?;
         // All uses of a value have later turns than the node that made it, so they have all run.
         while let Some((_, visit)) = frontier.visits.pop_last() {
             visit.run(&mut frontier)?;
@@ -50,94 +53,136 @@ struct Frontier {
 
 struct Visit {
     node: Arc<Node>,
-    /// For each output, the sum of its contributions in each way that they are cut.
-    sums: SmallVec<[SmallVec<[DTensor; 1]>; 1]>,
+    /// One for each output.
+    sums: SmallVec<[Sums; 1]>,
+    terms: Option<Terms>,
 }
 
 impl Frontier {
-    fn reach(&mut self, edge: &Edge, gradient: Option<DTensor>) -> Result<()> {
+    /// Comes to the node of `edge`, with the gradient of its value, or of a `part` of that, or with none.
+    fn reach(
+        &mut self,
+        edge: &Edge,
+        gradient: Option<DTensor>,
+        part: Option<&Part>,
+        terms: &Option<Terms>,
+    ) -> Result<()> {
         let node = &edge.node;
         let visit =
             self.visits.entry((self.order.turn(node), Arc::as_ptr(node))).or_insert_with(|| {
-                Visit { node: node.clone(), sums: smallvec![SmallVec::new(); node.outputs.len()] }
+                Visit {
+                    node: node.clone(),
+                    sums: smallvec![Sums::default(); node.outputs.len()],
+                    terms: None,
+                }
             });
-        let Some(gradient) = gradient else { return Ok(()) };
+        let Some(gradient) = visit.agree(gradient, terms)? else { return Ok(()) };
         let (layout, dtype) = &node.outputs[edge.output];
-        ensure!(
-            gradient.shape() == layout.shape() && gradient.mesh() == layout.mesh(),
-            "{gradient:?} can't be the gradient of {layout:?}: they need one shape and one mesh"
-        );
-        let _cause = CAUSE.set(Cause::Gradient);
-        let gradient = match gradient.layout().reduction() {
-            Reduction::Sum => gradient.to_dtype(*dtype)?,
-            _ => gradient.to_layout(layout)?.to_dtype(*dtype)?,
-        };
-        let sums = &mut visit.sums[edge.output];
-        match sums.iter_mut().find(|sum| sum.layout().dims() == gradient.layout().dims()) {
-            Some(sum) => *sum = accumulate(sum, &gradient)?,
-            None => sums.push(gradient),
+        let (_cause, sums) = (CAUSE.set(Cause::Gradient), &mut visit.sums[edge.output]);
+        if let Some(part) = part {
+            return sums.add_part(part, &as_dtype(&gradient, *dtype)?);
         }
-        Ok(())
+        if gradient.mesh() != layout.mesh() {
+            return Err(other_mesh("backward", layout, gradient.layout()));
+        }
+        ensure!(
+            gradient.shape() == layout.shape(),
+            "{gradient:?} can't be the gradient of {layout:?}: they need one shape"
+        );
+        sums.add(match gradient.layout().reduction() {
+            Reduction::Sum => as_dtype(&gradient, *dtype)?,
+            _ => gradient.to_layout(layout)?.to_dtype(*dtype)?,
+        })
     }
 }
 
 impl Visit {
+    /// Brings `gradient`, which comes with `terms`, and the sums so far to the same terms.
+    fn agree(
+        &mut self,
+        gradient: Option<DTensor>,
+        terms: &Option<Terms>,
+    ) -> Result<Option<DTensor>> {
+        let Some(known) = self.terms.as_ref().or(terms.as_ref()) else { return Ok(gradient) };
+        if !self.node.shared_with_other_ranks {
+            return gradient.map(|gradient| known.check_complete().map(|()| gradient)).transpose();
+        }
+        let implied = known.implied_on(self.node.outputs[0].0.mesh());
+        let [old, new] = [&self.terms, terms].map(|terms| terms.clone().unwrap_or(implied.clone()));
+        let (terms, gradient) = match gradient {
+            gradient if self.sums.iter().all(Sums::is_empty) => (new, gradient),
+            None => (old, None),
+            Some(gradient) => {
+                let common = old.common(&new)?;
+                self.sums
+                    .iter_mut()
+                    .try_for_each(|sums| sums.change(|sum| old.converted(sum, &common)))?;
+                (common.clone(), Some(new.converted(&gradient, &common)?))
+            }
+        };
+        self.terms = Some(terms);
+        Ok(gradient)
+    }
+
     fn run(self, frontier: &mut Frontier) -> Result<()> {
-        let node = &*self.node;
+        let (node, mut terms) = (&*self.node, self.terms);
         let _call = Call::resume(node.call.or(Call::current()));
-        let _module = MODULE.set(node.module.clone());
+        let _labels = (MODULE.set(node.module.clone()), NARROW.set(node.narrow));
         // The replay may communicate, so it comes at a point that all ranks share: the first visit.
         node.recomputation.iter().try_for_each(|recomputation| recomputation.run())?;
         let mut gradients = Vec::with_capacity(node.outputs.len());
         for (sums, (layout, dtype)) in self.sums.into_iter().zip(&node.outputs) {
-            gradients.push(match settle(sums, layout, node.keeps_pending)? {
+            gradients.push(match sums.settle(node, layout)? {
                 None if node.always => Some(DTensor::full_in(layout, 0, *dtype)?),
                 gradient => gradient,
             });
         }
+        let mut part = None;
         let results = match &node.action {
             Action::Receive(receive) => return receive(gradients),
             _ if gradients.iter().all(Option::is_none) => Vec::new(),
             Action::Store(store) => {
                 return gradients.iter().flatten().try_for_each(|g| store.add(g));
             }
-            Action::Formula(formula) => {
-                ensure!(
-                    !node.is_in_doubt,
+            _ if node.is_in_doubt => {
+                return Err(usage!(
                     "this ran on another thread while the rank was in no_grad, so it may or may \
                      not be meant to have a gradient; run that thread's work in \
                      `world.context().enter(..)`, with the context taken where it is spawned"
-                );
-                let formula = lock(formula).take().ok_or_else(|| {
-                    usage!(
-                        "backward has been through this operator before, and freed what it \
-                         saved; run forward again, or add the losses and call backward once"
-                    )
-                })?;
-                formula(gradients)?
+                ));
             }
+            Action::Formula(formula) => {
+                // A pending gradient that is kept wide would be reduced before any kernel saw it.
+                let gradients = gradients.into_iter().map(|g| g.map(DTensor::unrounded)).collect();
+                let _moves = node.shrinks.then(strict::gradients);
+                once(formula)?(gradients)?
+            }
+            Action::Cross(crossing) => {
+                let gradient = gradients.pop().flatten().expect("a crossing always has a gradient");
+                let crossed;
+                (crossed, terms) = once(crossing)?(gradient, terms)?;
+                vec![crossed]
+            }
+            Action::Part(own) => {
+                part = Some(own);
+                gradients
+            }
+            Action::Pass(hook) => hook().map(|()| gradients)?,
         };
         // Nodes are reached even without a gradient, for the sake of those that always run.
         let results = results.into_iter().chain(std::iter::repeat(None));
         let mut onward = node.inputs.iter().zip(results);
         onward.try_for_each(|(edge, result)| {
-            edge.as_ref().map_or(Ok(()), |e| frontier.reach(e, result))
+            edge.as_ref().map_or(Ok(()), |edge| frontier.reach(edge, result, part, &terms))
         })
     }
 }
 
-/// The sum of `sums`, in `layout`.
-fn settle(
-    sums: SmallVec<[DTensor; 1]>,
-    layout: &Layout,
-    keeps_pending: bool,
-) -> Result<Option<DTensor>> {
-    let _cause = CAUSE.set(Cause::Gradient);
-    let mut total = None;
-    for sum in sums {
-        let sum =
-            sum.to_layout(&if keeps_pending { cut_like(layout, &sum) } else { layout.clone() })?;
-        total = Some(total.map_or(Ok(sum.clone()), |total| accumulate(&total, &sum))?);
-    }
-    Ok(total)
+fn once<T>(formula: &Mutex<Option<T>>) -> Result<T> {
+    lock(formula).take().ok_or_else(|| {
+        usage!(
+            "backward has been through this operator before, and freed what it saved; run forward \
+             again, or add the losses and call backward once"
+        )
+    })
 }

@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 use shardwise_mesh::seam::rank_of;
-use shardwise_tensor::{Binary, Call, Reduction, Result, ensure};
+use shardwise_tensor::{Binary, Call, DType, Reduction, Result, ensure};
 
 use crate::{DTensor, Layout, lock};
 
@@ -15,6 +15,7 @@ pub struct Gradient(Arc<Mutex<State>>);
 #[derive(Debug, Default)]
 struct State {
     sum: Option<DTensor>,
+    is_wide: bool,
     /// How many of its rank's backward calls had failed when its first term came.
     failures_before: Option<u64>,
 }
@@ -51,24 +52,33 @@ impl Gradient {
 
     /// Starts again from nothing.
     pub fn clear(&self) {
-        let _old = std::mem::take(&mut *lock(&self.0));
+        let mut state = lock(&self.0);
+        (state.sum, state.failures_before) = (None, None);
     }
 
     /// Whether a backward call of its rank has failed since its first term came, so that it may
     /// lack some.
     pub fn is_incomplete(&self) -> bool {
-        let State { sum, failures_before } = &*lock(&self.0);
+        let State { sum, failures_before, .. } = &*lock(&self.0);
         sum.as_ref().is_some_and(|sum| Some(Failures::of(sum).0.load(Relaxed)) > *failures_before)
+    }
+
+    /// One whose sum is f32 from its second term on, if they are in half precision.
+    pub fn wide() -> Self {
+        Self(Arc::new(Mutex::new(State { is_wide: true, ..State::default() })))
     }
 
     /// Adds `gradient`. If it is cut like the sum so far, this doesn't communicate.
     #[track_caller]
     pub fn add(&self, gradient: &DTensor) -> Result<()> {
         let (_call, mut state) = (Call::enter("Gradient::add"), lock(&self.0));
-        let sum = state
-            .sum
-            .as_ref()
-            .map_or_else(|| Ok(gradient.detach()), |sum| accumulate(sum, gradient))?;
+        let sum = match &state.sum {
+            None => gradient.detach(),
+            Some(sum) => {
+                let dtype = if state.is_wide { sum.dtype().accumulator() } else { sum.dtype() };
+                accumulate(&as_dtype(sum, dtype)?, &as_dtype(gradient, dtype)?)?
+            }
+        };
         state.put(Some(sum));
         Ok(())
     }
@@ -80,6 +90,15 @@ impl State {
             self.failures_before.get_or_insert_with(|| Failures::of(sum).0.load(Relaxed));
         }
         std::mem::replace(&mut self.sum, sum)
+    }
+}
+
+/// `gradient` as `dtype`. Unlike `to_dtype`, it never reduces what is pending in order to round it.
+pub(super) fn as_dtype(gradient: &DTensor, dtype: DType) -> Result<DTensor> {
+    if gradient.dtype() == dtype {
+        Ok(gradient.clone())
+    } else {
+        gradient.clone().unrounded().to_dtype(dtype)
     }
 }
 

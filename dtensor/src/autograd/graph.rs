@@ -4,16 +4,21 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 use shardwise_mesh::seam::rank_of;
-use shardwise_tensor::context::{self, MODULE, Rank};
+use shardwise_tensor::context::{self, MODULE, NARROW, Rank};
 use shardwise_tensor::seam::program::Recomputation;
 use shardwise_tensor::{Call, DType, Result};
 use smallvec::SmallVec;
 
-use super::Gradient;
+use super::{Gradient, Terms};
 use crate::{DTensor, Layout};
 
 /// From the gradients of the outputs to those of the inputs.
 type Formula = Box<dyn FnOnce(Vec<Option<DTensor>>) -> Result<Vec<Option<DTensor>>> + Send>;
+
+/// From the gradient on one side of a border between meshes to that on the other, each with its terms.
+type Crossing = Box<dyn FnOnce(DTensor, Option<Terms>) -> Result<Crossed> + Send>;
+
+pub(crate) type Crossed = (Option<DTensor>, Option<Terms>);
 
 pub(super) type Receiver = Box<dyn Fn(Vec<Option<DTensor>>) -> Result<()> + Send + Sync>;
 
@@ -30,7 +35,10 @@ pub(crate) struct Edge {
 pub(super) struct Node {
     /// Greater than that of every node that its rank made before it.
     pub order: u64,
-    pub threads: Threads,
+    /// The thread that made it, unless that is its rank's own.
+    pub spawned_thread: Option<u64>,
+    /// Whether it or a node before it has such a thread.
+    pub follows_spawned_work: bool,
     /// Whether a guest thread made it while the rank was in `no_grad`, which may or may not have
     /// been meant for it.
     pub is_in_doubt: bool,
@@ -38,43 +46,38 @@ pub(super) struct Node {
     pub recomputation: Option<Arc<Recomputation>>,
     pub call: Option<Call>,
     pub module: Option<Arc<str>>,
+    pub narrow: bool,
     pub inputs: SmallVec<[Option<Edge>; 2]>,
     pub outputs: Outputs,
     pub keeps_pending: bool,
+    /// Whether its formula takes a gradient in any layout, and all that goes on from here is much
+    /// smaller. A gradient that comes cut then stays so, and is summed before it travels.
+    pub shrinks: bool,
     /// Runs even if no gradient came, with zeros.
     pub always: bool,
     /// Whether this node or one before it always runs.
-    shared_with_other_ranks: bool,
+    pub shared_with_other_ranks: bool,
     pub action: Action,
 }
 
 pub(super) enum Action {
     /// `None` once it has run.
     Formula(Mutex<Option<Formula>>),
+    /// Likewise.
+    Cross(Mutex<Option<Crossing>>),
+    /// Adds the gradient to part of its input's.
+    Part(Part),
+    /// Calls this and passes the gradient on, in any number of backward calls.
+    Pass(Box<dyn Fn() -> Result<()> + Send + Sync>),
     Store(Gradient),
     Receive(Receiver),
 }
 
-/// The threads that made a node and those before it. Only nodes that all ranks have count.
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Threads {
-    None,
-    One(u64),
-    Several,
-}
-
-impl Threads {
-    pub fn are_several(self) -> bool {
-        self == Self::Several
-    }
-
-    fn and(self, other: Self) -> Self {
-        match (self, other) {
-            (Self::None, threads) | (threads, Self::None) => threads,
-            _ if self == other => self,
-            _ => Self::Several,
-        }
-    }
+/// Where a piece lies in a piece `of` a larger tensor.
+pub(crate) struct Part {
+    pub of: Layout,
+    pub dim: usize,
+    pub offset: usize,
 }
 
 /// How many `no_grad` closures a rank's own threads are in.
@@ -110,20 +113,24 @@ impl Node {
     }
 
     pub fn for_layouts(backward: Backward, outputs: Outputs, action: Action) -> Arc<Self> {
-        let Backward { inputs, keeps_pending, always, .. } = backward;
+        let Backward { inputs, keeps_pending, takes_any_cut, always, .. } = backward;
         let before = || inputs.iter().flatten().map(|edge| &edge.node);
-        let mesh = outputs.first().map(|(layout, _)| layout.mesh());
-        let rank = mesh.map(|mesh| rank_of(mesh.world()));
+        let rank = outputs.first().map(|(layout, _)| rank_of(layout.mesh().world()));
         let latest = before().map(|node| node.order).max().unwrap_or(0);
-        let own = match always || mesh.is_some_and(|mesh| mesh.size() > 1) {
-            true => Threads::One(context::thread_id()),
-            false => Threads::None,
-        };
+        let spawned_thread = rank.filter(|rank| !rank.is_at_home()).map(|_| context::thread_id());
+        let lasting = inputs.iter().flatten().filter(|edge| !edge.node.shrinks);
+        let onward = lasting.map(|edge| edge.node.outputs[edge.output].0.numel());
+        let shrinks = takes_any_cut
+            && onward.fold(0, usize::saturating_add) < outputs[0].0.numel().div_ceil(2);
         Arc::new(Node {
+            shrinks,
+            narrow: NARROW.get(),
             order: rank.map_or(latest + 1, |rank| rank.tick(latest)),
-            threads: before().map(|node| node.threads).fold(own, Threads::and),
+            spawned_thread,
+            follows_spawned_work: spawned_thread.is_some()
+                || before().any(|node| node.follows_spawned_work),
             is_in_doubt: rank.is_some_and(|rank| NoGradElsewhere::concerns(rank)),
-            recomputation: matches!(action, Action::Formula(_))
+            recomputation: (!matches!(action, Action::Store(_) | Action::Receive(_)))
                 .then(Recomputation::current)
                 .flatten(),
             call: Call::current(),
@@ -168,17 +175,12 @@ impl Edge {
     pub(super) fn gradient(&self) -> Option<&Gradient> {
         match &self.node.action {
             Action::Store(gradient) => Some(gradient),
-            Action::Formula(_) | Action::Receive(_) => None,
+            _ => None,
         }
     }
 
     pub(super) fn dtype(&self) -> DType {
         self.node.outputs[self.output].1
-    }
-
-    /// Whether a gradient sent here could reach another rank.
-    pub(crate) fn is_shared_with_other_ranks(&self) -> bool {
-        self.node.shared_with_other_ranks
     }
 }
 
@@ -188,6 +190,7 @@ impl Edge {
 pub struct Backward {
     inputs: SmallVec<[Option<Edge>; 2]>,
     keeps_pending: bool,
+    takes_any_cut: bool,
     always: bool,
     forced: bool,
     dtype: Option<DType>,
@@ -197,7 +200,14 @@ impl Backward {
     /// A node that sends gradients to `inputs`.
     pub fn new(inputs: &[&DTensor]) -> Self {
         let inputs = inputs.iter().map(|input| input.edge().cloned()).collect();
-        Self { inputs, keeps_pending: false, always: false, forced: false, dtype: None }
+        Self {
+            inputs,
+            keeps_pending: false,
+            takes_any_cut: false,
+            always: false,
+            forced: false,
+            dtype: None,
+        }
     }
 
     /// Gradients reach the formula cut as the outputs are, but a pending sum stays pending.
@@ -252,6 +262,37 @@ impl Backward {
             gradients.remove(0).map_or(Ok(Vec::new()), formula)
         };
         self.attach(vec![output], formula).remove(0)
+    }
+
+    /// Gives `output` its history, across a border between meshes. `crossing` always runs.
+    pub(crate) fn attach_crossing(
+        self,
+        output: DTensor,
+        crossing: impl FnOnce(DTensor, Option<Terms>) -> Result<Crossed> + Send + 'static,
+    ) -> DTensor {
+        self.always().attach_action(output, || Action::Cross(Mutex::new(Some(Box::new(crossing)))))
+    }
+
+    /// Gives `output` its history, as a `part` of the input.
+    pub(crate) fn attach_part(self, output: DTensor, part: Part) -> DTensor {
+        self.keep_pending().attach_action(output, || Action::Part(part))
+    }
+
+    pub(super) fn attach_action(
+        self,
+        mut output: DTensor,
+        action: impl FnOnce() -> Action,
+    ) -> DTensor {
+        if self.is_needed() && output.dtype().is_float() {
+            let node = Node::new(self, std::slice::from_ref(&output), action());
+            output.parts_mut().history = Some(Edge { node, output: 0 });
+        }
+        output
+    }
+
+    /// The formula is right for a gradient that is cut further than the output.
+    pub(crate) fn taking_any_cut(self) -> Self {
+        Self { takes_any_cut: true, ..self }
     }
 
     /// Makes backward visit `earlier` too, although no gradient goes there from this node.

@@ -5,7 +5,8 @@
 //! contributions add up as they are, pending or not, so a value with many uses is reduced once.
 //!
 //! `graph` records the nodes, `engine` walks them in their `order`, and `saved` holds what formulas
-//! need. A `sink` takes the gradients of several leaves together.
+//! need. Contributions wait in `sums`, and `terms` relates those that lie beyond one mesh. A leaf's end
+//! in a `gradient`, and a `sink` takes those of several leaves together.
 
 mod engine;
 mod gradient;
@@ -13,6 +14,8 @@ mod graph;
 mod order;
 mod saved;
 mod sink;
+mod sums;
+pub(crate) mod terms;
 
 use shardwise_mesh::seam::check_owner;
 use shardwise_tensor::context::NO_GRAD;
@@ -23,9 +26,10 @@ use crate::DTensor;
 pub use engine::after_backward;
 pub use gradient::Gradient;
 pub use graph::Backward;
-pub(crate) use graph::Edge;
+pub(crate) use graph::{Crossed, Edge, Part};
 pub use saved::{Saved, from_source};
 pub use sink::Sink;
+pub(crate) use terms::Terms;
 
 /// Runs `body` without recording any history. A thread that it spawns must enter the
 /// [context](shardwise_mesh::World::context) to be part of that.
@@ -126,7 +130,27 @@ impl DTensor {
         saved: [&DTensor; N],
         formula: impl Fn(usize, &[DTensor; N], &DTensor) -> Result<DTensor> + Send + 'static,
     ) -> DTensor {
-        let backward = Backward::new(inputs);
+        self.with_formula(Backward::new(inputs), saved, formula)
+    }
+
+    /// [`with_gradient`](Self::with_gradient) for a formula that treats each element alone, and so
+    /// takes a gradient in any layout.
+    #[must_use]
+    pub(crate) fn with_slope<const N: usize>(
+        self,
+        inputs: &[&DTensor],
+        saved: [&DTensor; N],
+        formula: impl Fn(usize, &[DTensor; N], &DTensor) -> Result<DTensor> + Send + 'static,
+    ) -> DTensor {
+        self.with_formula(Backward::new(inputs).taking_any_cut(), saved, formula)
+    }
+
+    fn with_formula<const N: usize>(
+        self,
+        backward: Backward,
+        saved: [&DTensor; N],
+        formula: impl Fn(usize, &[DTensor; N], &DTensor) -> Result<DTensor> + Send + 'static,
+    ) -> DTensor {
         if !backward.is_needed() || !self.dtype().is_float() {
             return self;
         }
@@ -155,6 +179,12 @@ impl DTensor {
     pub(crate) fn gradient_dtype(&self) -> DType {
         let (wanted, own) = (self.edge().map(Edge::dtype), self.dtype());
         wanted.filter(|&dtype| dtype == own.accumulator()).unwrap_or(own)
+    }
+
+    /// The result of an operator that has nothing to do: this tensor, with its history only if
+    /// history is being recorded.
+    pub(crate) fn unchanged(&self) -> DTensor {
+        if self.is_tracked() && !is_grad_enabled() { self.detach() } else { self.clone() }
     }
 
     /// Where this tensor's gradient would go, if history is being recorded.

@@ -24,8 +24,8 @@ use crate::{DTensor, Layout};
 /// let sink = Sink::new([(x.layout().clone(), x.dtype())], move |gradients| {
 ///     gradients.iter().flatten().try_for_each(|gradient| sum.add(gradient))
 /// });
-/// sink.track(0, &x)?.mul(3.0)?.sum(..)?.backward()?;
-/// sink.track(0, &x)?.sum(..)?.backward()?;
+/// sink.track(0, &x, || Ok(()))?.mul(3.0)?.sum(..)?.backward()?;
+/// sink.track(0, &x, || Ok(()))?.sum(..)?.backward()?;
 /// assert_eq!(total.get().unwrap().to_vec::<f32>()?, [4.0, 4.0]);
 /// # Ok::<(), shardwise_tensor::Error>(())
 /// ```
@@ -45,9 +45,14 @@ impl Sink {
         Self(Node::for_layouts(Backward::new(&[]).keep_pending(), leaves, action))
     }
 
-    /// `value` as the leaf at `index`.
+    /// `value` as the leaf at `index`. Each backward call that comes to it calls `hook`.
     #[track_caller]
-    pub fn track(&self, index: usize, value: &DTensor) -> Result<DTensor> {
+    pub fn track(
+        &self,
+        index: usize,
+        value: &DTensor,
+        hook: impl Fn() -> Result<()> + Send + Sync + 'static,
+    ) -> Result<DTensor> {
         let _call = Call::enter("Sink::track");
         let fits = |(layout, dtype): &(Layout, DType)| {
             let dtypes = [value.dtype(), value.dtype().accumulator()];
@@ -60,7 +65,8 @@ impl Sink {
         );
         let mut leaf = value.clone();
         leaf.parts_mut().history = Some(Edge { node: self.0.clone(), output: index });
-        Ok(leaf)
+        let backward = Backward::new(&[&leaf]).keep_pending().taking(leaf.gradient_dtype());
+        Ok(backward.attach_action(value.detach(), || Action::Pass(Box::new(hook))))
     }
 
     /// `value`, such that a backward call which passes it comes to this sink too, even if none of

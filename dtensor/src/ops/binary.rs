@@ -123,7 +123,7 @@ impl DTensor {
         let (_call, min, max) = (Call::enter("clamp"), min.into(), max.into());
         let x = self.implied_reduced()?;
         let y = x.detach().maximum(min)?.minimum(max)?;
-        Ok(y.with_gradient(&[&x], [&x], move |_, [x], g| {
+        Ok(y.with_slope(&[&x], [&x], move |_, [x], g| {
             x.ge(min)?.where_else(&x.le(max)?.where_else(g, 0)?, 0)
         }))
     }
@@ -146,6 +146,16 @@ impl DTensor {
     }
 
     fn with_tensor(&self, kernel: Binary, other: &DTensor) -> Result<DTensor> {
+        // Pending sums that are added stay one sum, which is rounded once.
+        let (mine, theirs) = (self.layout(), other.layout());
+        if (self.is_widened() || other.is_widened())
+            && matches!(kernel, Binary::Add | Binary::Sub)
+            && (mine.pending_axes(), mine.reduction())
+                == (theirs.pending_axes(), theirs.reduction())
+        {
+            let wide = |x: &DTensor| x.clone().unrounded().to_accumulator();
+            return wide(self)?.with_tensor(kernel, &wide(other)?)?.to_dtype(self.dtype());
+        }
         // A quotient is not taken as linear: by zero, terms give NaN where their sum gives infinity.
         let rule = match kernel {
             Binary::Add | Binary::Sub => TWO.linear_in_all(&[0, 1]),
@@ -160,11 +170,11 @@ impl DTensor {
         }
         let inputs = [a.layout().clone(), b.layout().clone()];
         Ok(match kernel {
-            Binary::Add | Binary::Sub => y.with_gradient(&[a, b], [], move |input, [], g| {
+            Binary::Add | Binary::Sub => y.with_slope(&[a, b], [], move |input, [], g| {
                 let g = g.sum_to(inputs[input].shape())?;
                 if (kernel, input) == (Binary::Sub, 1) { g.neg() } else { Ok(g) }
             }),
-            _ => y.with_gradient(&[a, b], [a, b], move |input, [a, b], g| {
+            _ => y.with_slope(&[a, b], [a, b], move |input, [a, b], g| {
                 slope(kernel, input, a, b, g)?.sum_to(inputs[input].shape())
             }),
         })
@@ -181,11 +191,11 @@ impl DTensor {
         let y = operands.output(operands.piece(0).binary_scalar(kernel, number)?)?;
         let x = &operands.inputs()[0];
         Ok(match kernel {
-            Binary::Add | Binary::Sub => y.with_gradient(&[x], [], |_, [], g| Ok(g.clone())),
+            Binary::Add | Binary::Sub => y.with_slope(&[x], [], |_, [], g| Ok(g.clone())),
             Binary::Mul | Binary::Div => {
-                y.with_gradient(&[x], [], move |_, [], g| g.with_number(kernel, number))
+                y.with_slope(&[x], [], move |_, [], g| g.with_number(kernel, number))
             }
-            _ => y.with_gradient(&[x], [x], move |_, [x], g| {
+            _ => y.with_slope(&[x], [x], move |_, [x], g| {
                 slope(kernel, 0, x, &x.scalar_like(number)?, g)
             }),
         })
@@ -196,7 +206,7 @@ impl DTensor {
         let operands = SELECT.align("where", &[self, yes, no])?;
         let piece = operands.piece(0).where_else(operands.piece(1), operands.piece(2))?;
         let (mask, inputs) = (&operands.inputs()[0], [yes.layout().clone(), no.layout().clone()]);
-        Ok(operands.output(piece)?.with_gradient(&[yes, no], [mask], move |input, [mask], g| {
+        Ok(operands.output(piece)?.with_slope(&[yes, no], [mask], move |input, [mask], g| {
             let g = if input == 0 { mask.where_else(g, 0)? } else { g.masked_fill(mask, 0)? };
             g.sum_to(inputs[input].shape())
         }))

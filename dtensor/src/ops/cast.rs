@@ -1,5 +1,6 @@
 //! Changing the dtype, and the dtype in which two operands meet.
 
+use shardwise_tensor::context::NARROW;
 use shardwise_tensor::{Call, DType, Reduction, Result, Scalar};
 
 use crate::{Backward, DTensor};
@@ -10,7 +11,7 @@ impl DTensor {
     pub fn to_dtype(&self, dtype: DType) -> Result<DTensor> {
         let _call = Call::enter("to_dtype");
         if dtype == self.dtype() {
-            return Ok(self.clone());
+            return Ok(self.unchanged());
         }
         let stays_pending = self.layout().reduction() == Reduction::Sum
             && self.dtype().is_float()
@@ -18,13 +19,16 @@ impl DTensor {
             && !self.is_widened();
         let x = if stays_pending { self.clone() } else { self.implied_reduced()? };
         let piece = match x.layout().is_pending() {
-            true => x.local_tensor().to_dtype(wider(x.dtype(), dtype))?,
-            false => x.local_tensor().to_dtype(dtype)?,
+            true if !NARROW.get() => x.local_tensor().to_dtype(wider(x.dtype(), dtype))?,
+            _ => x.local_tensor().to_dtype(dtype)?,
         };
         let y = DTensor::with_dtype(piece, x.layout().clone(), dtype);
         y.note("to_dtype", &[&x]);
         // Backward gives every gradient the dtype of its value.
-        Ok(Backward::new(&[&x]).keep_pending().attach_one(y, |g| Ok(vec![Some(g)])))
+        Ok(Backward::new(&[&x])
+            .keep_pending()
+            .taking_any_cut()
+            .attach_one(y, |g| Ok(vec![Some(g)])))
     }
 
     /// Integers and bools as f32, and floats as they are.

@@ -4,6 +4,7 @@
 use shardwise_tensor::seam::fused;
 use shardwise_tensor::{Call, DType, Reduction, Result, Tensor, ensure};
 
+use super::matmul::product;
 use crate::layout::Shape;
 use crate::rule::letters_with;
 use crate::{DTensor, Layout, Operands, Rule};
@@ -145,12 +146,15 @@ impl DTensor {
             .align("scatter", &[&zeros, indices, values])?;
         let (zeros, here, added) =
             (operands.piece(0), locate(&operands, dim, skipped)?, operands.piece(2));
-        let piece = match here.ndim() {
-            1 => zeros.index_add(dim, &here, added)?,
-            _ => zeros.scatter_add(dim, &here, added)?,
-        };
+        let sums = product(&operands, dtype, |dtype| {
+            let zeros = Tensor::zeros(&[], dtype, zeros.device())?.expand(zeros.shape())?;
+            match here.ndim() {
+                1 => zeros.index_add(dim, &here, added),
+                _ => zeros.scatter_add(dim, &here, added),
+            }
+        })?;
         let indices = &operands.inputs()[1];
-        Ok(operands.output(piece)?.with_gradient(&[values], [indices], move |_, [indices], g| {
+        Ok(sums.with_gradient(&[values], [indices], move |_, [indices], g| {
             g.read("gather", dim, indices, None)
         }))
     }

@@ -49,7 +49,7 @@ impl DTensor {
         let y = operands
             .output(Tensor::cat(&all.iter().map(|&i| operands.piece(i)).collect_vec(), dim)?)?;
         let lengths = parts.iter().map(|part| part.shape()[dim]).collect_vec();
-        Ok(Backward::new(&parts).keep_pending().attach_one(y, move |g| {
+        Ok(Backward::new(&parts).keep_pending().taking_any_cut().attach_one(y, move |g| {
             Ok(g.split(dim as isize, lengths)?.into_iter().map(Some).collect())
         }))
     }

@@ -168,11 +168,12 @@ impl DTensor {
         }
         let shape: Shape = here.shape().iter().copied().chain([2]).collect();
         let summary = Tensor::cat(&[&piece.logsumexp()?, &credit], 1)?.reshape(&shape)?;
-        let all = self.gather_summaries(last, summary)?;
-        let all = all.reshape(&[count, all.shape()[last] / 2, 2])?.transpose(1, 2)?;
-        let lse = all.narrow(1, 0, 1)?.logsumexp()?.reshape(here.shape())?;
-        let credit =
-            all.narrow(1, 1, 1)?.reduce(Reduction::Sum, &[2], wide)?.reshape(here.shape())?;
+        let both = self.combine_summaries(last, summary, |all| {
+            let [lses, credits] = [0, 1].map(|at| all.narrow(2, at, 1)?.reshape(&all.shape()[..2]));
+            Tensor::cat(&[&lses?.logsumexp()?, &credits?.reduce(Reduction::Sum, &[1], wide)?], 1)
+        })?;
+        let [lse, credit] = [0, 1].map(|at| both.narrow(last, at, 1)?.reshape(here.shape()));
+        let (lse, credit) = (lse?, credit?);
 
         let per_row = |piece: Tensor| DTensor::new(piece, targets.layout().clone());
         let losses = per_row(lse.binary(Binary::Sub, &credit)?).masked_fill(ignored, 0)?;

@@ -1,5 +1,6 @@
-//! Matrix products. A product over a factor that is cut is a pending sum.
+//! Matrix products. A product over a factor that is cut is a pending sum, whose terms are f32.
 
+use shardwise_tensor::context::NARROW;
 use shardwise_tensor::{Call, DType, Result, Tensor, ensure};
 
 use crate::{DTensor, Operands, Rule};
@@ -14,15 +15,16 @@ impl DTensor {
     #[track_caller]
     pub fn linear(&self, weight: &DTensor) -> Result<DTensor> {
         let _call = Call::enter("linear");
-        self.linear_as(weight, self.dtype())
-    }
-
-    /// [`linear`](Self::linear) for half precision, with the result kept in f32 as long as it is a
-    /// pending sum. That doubles the bytes that travel, and rounds once instead of on each rank.
-    #[track_caller]
-    pub fn linear_exact(&self, weight: &DTensor) -> Result<DTensor> {
-        let _call = Call::enter("linear_exact");
-        self.linear_as(weight, self.dtype().accumulator())?.to_dtype(self.dtype())
+        let operands = align(LINEAR, "linear", self, weight)?;
+        let (x, w) = (&operands.inputs()[0], &operands.inputs()[1]);
+        let (matrix, wanted) = (operands.piece(1).transpose(0, 1)?, w.gradient_dtype());
+        let y = product(&operands, x.dtype(), |dtype| {
+            each_row_times(operands.piece(0), &matrix, dtype)
+        })?;
+        Ok(y.with_gradient(&[x, w], [x, w], move |input, [x, w], g| match input {
+            0 => g.times_matrix(w),
+            _ => weight_gradient(g, x, wanted),
+        }))
     }
 
     /// The matrix product, as `torch.matmul`: leading dims broadcast, and either side may be 1-D.
@@ -44,39 +46,28 @@ impl DTensor {
         }
     }
 
-    fn linear_as(&self, weight: &DTensor, dtype: DType) -> Result<DTensor> {
-        let operands = align(LINEAR, "linear", self, weight)?;
-        let piece = each_row_times(operands.piece(0), &operands.piece(1).transpose(0, 1)?, dtype)?;
-        let (x, w) = (&operands.inputs()[0], &operands.inputs()[1]);
-        let wanted = w.gradient_dtype();
-        Ok(operands.output(piece)?.with_gradient(&[x, w], [x, w], move |input, [x, w], g| {
-            match input {
-                0 => g.to_dtype(w.dtype())?.times_matrix(w),
-                _ => weight_gradient(&g.to_dtype(x.dtype())?, x, wanted),
-            }
-        }))
-    }
-
     fn times_matrix(&self, matrix: &DTensor) -> Result<DTensor> {
         let operands = align(MATRIX, "matmul", self, matrix)?;
-        let piece = each_row_times(operands.piece(0), operands.piece(1), self.dtype())?;
+        let y = product(&operands, self.dtype(), |dtype| {
+            each_row_times(operands.piece(0), operands.piece(1), dtype)
+        })?;
         let (x, w) = (&operands.inputs()[0], &operands.inputs()[1]);
         let wanted = w.gradient_dtype();
-        Ok(operands.output(piece)?.with_gradient(&[x, w], [x, w], move |input, [x, w], g| {
-            match input {
-                0 => g.linear(w),
-                _ => weight_gradient(x, g, wanted),
-            }
+        Ok(y.with_gradient(&[x, w], [x, w], move |input, [x, w], g| match input {
+            0 => g.linear(w),
+            _ => weight_gradient(x, g, wanted),
         }))
     }
 
     fn batched(&self, other: &DTensor) -> Result<DTensor> {
         let operands = align(BATCHED, "matmul", self, other)?;
-        let piece = operands.piece(0).matmul(operands.piece(1), self.dtype())?;
+        let y = product(&operands, self.dtype(), |dtype| {
+            operands.piece(0).matmul(operands.piece(1), dtype)
+        })?;
         let (a, b) = (&operands.inputs()[0], &operands.inputs()[1]);
-        Ok(operands.output(piece)?.with_gradient(&[a, b], [a, b], |input, [a, b], g| match input {
-            0 => g.batched(&b.transpose(-1, -2)?)?.sum_to(a.shape()),
-            _ => a.transpose(-1, -2)?.batched(g)?.sum_to(b.shape()),
+        Ok(y.with_gradient(&[a, b], [a, b], |input, [a, b], g| match input {
+            0 => g.batched(&b.transpose(-1, -2)?)?.unrounded().sum_to(a.shape()),
+            _ => a.transpose(-1, -2)?.batched(g)?.unrounded().sum_to(b.shape()),
         }))
     }
 }
@@ -84,8 +75,19 @@ impl DTensor {
 fn weight_gradient(gradient: &DTensor, x: &DTensor, dtype: DType) -> Result<DTensor> {
     let operands = align(WEIGHT_GRADIENT, "weight_gradient", gradient, x)?;
     let (gradient, x) = (rows(operands.piece(0))?, rows(operands.piece(1))?);
-    let piece = gradient.transpose(0, 1)?.matmul(&x, dtype)?;
-    operands.output(piece)
+    product(&operands, dtype, |dtype| gradient.transpose(0, 1)?.matmul(&x, dtype))
+}
+
+/// The result, in `dtype`, of the product that `multiply` gives in the dtype that it is told.
+pub(super) fn product(
+    operands: &Operands,
+    dtype: DType,
+    multiply: impl FnOnce(DType) -> Result<Tensor>,
+) -> Result<DTensor> {
+    // Terms stay f32, so that their sum is rounded once, as on one device.
+    let is_wide =
+        dtype.is_float() && dtype != dtype.accumulator() && operands.gives_terms() && !NARROW.get();
+    operands.output_as(multiply(if is_wide { dtype.accumulator() } else { dtype })?, dtype)
 }
 
 fn align(rule: Rule, name: &'static str, a: &DTensor, b: &DTensor) -> Result<Operands> {

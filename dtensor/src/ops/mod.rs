@@ -15,6 +15,7 @@ mod norm;
 mod order;
 mod reduce;
 mod reshape;
+mod summary;
 mod unary;
 mod view;
 

@@ -74,15 +74,21 @@ impl DTensor {
             &indices.to_dtype(wire)?,
             &filler(size.into())?,
         ];
-        let all = self.gather_summaries(dim, Tensor::cat(&parts, dim)?)?;
-
-        let ranks = self.layout().dims()[dim].axes().ranks(self.mesh().sizes());
-        let half = |which: usize| {
-            let parts = (0..ranks).map(|rank| all.narrow(dim, (2 * rank + which) * seats, seats));
-            Tensor::cat(&parts.collect::<Result<Vec<_>>>()?.iter().collect::<Vec<_>>(), dim)
-        };
-        let (indices, order) = half(1)?.topk(ranks * seats, dim, false)?;
-        let (values, winners) = half(0)?.gather(dim, &order)?.topk(k, dim, largest)?;
-        Ok((values.to_dtype(self.dtype())?, indices.gather(dim, &winners)?.to_dtype(DType::I64)?))
+        let mut order: Shape =
+            (0..self.ndim()).filter(|&other| other != dim).chain([dim]).collect();
+        let summary = Tensor::cat(&parts, dim)?.permute(&order)?;
+        let best = self.combine_summaries(dim, summary, |all| {
+            let [rows, nominees] = [all.shape()[0], all.shape()[1] * seats];
+            let half =
+                |which: usize| all.narrow(2, which * seats, seats)?.reshape(&[rows, nominees]);
+            let (indices, order) = half(1)?.topk(nominees, 1, false)?;
+            let (values, winners) = half(0)?.gather(1, &order)?.topk(k, 1, largest)?;
+            Tensor::cat(&[&values, &indices.gather(1, &winners)?], 1)
+        })?;
+        order = (0..self.ndim() - 1).collect();
+        order.insert(dim, self.ndim() - 1);
+        let half =
+            |which: usize, dtype| best.permute(&order)?.narrow(dim, which * k, k)?.to_dtype(dtype);
+        Ok((half(0, self.dtype())?, half(1, DType::I64)?))
     }
 }

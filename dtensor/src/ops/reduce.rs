@@ -3,9 +3,9 @@
 use std::ops::RangeFull;
 
 use itertools::Itertools;
-use shardwise_tensor::{Call, DType, Reduction, Result, Tensor, ensure};
+use shardwise_tensor::{Call, DType, Reduction, Result, ensure};
 
-use crate::layout::{Dim, Factor, Shape, resolve_dim};
+use crate::layout::{Shape, resolve_dim};
 use crate::rule::{letters, letters_with};
 use crate::strict::statistics;
 use crate::{DTensor, Rule};
@@ -278,7 +278,7 @@ impl DTensor {
     /// Undoes broadcasting from `shape`.
     pub(super) fn sum_to(&self, shape: &[usize]) -> Result<DTensor> {
         if self.shape() == shape {
-            return Ok(self.clone());
+            return Ok(self.unchanged());
         }
         let added = self.ndim() - shape.len();
         let spread =
@@ -289,16 +289,5 @@ impl DTensor {
     /// Carries out the pending reduction of a statistic.
     pub(super) fn statistic(&self) -> Result<DTensor> {
         statistics(|| self.implied_reduced())
-    }
-
-    /// Gathers one `summary` from each of the ranks among which `dim` is cut. A summary is shaped
-    /// like the rank's piece but for `dim`, along which they are joined.
-    pub(super) fn gather_summaries(&self, dim: usize, summary: Tensor) -> Result<Tensor> {
-        let ranks = self.layout().dims()[dim].cuts().map(|cut| Factor::new(cut.parts, &[cut]));
-        let joined = Dim::from_factors(ranks.chain([Factor::new(summary.shape()[dim], &[])]));
-        let layout = self.layout().with_dim(dim, joined);
-        let gathered =
-            statistics(|| DTensor::new(summary, layout.clone()).implied(&layout.with_whole(dim)))?;
-        Ok(gathered.local_tensor().clone())
     }
 }

@@ -84,7 +84,7 @@ impl DTensor {
     /// `reshape` to a shape that is known to fit.
     pub(super) fn view(&self, shape: &[usize]) -> Result<DTensor> {
         if self.shape() == shape {
-            return Ok(self.clone());
+            return Ok(self.unchanged());
         }
         if self.layout().cut_axes().is_empty() || self.numel() == 0 {
             let whole = shape.iter().map(|&size| Dim::whole(size)).collect();

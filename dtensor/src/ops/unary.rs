@@ -72,9 +72,9 @@ impl DTensor {
         let operands = if kernel == Unary::Neg { LINEAR } else { ANY }.align(name, &[&input])?;
         let (x, y) = (&operands.inputs()[0], operands.output(operands.piece(0).unary(kernel)?)?);
         Ok(match slope {
-            Constant(slope) => y.with_gradient(&[x], [], move |_, [], g| g.mul(slope)),
-            FromInput(slope) => y.with_gradient(&[x], [x], move |_, [x], g| slope(x, g)),
-            FromOutput(slope) => y.clone().with_gradient(&[x], [&y], move |_, [y], g| slope(y, g)),
+            Constant(slope) => y.with_slope(&[x], [], move |_, [], g| g.mul(slope)),
+            FromInput(slope) => y.with_slope(&[x], [x], move |_, [x], g| slope(x, g)),
+            FromOutput(slope) => y.clone().with_slope(&[x], [&y], move |_, [y], g| slope(y, g)),
         })
     }
 }

@@ -1,9 +1,10 @@
 //! Views: reordering dims, repeating them and taking parts of them. Anything pending stays so.
 
 use itertools::Itertools;
-use shardwise_tensor::{Call, Result, Tensor, ensure, usage};
+use shardwise_tensor::{Call, Result, ensure, usage};
 
 use super::reshape::{Extent, extents};
+use crate::autograd::Part;
 use crate::layout::{Dim, DimList, Shape, check_shape};
 use crate::{Backward, DTensor};
 
@@ -68,7 +69,7 @@ impl DTensor {
             self.summary()
         );
         if length == size {
-            return Ok(self.clone());
+            return Ok(self.unchanged());
         }
         let in_place = self.layout().dims()[dim].narrow(start, length, self.layout().here());
         let x = if in_place.is_some() {
@@ -81,13 +82,8 @@ impl DTensor {
         let piece =
             x.local_tensor().narrow(dim, offset, layout.dims()[dim].len_at(layout.here()))?;
         let y = DTensor::with_dtype(piece, layout, x.dtype());
-        Ok(x.as_view("narrow", y, move |g| {
-            let (part, mut starts) = (g.local_tensor(), Shape::from_elem(0, g.ndim()));
-            let mut piece = Tensor::zeros(&from.piece_shape(), part.dtype(), part.device())?;
-            starts[dim] = offset;
-            piece.write(&starts, part)?;
-            Ok(DTensor::with_dtype(piece, g.layout().with_dims(from.dims().into()), g.dtype()))
-        }))
+        y.note("narrow", &[&x]);
+        Ok(Backward::new(&[&x]).attach_part(y, Part { of: from, dim, offset }))
     }
 
     /// Position `index` of `dim`, without that dim. A negative index counts from the end.
@@ -153,6 +149,9 @@ impl DTensor {
         back: impl FnOnce(DTensor) -> Result<DTensor> + Send + 'static,
     ) -> DTensor {
         output.note(name, &[self]);
-        Backward::new(&[self]).keep_pending().attach_one(output, |g| Ok(vec![Some(back(g)?)]))
+        Backward::new(&[self])
+            .keep_pending()
+            .taking_any_cut()
+            .attach_one(output, |g| Ok(vec![Some(back(g)?)]))
     }
 }

@@ -11,11 +11,33 @@ use super::region::Region;
 use super::routes::{Routes, carrying};
 use crate::layout::Layout;
 
+/// Whether the meshes are equal on every rank that has them. A slice can equal another mesh on its
+/// own ranks alone.
+#[inline]
+pub(crate) fn is_one_mesh(a: &DeviceMesh, b: &DeviceMesh) -> bool {
+    let same_ranks = |a: &DeviceMesh, b: &DeviceMesh| {
+        std::ptr::eq(a.ranks(), b.ranks())
+            || a.size() == b.size() && a.ranks().iter().all(|&r| b.coordinate_of(r).is_some())
+    };
+    a == b && (a.sizes().is_empty() || same_ranks(root(a), root(b)))
+}
+
+/// A rank's own mesh as a slice of the root of `other`, which it is on all of those ranks. Any other
+/// mesh as it is.
+fn as_slice(layout: &Layout, other: &DeviceMesh) -> Result<Layout> {
+    let mesh = layout.mesh();
+    if !mesh.sizes().is_empty() || *mesh != mesh.local() {
+        return Ok(layout.clone());
+    }
+    Ok(Layout::replicated(layout.shape(), &root(other).submesh([""; 0])?))
+}
+
 /// This rank's piece under `to`. Neither layout may be pending.
 ///
 /// A submesh is a different slice of its root on different ranks, so all ranks of both roots take
 /// part, and each is supplied by its own slice of the source.
 pub(crate) fn move_across(piece: &Tensor, from: &Layout, to: &Layout) -> Result<Tensor> {
+    let (from, to) = (&as_slice(from, to.mesh())?, &as_slice(to, from.mesh())?);
     let (source, target, world) = (from.mesh(), to.mesh(), from.mesh().world());
     let (me, dtype) = (world.rank(), piece.dtype());
     let roots = [root(source), root(target)];

@@ -29,8 +29,8 @@ use smallvec::SmallVec;
 
 use crate::layout::{Axes, Dim, DimList, Layout, cut_axes, elements_at};
 
-pub(crate) use across::move_across;
-pub(crate) use reduce::all_reduce_cost;
+pub(crate) use across::{is_one_mesh, move_across};
+pub(crate) use reduce::{WORTH_A_COLLECTIVE, all_reduce_cost};
 pub(crate) use region::take;
 pub(crate) use transfer::{Move, Transfer};
 
@@ -149,6 +149,20 @@ impl Redistribution {
         Self { from: from.clone(), steps }
     }
 
+    /// This plan for terms that are wider than their sum. A large all-reduce becomes a reduce-scatter,
+    /// after which the sum is rounded, and an all-gather of half the bytes.
+    pub(crate) fn gathering_narrow(mut self) -> Self {
+        let ends_reduction =
+            |step: &Step| step.collective() == Some(Collective::AllReduce) && !step.to.is_pending();
+        if let Some(at) = self.steps.iter().position(ends_reduction)
+            && let Some(halves) = reduce::in_halves(&self.steps[at])
+        {
+            self.steps.remove(at);
+            self.steps.insert_many(at, halves);
+        }
+        self
+    }
+
     /// The collectives, in order.
     pub fn collectives(&self) -> Vec<Collective> {
         self.steps.iter().filter_map(Step::collective).collect()
@@ -202,8 +216,14 @@ impl Redistribution {
 
 fn check_ends(from: &Layout, to: &Layout) -> Result<()> {
     ensure!(
-        from.shape() == to.shape() && from.mesh() == to.mesh(),
-        "a redistribution keeps the shape and the mesh, but {from:?} is to become {to:?}"
+        from.mesh() == to.mesh(),
+        "a redistribution stays on one mesh, but {:?} is another mesh than {:?}; use to_mesh",
+        to.mesh(),
+        from.mesh()
+    );
+    ensure!(
+        from.shape() == to.shape(),
+        "a redistribution keeps the shape, but {from:?} is to become {to:?}"
     );
     Ok(())
 }

@@ -6,7 +6,7 @@ use itertools::Itertools;
 use shardwise_mesh::Collective;
 use smallvec::smallvec;
 
-use super::exchange::lacked;
+use super::exchange::{self, lacked};
 use super::{Action, Aim, Step, Steps};
 use crate::layout::{Axes, Dim, DimList, Layout, ORIGIN, cut_axes, elements_at};
 
@@ -14,7 +14,7 @@ use crate::layout::{Axes, Dim, DimList, Layout, ORIGIN, cut_axes, elements_at};
 const MAX_CANDIDATES: usize = 700;
 
 /// The elements that a plan must save to make up for an exchange that it would not otherwise have.
-const WORTH_A_COLLECTIVE: usize = 1 << 14;
+pub(crate) const WORTH_A_COLLECTIVE: usize = 1 << 14;
 
 pub(super) fn scatter_cost(ranks: usize, piece: usize) -> usize {
     (ranks - 1).saturating_mul(piece)
@@ -58,6 +58,29 @@ pub(super) fn plan(from: &Layout, reduced: Axes, goal: &Layout, aim: Aim, steps:
         let action = Action::Communicate(Collective::AllReduce);
         steps.push(Step { action, axes: rest, to: middle });
     }
+}
+
+/// The all-reduce `step` as a reduce-scatter and an all-gather, if it is large and a dim can be cut
+/// about evenly.
+pub(super) fn in_halves(step: &Step) -> Option<[Step; 2]> {
+    let Step { axes, to, .. } = step;
+    let (ranks, elements) = (axes.ranks(to.mesh().sizes()), elements_at(to.dims(), &ORIGIN));
+    let cut = |index: usize| {
+        let cuts = axes.iter().map(|axis| to.cut_by(axis));
+        to.with_dim(index, cuts.fold(to.dims()[index].clone(), |dim, cut| dim.cut_further(cut)))
+    };
+    // The outermost dim that will do, since its pieces need no packing.
+    let is_even =
+        |middle: &Layout| elements_at(middle.dims(), &ORIGIN) * ranks <= elements + elements / 8;
+    let middle = (0..to.dims().len())
+        .filter(|_| elements / 2 > WORTH_A_COLLECTIVE)
+        .map(cut)
+        .find(is_even)?;
+    let gather = exchange::plan(&middle, to.clone());
+    Some([
+        Step { action: Action::Communicate(Collective::ReduceScatter), axes: *axes, to: middle },
+        gather,
+    ])
 }
 
 /// A reduce-scatter for each axis of `at_once`, if that saves a ninth of the bytes. It can when

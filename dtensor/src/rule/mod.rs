@@ -13,7 +13,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use itertools::Itertools;
-use shardwise_tensor::{Call, Reduction, Result, Tensor, ensure};
+use shardwise_tensor::{Call, DType, Reduction, Result, Tensor, ensure};
 use smallvec::SmallVec;
 
 use crate::DTensor;
@@ -136,21 +136,37 @@ impl Operands {
 
     /// The operator's result, given this rank's piece of it.
     pub fn output(&self, piece: Tensor) -> Result<DTensor> {
+        let dtype = piece.dtype();
+        self.output_as(piece, dtype)
+    }
+
+    /// [`output`](Self::output) for a piece that may be a term which is wider than `dtype`.
+    pub(crate) fn output_as(&self, piece: Tensor, dtype: DType) -> Result<DTensor> {
         if let Some(twin) = self.decision.twin.map(|input| &self.inputs[input])
             && twin.local_tensor().shape().iter().eq(piece.shape())
         {
-            let output = DTensor::new(piece, twin.layout().clone());
+            let output = DTensor::with_dtype(piece, twin.layout().clone(), dtype);
             output.note_at_least(self.name, &self.inputs, self.flops);
             return Ok(output);
         }
-        let output = self.wrap(&self.output_labels::<1>()?[0], piece);
+        let output = self.wrap(&self.output_labels::<1>()?[0], piece, dtype);
         self.check(&output).map(|()| output)
+    }
+
+    /// Whether the first output is pending.
+    pub(crate) fn gives_terms(&self) -> bool {
+        let Decision { binding, choice, .. } = &*self.decision;
+        let kept = binding.outputs()[0].iter().filter_map(|label| label.factor());
+        !(choice.occupied() - kept.map(|factor| choice.dims[factor].axes()).collect()).is_empty()
     }
 
     /// [`output`](Self::output) for a rule with several outputs.
     pub fn outputs<const N: usize>(&self, pieces: [Tensor; N]) -> Result<[DTensor; N]> {
         let mut labels = self.output_labels::<N>()?.iter();
-        let outputs = pieces.map(|piece| self.wrap(labels.next().map_or(&[], |next| next), piece));
+        let outputs = pieces.map(|piece| {
+            let dtype = piece.dtype();
+            self.wrap(labels.next().map_or(&[], |next| next), piece, dtype)
+        });
         outputs.iter().try_for_each(|output| self.check(output)).map(|()| outputs)
     }
 
@@ -176,7 +192,7 @@ impl Operands {
         Ok(())
     }
 
-    fn wrap(&self, labels: &[Label], piece: Tensor) -> DTensor {
+    fn wrap(&self, labels: &[Label], piece: Tensor, dtype: DType) -> DTensor {
         let choice = &self.decision.choice;
         let dims = labels.iter().enumerate().map(|(index, label)| match label.factor() {
             Some(factor) => Cow::Borrowed(&choice.dims[factor]),
@@ -192,7 +208,7 @@ impl Operands {
                 Layout::from_dims(self.inputs[0].mesh(), dims, pending, self.reduction)
             }
         };
-        DTensor::new(piece, layout)
+        DTensor::with_dtype(piece, layout, dtype)
     }
 }
 

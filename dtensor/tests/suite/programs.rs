@@ -155,6 +155,8 @@ fn a_program_prints_and_refuses_what_it_could_not_repeat() {
         assert_refused(gathered.run(&[]), "with 1 inputs");
         let reads = |x: &[DTensor]| Ok(vec![x[0].div(x[0].sum(..)?.item::<f32>()?)?]);
         assert_refused(Program::record(&[&x], reads), "the host read a value in item at");
+        let spawns = |x: &[DTensor]| std::thread::scope(|s| s.spawn(|| x[0].exp()).join().unwrap());
+        assert_refused(Program::record(&[&x], |x| Ok(vec![spawns(x)?])), "had not entered");
         Ok(())
     });
 }

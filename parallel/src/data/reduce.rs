@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex, OnceLock, Weak};
 use itertools::Itertools;
 use shardwise_dtensor::seam::{Gradient, after_backward};
 use shardwise_dtensor::{DTensor, Layout, Placement, Redistribute, Redistributing};
-use shardwise_tensor::context::{CAUSE, Cause};
+use shardwise_tensor::context::{CAUSE, Cause, NARROW};
 use shardwise_tensor::{DType, Result, ensure};
 
 use super::member::{Member, subject};
@@ -77,7 +77,7 @@ impl Reducer {
 
     /// The dtype in which the gradients of a weight that is stored as `stored` are summed.
     pub fn dtype(&self, stored: DType) -> DType {
-        self.dtype.unwrap_or(stored)
+        self.dtype.unwrap_or(stored.accumulator())
     }
 
     pub fn pause(&self) -> Paused<'_> {
@@ -164,6 +164,7 @@ impl Reducer {
         let members = || moving.iter().map(|(index, _)| &unit.members[*index]);
         let gradients = || moving.iter().map(|(_, gradient)| gradient);
         let _labels = (unit.module(), subject(members()), CAUSE.set(Cause::Gradient));
+        let _narrow = NARROW.set(self.dtype.is_some_and(|dtype| dtype != dtype.accumulator()));
         for summed in [&[][..], &self.axes] {
             let goal = |(member, gradient): (&Member, &DTensor)| {
                 still_pending(&member.slot.layout(), gradient.layout(), summed)
@@ -177,7 +178,10 @@ impl Reducer {
             }
         }
         for (Member { slot, .. }, gradient) in members().zip(gradients()) {
-            slot.gradient.add(&gradient.to_dtype(slot.dtype)?)?;
+            // Only a gradient that is the first can be rounded without loss of later ones.
+            let dtype =
+                if slot.gradient.get().is_none() { slot.dtype } else { slot.dtype.accumulator() };
+            slot.gradient.add(&gradient.to_dtype(dtype)?)?;
         }
         Ok(None)
     }
@@ -190,7 +194,7 @@ impl Reducer {
 /// Adds `new` to a member's gradient without communication: shards become terms of a whole sum.
 fn hold_back(member: &Member, new: &DTensor) -> Result<()> {
     let (total, sum) = (&member.slot.gradient, Gradient::new());
-    sum.add(&as_terms(&new.to_dtype(member.slot.dtype)?, &member.axes)?)?;
+    sum.add(&as_terms(&new.to_dtype(member.slot.dtype.accumulator())?, &member.axes)?)?;
     total.get().iter().try_for_each(|earlier| sum.add(earlier))?;
     total.replace(sum.get());
     Ok(())

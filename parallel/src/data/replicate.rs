@@ -59,7 +59,7 @@ impl Default for ReplicateOptions {
 }
 
 impl ReplicateOptions {
-    /// Buckets of 25 MiB, reduced in the parameters' dtype.
+    /// Buckets of 25 MiB, reduced in f32, or in f64 for parameters of that dtype.
     pub fn new() -> Self {
         Self::default()
     }

@@ -60,13 +60,13 @@ impl FullyShard {
         Self { reshard_after_forward, ..self }
     }
 
-    /// Weights are gathered and used as `dtype`, as under [`MixedPrecision`](crate::MixedPrecision).
-    /// They are stored, and updated, in their own.
+    /// Weights are gathered and used as `dtype`, as under [`MixedPrecision`](crate::MixedPrecision)
+    /// on the whole module. They are stored, and updated, in their own.
     pub fn compute_dtype(self, dtype: DType) -> Self {
         Self { compute_dtype: Some(dtype), ..self }
     }
 
-    /// Gradients travel and are summed as `dtype`, rather than in the dtype of the stored weights.
+    /// Gradients travel and are summed as `dtype`, rather than in f32.
     pub fn reduce_dtype(self, dtype: DType) -> Self {
         Self { reduce_dtype: Some(dtype), ..self }
     }
@@ -142,7 +142,7 @@ pub fn fully_shard(
 
     moves.iter().try_for_each(|(param, layout)| param.move_to(layout, &axes))?;
     if let Some(dtype) = options.compute_dtype {
-        moves.iter().for_each(|(param, _)| param.compute_in(dtype));
+        moves.iter().for_each(|(param, _)| param.compute_in(dtype, tree.params.len()));
     }
     tree.label_scopes();
     Ok(DataParallel(Unit::install(reducer, drafts)))

@@ -4,8 +4,8 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 use itertools::Itertools;
-use shardwise_dtensor::DTensor;
 use shardwise_dtensor::seam::{Sink, from_source};
+use shardwise_dtensor::{DTensor, is_grad_enabled};
 use shardwise_tensor::context::{Guard, MODULE};
 use shardwise_tensor::seam::program::{self, not_recomputed};
 use shardwise_tensor::{Result, ensure};
@@ -77,7 +77,7 @@ impl Unit {
                 return Ok(value);
             }
             let reducer = self.reducer.clone();
-            Ok(self.sink()?.track(index, &value)?.on_backward(move || reducer.begin()))
+            self.sink()?.track(index, &value, move || reducer.begin())
         };
         let Some(gather) = &self.gather else { return track(slot.for_compute()?) };
         let (unit, shards) = (self.clone(), gather.shards(&self.members)?);
@@ -93,7 +93,9 @@ impl Unit {
     /// Before the body of the unit's scope.
     fn enter(self: &Arc<Self>) -> Result<()> {
         self.prefetch()?;
-        if let Some(gather) = self.gather.as_ref().filter(|_| program::is_recording()) {
+        if let Some(gather) =
+            self.gather.as_ref().filter(|_| program::is_recording() && is_grad_enabled())
+        {
             // Ranks may differ in which weights they recompute with, so all start the gather here.
             let (unit, shards) = (self.clone(), gather.shards(&self.members)?);
             program::when_recomputed(move || unit.start(&shards));
@@ -113,6 +115,12 @@ impl Unit {
         let Some(gather) = &self.gather else { return Ok(()) };
         self.reshard();
         if !outputs.iter().any(DTensor::is_tracked) {
+            // Backward will not come here to free what a replay gathers.
+            let unit = self.clone();
+            program::when_recomputed(move || {
+                unit.reshard();
+                Ok(())
+            });
             return Ok(());
         }
         let (next, sink) = (lock(&self.reducer.order).leave(self.index), self.sink()?);

@@ -76,7 +76,7 @@ impl Experts {
             w1: stack("w1", gate_up(0), inner, width)?,
             w2: stack("w2", Packed { name: "down_proj", index: 0, count: 1 }, width, inner)?,
             w3: stack("w3", gate_up(1), inner, width)?,
-            scope: Scope::named(weights),
+            scope: Scope::built_in(weights),
         })
     }
 

@@ -1,11 +1,14 @@
 //! The styles that PyTorch users know.
 
-use shardwise_dtensor::{Placement, Shard};
-use shardwise_tensor::{Result, usage};
+use std::sync::Arc;
 
-use super::hook::{Changes, redistributing};
+use shardwise_dtensor::{Placement, Shard};
+use shardwise_tensor::{Result, context, usage};
+
+use super::hook::{Within, redistributing};
 use super::{Site, Style};
-use crate::LayerKind;
+use crate::target::{Changes, OutputGoal, Target};
+use crate::{LayerKind, Level};
 
 /// Cuts a layer's outputs: a [`Linear`](crate::Linear)'s weight by rows, with its bias, or an
 /// [`Embedding`](crate::Embedding)'s table by columns.
@@ -133,11 +136,14 @@ impl Style for RowwiseParallel {
             LayerKind::Embedding => (0, site.everywhere(&Placement::Replicate)),
         };
         site.place_on(&site.param("weight")?, self.0.cut(site, dim)?);
+        let output = self.0.output.clone().unwrap_or(Placement::Replicate);
         if let Some(bias) = site.find("bias") {
             site.place(&bias, Placement::Replicate);
+            let goal = Arc::new(OutputGoal(Target::new(site.everywhere(&output))));
+            site.wrap(Within(Level::Body, move || context::provide::<OutputGoal>(goal.clone())))?;
         }
         self.0.prepare_input(site, input)?;
-        site.outputs([Some(self.0.output.clone().unwrap_or(Placement::Replicate))])
+        site.outputs([Some(output)])
     }
 }
 

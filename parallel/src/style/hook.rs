@@ -1,15 +1,11 @@
 //! The wrapper that changes a module's inputs or its outputs, and the change that styles make.
 
-use std::sync::Mutex;
-
 use itertools::Itertools;
-use shardwise_dtensor::{DTensor, Layout, Placement};
+use shardwise_dtensor::DTensor;
 use shardwise_tensor::{Result, ensure};
 
-use crate::{Inner, Level, Module, Visitor, Wrapper, lock};
-
-/// New placements for some axes.
-pub(super) type Changes = Vec<(String, Placement)>;
+use crate::target::{Changes, Target};
+use crate::{Inner, Level, Module, Visitor, Wrapper};
 
 /// Changes the outputs at [`Level::Outputs`], and the inputs at any other level.
 pub(super) struct Hook<F>(pub Level, pub F);
@@ -36,6 +32,24 @@ impl<F: Fn(&mut [DTensor]) -> Result<()> + Send + Sync + 'static> Wrapper for Ho
     }
 }
 
+/// Runs the module while what the function gives is alive, such as the guard of a mode.
+pub(super) struct Within<F>(pub Level, pub F);
+
+impl<F> Module for Within<F> {
+    fn visit(&self, _: &mut Visitor) {}
+}
+
+impl<G, F: Fn() -> G + Send + Sync + 'static> Wrapper for Within<F> {
+    fn forward(&self, inputs: Vec<DTensor>, inner: Inner) -> Result<Vec<DTensor>> {
+        let _guard = self.1();
+        inner.run(inputs)
+    }
+
+    fn level(&self) -> Level {
+        self.0
+    }
+}
+
 /// A hook that makes its changes to each tensor that has some.
 pub(super) fn redistributing(
     side: &'static str,
@@ -51,26 +65,5 @@ pub(super) fn redistributing(
             }
         }
         Ok(())
-    }
-}
-
-/// Changes to a layout, with the last answer kept: a layer sees the same one token after token.
-struct Target {
-    changes: Changes,
-    last: Mutex<Option<(Layout, Layout)>>,
-}
-
-impl Target {
-    fn new(changes: Changes) -> Self {
-        Self { changes, last: Mutex::new(None) }
-    }
-
-    fn for_layout(&self, layout: &Layout) -> Result<Layout> {
-        let mut last = lock(&self.last);
-        if let Some((_, to)) = last.as_ref().filter(|(from, _)| from == layout) {
-            return Ok(to.clone());
-        }
-        let to = layout.with(self.changes.iter().map(|(axis, to)| (axis, to.clone())))?;
-        Ok(last.insert((layout.clone(), to)).1.clone())
     }
 }

@@ -6,6 +6,7 @@ mod builtin;
 mod hook;
 mod precision;
 mod site;
+mod watch;
 
 use std::collections::{BTreeMap, HashMap};
 use std::fmt;
@@ -16,13 +17,13 @@ use shardwise_dtensor::{Layout, Placement};
 use shardwise_mesh::DeviceMesh;
 use shardwise_tensor::{Call, Result, ensure};
 
-use crate::module::{Node, Tree};
+use crate::module::Tree;
 use crate::{Module, Param};
 
 pub use builtin::{
     ColwiseParallel, PrepareModuleInput, PrepareModuleOutput, RowwiseParallel, SequenceParallel,
 };
-pub use precision::MixedPrecision;
+pub use precision::{MixedPrecision, NarrowWire};
 pub use site::Site;
 
 /// A way to spread one module over a submesh.
@@ -116,29 +117,34 @@ pub fn parallelize_module(
     let tree = Tree::of(module);
     tree.check_submesh(submesh)?;
     let mut sites = Vec::new();
-    for (node, styles) in assign(&tree, plan)? {
+    let mut wrapped = Vec::new();
+    for (index, styles) in assign(&tree, plan)? {
+        let node = &tree.nodes[index];
         let mut site = Site::new(node, &tree.params[node.params.clone()], submesh);
         for style in styles {
             style.apply(&mut site).map_err(|error| error.about(node.name()))?;
         }
+        wrapped.extend(site.needs_its_scope().then_some(index));
         sites.push(site);
     }
+    let dtypes = sites.iter().filter_map(Site::compute_dtype).collect();
+    precision::assign(&tree, &dtypes)?;
     for Move { param, layout, axes } in moves(&sites)? {
         param.move_to(&layout, &axes)?;
     }
     tree.label_scopes();
-    let dtypes: HashMap<_, _> = sites.into_iter().filter_map(Site::install).collect();
-    // The module is listed again, since its new wrappers' parameters compute like its own. Parents
-    // come first, so an inner module has the last word.
-    for part in if dtypes.is_empty() { Vec::new() } else { module.named_modules() } {
-        if let Some(&dtype) = dtypes.get(part.path()) {
-            part.named_parameters().iter().for_each(|(_, param)| param.compute_in(dtype));
+    wrapped.into_iter().for_each(|index| watch::expect_run(&tree, index));
+    sites.into_iter().for_each(Site::install);
+    if !dtypes.is_empty() {
+        // The module is listed again, since its new wrappers' parameters compute like its own.
+        for (param, dtype, extent) in precision::assign(&Tree::of(module), &dtypes)? {
+            param.compute_in(dtype, extent);
         }
     }
     Ok(())
 }
 
-type Styled<'a> = (&'a Node, Vec<&'a dyn Style>);
+type Styled<'a> = (usize, Vec<&'a dyn Style>);
 
 /// Each module's styles. A module that the tree has under several paths comes once.
 fn assign<'a>(tree: &'a Tree, plan: &'a Plan) -> Result<Vec<Styled<'a>>> {
@@ -149,17 +155,17 @@ fn assign<'a>(tree: &'a Tree, plan: &'a Plan) -> Result<Vec<Styled<'a>>> {
         }
     }
     let (mut styled, mut by_scope) = (Vec::<Styled>::new(), HashMap::new());
-    for (node, styles) in by_node {
-        let (node, next) = (&tree.nodes[node], styled.len());
+    for (index, styles) in by_node {
+        let (node, next) = (&tree.nodes[index], styled.len());
         let first = node.scope.as_ref().map_or(next, |s| *by_scope.entry(s.id()).or_insert(next));
         match styled.get(first) {
-            None => styled.push((node, styles)),
+            None => styled.push((index, styles)),
             Some((twin, others)) => {
                 ensure!(
                     format!("{others:?}") == format!("{styles:?}"),
                     "{} and {} are clones of one module, so they can't be both {others:?} and \
                      {styles:?}",
-                    twin.name(),
+                    tree.nodes[*twin].name(),
                     node.name()
                 );
             }

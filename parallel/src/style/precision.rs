@@ -1,11 +1,15 @@
-//! Computing in another dtype than the weights are stored in.
+//! Computing in another dtype than the weights are stored in, and what then travels.
+
+use std::collections::HashMap;
 
 use shardwise_dtensor::DTensor;
-use shardwise_tensor::{DType, Result};
+use shardwise_tensor::context::NARROW;
+use shardwise_tensor::{DType, Result, ensure};
 
-use super::hook::Hook;
+use super::hook::{Hook, Within};
 use super::{Site, Style};
-use crate::{Level, param};
+use crate::module::Tree;
+use crate::{Level, Param, param};
 
 /// Computes a module in `dtype`, while its weights, their gradients and the optimizer's state keep
 /// their own.
@@ -13,7 +17,7 @@ use crate::{Level, param};
 /// Float inputs are cast as they enter, and [`Param::get`](crate::Param::get) casts each weight.
 /// Backward casts it again, so that no second copy of the model is held. Under
 /// [`fully_shard`](crate::fully_shard), weights are cast before they travel. Of two such styles,
-/// that of the inner module decides.
+/// that of the inner module decides, whichever came first.
 ///
 /// ```
 /// # use shardwise_dtensor::DTensor;
@@ -49,5 +53,52 @@ impl Style for MixedPrecision {
             }
             Ok(())
         }))
+    }
+}
+
+/// The compute dtype of each parameter within the modules that have one, by their paths, and how
+/// many parameters the module has that decides it.
+pub(super) fn assign(
+    tree: &Tree,
+    dtypes: &HashMap<&str, DType>,
+) -> Result<Vec<(Param, DType, usize)>> {
+    let mut innermost = vec![None; tree.params.len()];
+    for node in &tree.nodes {
+        if let Some(&dtype) = dtypes.get(node.path.as_str()) {
+            innermost[node.params.clone()].fill(Some((dtype, node.params.len())));
+        }
+    }
+    let (mut assigned, mut first_of) = (Vec::new(), HashMap::new());
+    for ((path, param), chosen) in tree.params.iter().zip(innermost) {
+        let Some((dtype, extent)) = chosen else { continue };
+        let (first, other) = *first_of.entry(param.id()).or_insert((path, dtype));
+        ensure!(
+            other == dtype,
+            "{first} and {path} are one parameter, so it can't compute in both {other} and {dtype}"
+        );
+        assigned.push((param.clone(), dtype, extent));
+    }
+    Ok(assigned)
+}
+
+/// Rounds each rank's term of a half-precision sum, and sums the terms as they are.
+///
+/// Within the module, forward and backward, reductions then move half the bytes. In return, results
+/// depend on the mesh in their last places, and a term can overflow where the sum would not.
+#[derive(Clone, Debug, Default)]
+#[must_use]
+#[non_exhaustive]
+pub struct NarrowWire;
+
+impl NarrowWire {
+    /// The style.
+    pub fn new() -> Self {
+        Self
+    }
+}
+
+impl Style for NarrowWire {
+    fn apply(&self, site: &mut Site) -> Result<()> {
+        site.wrap(Within(Level::Caller, || NARROW.set(true)))
     }
 }

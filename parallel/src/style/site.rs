@@ -7,9 +7,10 @@ use shardwise_dtensor::{DTensor, Placement};
 use shardwise_mesh::DeviceMesh;
 use shardwise_tensor::{DType, Result, usage};
 
-use super::hook::{Changes, Hook, redistributing};
+use super::hook::{Hook, redistributing};
 use crate::module::Node;
 use crate::pattern::join;
+use crate::target::Changes;
 use crate::{LayerKind, Level, Param, Wrapper};
 
 /// A module as a [`Style`](super::Style) sees it. What the style asks for here takes effect once
@@ -108,6 +109,12 @@ impl<'a> Site<'a> {
         Ok(())
     }
 
+    /// Whether anything is lost if the module's scope never runs. Mixed precision's casts of the
+    /// weights are not.
+    pub(super) fn needs_its_scope(&self) -> bool {
+        self.wrappers.len() > usize::from(self.compute_dtype.is_some())
+    }
+
     pub(super) fn compute_in(&mut self, dtype: DType) {
         self.compute_dtype = Some(dtype);
     }
@@ -133,11 +140,14 @@ impl<'a> Site<'a> {
         self.placed.iter().map(|(param, changes)| (param, &changes[..]))
     }
 
-    /// Adds the wrappers. Gives the module's path and compute dtype, if it has one.
-    pub(super) fn install(self) -> Option<(&'a str, DType)> {
+    /// The module's path and compute dtype, if it has one.
+    pub(super) fn compute_dtype(&self) -> Option<(&'a str, DType)> {
+        self.compute_dtype.map(|dtype| (self.path(), dtype))
+    }
+
+    pub(super) fn install(self) {
         if let Some(scope) = &self.node.scope {
             self.wrappers.into_iter().for_each(|wrapper| scope.add(wrapper));
         }
-        self.compute_dtype.map(|dtype| (self.node.path.as_str(), dtype))
     }
 }

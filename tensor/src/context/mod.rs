@@ -112,7 +112,13 @@ impl Rank {
     /// so it knows nothing of the modes that the rank's own thread is in.
     #[inline]
     pub fn is_guest(&self) -> bool {
-        !is_entered() && thread_id() != self.home
+        !is_entered() && !self.is_at_home()
+    }
+
+    /// Whether the calling thread is the one that made this rank.
+    #[inline]
+    pub fn is_at_home(&self) -> bool {
+        thread_id() == self.home
     }
 
     /// Another rank, if the calling thread has entered that one's context.
@@ -150,6 +156,8 @@ pub const LABELS: Mode<Labels> = Mode(|state| &mut state.modes.labels);
 pub const CAUSE: Mode<Cause> = Mode(|state| &mut state.modes.labels.cause);
 /// [`Labels::module`].
 pub const MODULE: Mode<Option<Arc<str>>> = Mode(|state| &mut state.modes.labels.module);
+/// [`Labels::narrow`].
+pub const NARROW: Mode<bool> = Mode(|state| &mut state.modes.labels.narrow);
 /// [`Labels::whole`].
 pub const WHOLE: Mode<Option<Arc<Whole>>> = Mode(|state| &mut state.modes.labels.whole);
 /// Which pass is running. Only recordings read it.

@@ -74,6 +74,8 @@ pub struct Labels {
     pub module: Option<Arc<str>>,
     /// The parameter, or other thing, that collectives are for. Ranks must agree on it.
     pub subject: Option<Arc<str>>,
+    /// Whether half-precision terms are rounded and summed as they are, and not in f32.
+    pub narrow: bool,
     /// What collectives carry pieces of.
     pub whole: Option<Arc<Whole>>,
 }

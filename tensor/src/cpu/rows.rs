@@ -33,6 +33,9 @@ pub(super) unsafe fn softmax<R: Float>(out: &Tensor, kind: Softmax, x: &Tensor) 
                 let shift = shift_for(simd::max(exps));
                 simd::exp_minus(exps, shift);
                 let sum = simd::sum(exps);
+                // Beside an infinity no element has a share, as in PyTorch.
+                let is_undefined = kind != Softmax::LogSumExp && sum == -R::NEG_INFINITY;
+                let sum = if is_undefined { R::of(f64::NAN) } else { sum };
                 match kind {
                     Softmax::Probabilities => simd::shift_and_scale(out, R::ZERO, R::ONE / sum),
                     Softmax::LogSumExp => out[0] = shift + sum.ln(),

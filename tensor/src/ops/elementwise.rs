@@ -10,6 +10,10 @@ impl Tensor {
         if !op.takes_integers() {
             self.expect_float(op.name())?;
         }
+        ensure!(
+            op != Unary::Neg || self.dtype != DType::Bool,
+            "{self} has no negative: to invert a mask, compare it with false, or else cast it first"
+        );
         Self::empty(self.shape(), self.dtype, self.device())?.computed(Kernel::Unary(op), &[self])
     }
 

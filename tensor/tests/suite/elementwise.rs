@@ -76,7 +76,9 @@ fn unary_operators_match_their_formulas(device: Device) -> Result<()> {
         for &dtype in DType::ALL {
             for shape in [&[][..], &[0, 2], &[3, 5, 67]] {
                 let x = inputs.any(shape, dtype)?;
-                if dtype.is_float() || op.takes_integers() {
+                if (op, dtype) == (Unary::Neg, DType::Bool) {
+                    assert_refused(x.unary(op), "has no negative");
+                } else if dtype.is_float() || op.takes_integers() {
                     assert_close(&x.unary(op)?, &array(&x).mapv(|x| unary(op, x)), 4.0);
                 } else {
                     assert_refused(x.unary(op), "needs floats");

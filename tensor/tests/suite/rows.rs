@@ -43,9 +43,9 @@ fn softmax_survives_huge_and_masked_logits(device: Device) -> Result<()> {
         device,
     )?;
     assert_close(&x.logsumexp()?.reshape(&[5])?, &aview1(&[1e30, -1e4, -inf, nan, inf]), 1.0);
-    let want = aview2(&[[half, half], [0.0, -inf], [nan, nan], [nan, nan]]).to_owned();
-    assert_close(&x.narrow(0, 0, 4)?.softmax(true)?, &want, 1.0);
-    assert_close(&x.narrow(0, 0, 4)?.softmax(false)?, &want.exp(), 1.0);
+    let want = aview2(&[[half, half], [0.0, -inf], [nan, nan], [nan, nan], [nan, nan]]).to_owned();
+    assert_close(&x.softmax(true)?, &want, 1.0);
+    assert_close(&x.softmax(false)?, &want.exp(), 1.0);
     Ok(())
 }
 

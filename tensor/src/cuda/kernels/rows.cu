@@ -21,6 +21,7 @@ KERNEL logsumexp(R* out, const T* x, I64 rows, I64 len) {
 KERNEL softmax(I64 logarithm, T* out, const T* x, I64 rows, I64 len) {
     FOR_BLOCKS(row, rows) {
         Exponentials all = exponentials(x + row * len, len);
+        all.sum += all.sum - all.sum;  // Beside an infinity no element has a share.
         R log_sum = log(all.sum);
         FOR_LANES(i, len) {
             R shifted = load(x[row * len + i]) - all.shift;

@@ -50,7 +50,8 @@ KERNEL_OF(THREADS, 4) tuned_logsumexp(F32* out, const T* x, I64 rows, I64 len) {
 KERNEL_OF(THREADS, 4) tuned_softmax(I64 logarithm, T* out, const T* x, I64 rows, I64 len) {
     FOR_BLOCKS(row, rows) {
         const Exponentials all = exponentials(x + row * len, len);
-        const F32 log_sum = log(all.sum), share = 1 / all.sum;
+        const F32 sum = all.sum + (all.sum - all.sum);  // Beside an infinity no element has a share.
+        const F32 log_sum = log(sum), share = 1 / sum;
         sweep<WIDE, 2>(len, [&](I64 i, I64 left, Values<WIDE> a) {
             UNROLLED(j, WIDE) a[j] = logarithm ? a[j] - all.shift - log_sum : quick_exp(a[j] - all.shift) * share;
             put(out + row * len + i, a, left);
