@@ -1,7 +1,7 @@
 //! Raw access for communication backends. Not part of the public surface.
 
 #[cfg(feature = "cuda")]
-pub use crate::cuda::{Event, Gpu, Library, Stream, compile_all, gate_reads};
+pub use crate::cuda::{CollectiveLaunch, Event, Gpu, Library, Stream, compile_all, gate_reads};
 use crate::{Device, Result, Tensor, ensure};
 
 /// The first element of a contiguous tensor, in its device's address space.

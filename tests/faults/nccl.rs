@@ -1,5 +1,8 @@
 //! GPU ranks as threads of one process.
 
+mod locks;
+mod versions;
+
 use std::ffi::c_int;
 use std::sync::Barrier;
 use std::thread;
@@ -15,6 +18,17 @@ use crate::{alone, assert_fails, body};
 pub fn on_nccl(ranks: usize) -> Launch {
     let launch = Launch::new(ranks).device(DeviceKind::Cuda).backend(Backend::Nccl);
     launch.timeout(Duration::from_secs(90))
+}
+
+/// What a call that waits within the driver may hold up: the values of `STANDIN_LOCK`.
+pub const LOCKS: [&str; 2] = ["context", "process"];
+
+/// Runs `test` in a process of its own for each of [`LOCKS`].
+fn under_each_lock(test: impl FnOnce()) {
+    let mut test = Some(test);
+    for lock in LOCKS {
+        alone(&[("STANDIN_LOCK", lock)], || test.take().map_or((), |test| test()));
+    }
 }
 
 /// How many of this process's communicators have been neither destroyed nor aborted.
@@ -48,12 +62,27 @@ pub fn start_in_orders_that_do_not_fit(world: World) -> Result<()> {
     order.map(start).into_iter().try_for_each(|handle| handle?.wait()?.to_vec::<f32>().map(drop))
 }
 
-pub fn pass_round_a_ring(world: &World) -> Result<()> {
+/// Starts a send and a receive, with a collective before and after them, and only then waits.
+pub fn pass_round_a_ring(world: &World, sends_first: bool) -> Result<()> {
     let (group, me, n) = (world.all(), world.rank(), world.size());
-    let sending = group.send(&Tensor::full(&[2], me, DType::F32, world.device())?, (me + 1) % n)?;
-    let message = group.recv(&[2], DType::F32, (me + n - 1) % n)?.wait()?;
-    assert_eq!(message.to_vec::<f32>()?, [((me + n - 1) % n) as f32; 2]);
+    let x = Tensor::full(&[2], me, DType::F32, world.device())?;
+    let before = group.all_reduce(&x, ReduceOp::Max)?;
+    let send = || group.send(&x, (me + 1) % n);
+    let early = sends_first.then(send).transpose()?;
+    let receiving = group.recv(&[2], DType::F32, (me + n - 1) % n)?;
+    let sending = early.map_or_else(send, Ok)?;
+    let after = group.all_reduce(&x, ReduceOp::Min)?;
+    for (handle, rank) in [(after, 0), (receiving, (me + n - 1) % n), (before, n - 1)] {
+        assert_eq!(handle.wait()?.to_vec::<f32>()?, [rank as f32; 2]);
+    }
     sending.wait()
+}
+
+#[track_caller]
+pub fn assert_ring_is_reported<T>(outcome: Result<T>) {
+    let error =
+        assert_fails(outcome, ErrorKind::Mismatch, "in the order in which they were started");
+    assert!(error.message().contains("message 1 from rank 2 to rank 0"), "{error}");
 }
 
 #[test]
@@ -73,7 +102,7 @@ fn a_thread_for_each_gpu_runs_every_collective_and_leaves_no_communicator() {
             let devices = on_nccl(ranks).run(|world| {
                 body::every_collective(&world)?;
                 if ranks > 1 {
-                    pass_round_a_ring(&world)?;
+                    pass_round_a_ring(&world, world.rank() > 0)?;
                 }
                 Ok(world.device())
             });
@@ -86,7 +115,7 @@ fn a_thread_for_each_gpu_runs_every_collective_and_leaves_no_communicator() {
 #[test]
 #[ignore = "needs tests/gpu/stand-in"]
 fn every_fault_is_reported_to_every_thread() {
-    alone(&[], || {
+    under_each_lock(|| {
         for scenario in SCENARIOS {
             let launch = on_nccl(scenario.ranks).timeout(scenario.timeout());
             let outcomes = launch.run_each(|world| scenario.run(&world)).unwrap();
@@ -101,6 +130,14 @@ fn every_fault_is_reported_to_every_thread() {
 fn streams_that_wait_in_a_cycle_are_reported() {
     for outcome in on_nccl(4).run_each(start_in_orders_that_do_not_fit).unwrap() {
         assert_fails(outcome, ErrorKind::Mismatch, "in the order in which they were started");
+    }
+}
+
+#[test]
+#[ignore = "needs tests/gpu/stand-in"]
+fn a_ring_in_which_all_send_first_is_reported_as_a_cycle() {
+    for outcome in on_nccl(3).run_each(|world| pass_round_a_ring(&world, true)).unwrap() {
+        assert_ring_is_reported(outcome);
     }
 }
 

@@ -7,8 +7,8 @@ use shardwise_mesh::{ReduceOp, World};
 use shardwise_tensor::{ErrorKind, Result};
 
 use crate::nccl::{
-    assert_no_communicator_is_counted, communicators, count, on_nccl, pass_round_a_ring,
-    start_in_orders_that_do_not_fit,
+    LOCKS, assert_no_communicator_is_counted, assert_ring_is_reported, communicators, count,
+    on_nccl, pass_round_a_ring, start_in_orders_that_do_not_fit,
 };
 use crate::processes::{by_hand, is_worker, launcher, signal_self};
 use crate::scenarios::{SCENARIOS, ones};
@@ -16,6 +16,10 @@ use crate::{assert_fails, body};
 
 fn all_pass(ranks: usize, variables: &[&str]) {
     by_hand(ranks, variables).iter().for_each(|process| process.passed_in(1));
+}
+
+fn all_pass_under_each_lock(ranks: usize) {
+    LOCKS.iter().for_each(|lock| all_pass(ranks, &[&format!("STANDIN_LOCK={lock}")]));
 }
 
 /// Makes the communicators, after which calls reach NCCL before they are checked.
@@ -33,7 +37,7 @@ fn a_process_for_each_gpu_runs_every_collective() {
     }
     let ranks = on_nccl(launcher().size()).run(|world| {
         body::every_collective(&world)?;
-        pass_round_a_ring(&world).map(|()| world.rank())
+        pass_round_a_ring(&world, world.rank() > 0).map(|()| world.rank())
     });
     assert_eq!(ranks.unwrap(), [launcher().rank()]);
     assert_no_communicator_is_counted();
@@ -43,7 +47,7 @@ fn a_process_for_each_gpu_runs_every_collective() {
 #[ignore = "needs tests/gpu/stand-in"]
 fn every_fault_is_reported_to_every_process() {
     if !is_worker() {
-        return (2..=4).for_each(|ranks| all_pass(ranks, &[]));
+        return (2..=4).for_each(all_pass_under_each_lock);
     }
     on_nccl(launcher().size()).run(|world| warm_up(&world)).unwrap();
     for scenario in SCENARIOS.iter().filter(|scenario| scenario.ranks == launcher().size()) {
@@ -57,7 +61,7 @@ fn every_fault_is_reported_to_every_process() {
 #[ignore = "needs tests/gpu/stand-in"]
 fn every_fault_is_reported_when_the_calls_have_reached_nccl() {
     if !is_worker() {
-        return (2..=4).for_each(|ranks| all_pass(ranks, &[]));
+        return (2..=4).for_each(all_pass_under_each_lock);
     }
     let found_at_once = SCENARIOS.iter().filter(|scenario| scenario.kind != ErrorKind::Timeout);
     for scenario in found_at_once.filter(|scenario| scenario.ranks == launcher().size()) {
@@ -113,6 +117,15 @@ fn streams_that_wait_in_a_cycle_are_reported_across_processes() {
     }
     let outcome = on_nccl(4).run(start_in_orders_that_do_not_fit);
     assert_fails(outcome, ErrorKind::Mismatch, "in the order in which they were started");
+}
+
+#[test]
+#[ignore = "needs tests/gpu/stand-in"]
+fn a_ring_of_processes_in_which_all_send_first_is_reported_as_a_cycle() {
+    if !is_worker() {
+        return all_pass(3, &[]);
+    }
+    assert_ring_is_reported(on_nccl(3).run(|world| pass_round_a_ring(&world, true)));
 }
 
 /// Rank 0 serves the store, so its death is tried too.

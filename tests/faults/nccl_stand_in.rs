@@ -5,6 +5,7 @@
 )]
 
 use std::ffi::{CStr, c_int, c_void};
+use std::thread;
 
 use shardwise_tensor::internal::{Gpu, Library, Stream, as_ptr};
 use shardwise_tensor::{DType, Device, Result, Tensor};
@@ -131,4 +132,47 @@ fn counts_that_differ_are_an_error_and_never_finish() {
         Ok(())
     };
     alone(&[], || test().unwrap());
+}
+
+#[test]
+#[ignore = "needs tests/gpu/stand-in"]
+fn the_work_of_one_device_needs_one_order() {
+    let test = || -> Result<()> {
+        let ([first, _], [other, _]) = (&Member::pair()?, &Member::pair()?);
+        first.sum(4).map(|()| first.poll())?;
+        assert_rejected("");
+        other.sum(4).map(|()| other.poll())?;
+        assert_rejected("not in one order");
+        Ok(())
+    };
+    alone(&[], || test().unwrap());
+}
+
+#[test]
+#[ignore = "needs tests/gpu/stand-in"]
+fn a_load_behind_a_collective_is_rejected_and_holds_up_the_other_devices() {
+    let test = || -> Result<()> {
+        let [first, second] = Member::pair()?;
+        first.sum(4).map(|()| first.poll())?;
+        second.sum(4)?;
+        let (gpu, handle) = (first.gpu, second.handle);
+        let loader = thread::spawn(move || {
+            call!(standinTolerateMisuse());
+            gpu.bind().unwrap();
+            call!(cuMemHostAlloc(&mut 0 => &mut usize, 1 => usize, 0 => u32) -> c_int);
+            assert_rejected("behind an unfinished collective");
+        });
+        while !call!(standinIsLocked(1 => c_int) -> bool) {
+            thread::yield_now();
+        }
+        let mut status = 0;
+        for _ in 0..10 {
+            call!(ncclCommGetAsyncError(handle => usize, &mut status => &mut c_int) -> c_int);
+        }
+        assert!(status == IN_PROGRESS && !loader.is_finished());
+        call!(ncclCommAbort(first.handle => usize) -> c_int);
+        loader.join().unwrap();
+        Ok(())
+    };
+    alone(&[("STANDIN_LOCK", "process")], || test().unwrap());
 }

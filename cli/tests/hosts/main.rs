@@ -120,6 +120,9 @@ fn nccl_generates_the_reference_tokens_across_two_hosts() {
 fn nccl_trains_to_the_reference_losses_with_a_thread_for_each_gpu() {
     trains(&[], &format!("{NCCL} --mesh dp=2,cp=2"), "gpt2", 0..2, None);
     trains(&[], &format!("{NCCL} --mesh ep=3"), "mixtral", 0..2, None);
+    for lock in ["STANDIN_LOCK=context", "STANDIN_LOCK=process"] {
+        trains(&["env", lock], &format!("{NCCL} --mesh fsdp=2,tp=2"), "llama", 0..3, None);
+    }
 }
 
 #[test]

@@ -1,17 +1,50 @@
 //! Matrix products, by cuBLAS. Sums are never kept in half precision, and TF32 is off.
 
 use std::borrow::Cow;
+use std::collections::HashSet;
 use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
 
-use cudarc::cublas::sys::{self, cublasComputeType_t, cublasOperation_t, cudaDataType};
+use cudarc::cublas::sys::{
+    self, cublasComputeType_t, cublasHandle_t, cublasOperation_t, cudaDataType,
+};
 
 use super::driver::Handle;
-use super::{Gpu, Library, failure, lock};
+use super::library::functions;
+use super::{Gpu, Library, exclusion, failure, lock};
 use crate::{DType, Result, Tensor, usage};
 
+functions!(Cublas -> sys::cublasStatus_t {
+    create = cublasCreate_v2(*mut cublasHandle_t);
+    set_stream = cublasSetStream_v2(cublasHandle_t, *mut c_void);
+    set_math_mode = cublasSetMathMode(cublasHandle_t, sys::cublasMath_t);
+    multiply = cublasGemmStridedBatchedEx(
+        cublasHandle_t, cublasOperation_t, cublasOperation_t, c_int, c_int, c_int, *const c_void,
+        *const c_void, cudaDataType, c_int, i64, *const c_void, cudaDataType, c_int, i64,
+        *const c_void, *mut c_void, cudaDataType, c_int, i64, c_int, cublasComputeType_t,
+        sys::cublasGemmAlgo_t
+    );
+});
+
 /// A cuBLAS handle on a GPU's stream, which is never destroyed.
-pub(super) struct Blas(Handle<sys::cublasContext>);
+pub(super) struct Blas {
+    cublas: Cublas,
+    handle: Handle<sys::cublasContext>,
+    /// cuBLAS loads each of its kernels at the first product that needs it, and does not say when.
+    /// So the first product of each kind counts as a load.
+    seen: HashSet<Kind>,
+}
+
+/// Roughly what cuBLAS chooses a kernel by. It is coarse, so that ragged sizes soon bring no new one.
+#[derive(PartialEq, Eq, Hash)]
+struct Kind {
+    dtypes: [DType; 2],
+    operations: [cublasOperation_t; 2],
+    /// The logarithms of the sizes.
+    magnitudes: [Option<u32>; 4],
+    /// That of each matrix's rows, as a logarithm, up to 16 bytes.
+    alignments: [u32; 3],
+}
 
 fn check(status: sys::cublasStatus_t) -> Result<()> {
     status.result().map_err(|_| failure(format!("cuBLAS failed with {status:?}")))
@@ -19,16 +52,16 @@ fn check(status: sys::cublasStatus_t) -> Result<()> {
 
 impl Blas {
     fn new(gpu: &Gpu) -> Result<Self> {
-        Library::cublas()?;
-        let (stream, mut handle) = (gpu.stream.bound()?, null_mut());
+        let (cublas, mut handle) = (Cublas::load(Library::cublas()?)?, null_mut());
         let exact = sys::cublasMath_t::CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION;
-        // SAFETY: cuBLAS is loaded, and the stream's context is current.
+        let _load = gpu.begin_load()?;
+        // SAFETY: the stream's context is current.
         unsafe {
-            check(sys::cublasCreate_v2(&mut handle))?;
-            check(sys::cublasSetStream_v2(handle, stream.cast()))?;
-            check(sys::cublasSetMathMode(handle, exact))?;
+            check((cublas.create)(&mut handle))?;
+            check((cublas.set_stream)(handle, gpu.stream.as_ptr()))?;
+            check((cublas.set_math_mode)(handle, exact))?;
         }
-        Ok(Self(Handle(handle)))
+        Ok(Self { cublas, handle: Handle(handle), seen: HashSet::new() })
     }
 }
 
@@ -91,15 +124,27 @@ impl Gpu {
         };
         let (a, b) = (Matrices::of(a)?, Matrices::of(b)?);
         let mut blas = lock(&self.blas);
-        let Blas(handle) = match &mut *blas {
+        let Blas { cublas, handle, seen } = match &mut *blas {
             Some(blas) => blas,
             unset => unset.insert(Blas::new(self)?),
         };
+        let alignment = |x: &Tensor, leading: c_int| {
+            (x.ptr().addr() | (leading as usize * x.dtype.size()) | 16).trailing_zeros()
+        };
+        let kind = Kind {
+            dtypes: [a.tensor.dtype, out.dtype],
+            operations: [a.operation, b.operation],
+            magnitudes: [batch, m, n, k].map(c_int::checked_ilog2),
+            alignments: [(&*a.tensor, a.leading), (&*b.tensor, b.leading), (out, n)]
+                .map(|(x, leading)| alignment(x, leading)),
+        };
+        let _load = seen.insert(kind).then(|| self.begin_load()).transpose()?;
+        let _may_wait = exclusion::may_wait();
         self.bind()?;
         // SAFETY: the sizes, leading dimensions and strides are those of live tensors on this GPU,
         // whose context is current. The transpose of the result is that of `b` times that of `a`.
         check(unsafe {
-            sys::cublasGemmStridedBatchedEx(
+            (cublas.multiply)(
                 handle.0,
                 b.operation,
                 a.operation,

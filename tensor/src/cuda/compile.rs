@@ -2,17 +2,31 @@
 //!
 //! The result is a CUBIN rather than PTX, which a driver older than NVRTC could not read.
 
-use std::ffi::CString;
+use std::ffi::{CString, c_char, c_int};
 use std::fs;
 use std::hash::Hash;
+use std::ptr::{null, null_mut};
 use std::sync::Mutex;
 
-use cudarc::nvrtc::{result as nvrtc, sys};
+use cudarc::nvrtc::sys::{nvrtcProgram as Program, nvrtcResult};
 
 use super::cache::{Entry, KERNELS};
+use super::library::functions;
 use super::source::File;
 use super::{Library, failure, lock};
 use crate::{DType, Result};
+
+type Text = *const c_char;
+
+functions!(Nvrtc -> nvrtcResult {
+    create = nvrtcCreateProgram(*mut Program, Text, Text, c_int, *const Text, *const Text);
+    compile = nvrtcCompileProgram(Program, c_int, *const Text);
+    cubin_size = nvrtcGetCUBINSize(Program, *mut usize);
+    cubin = nvrtcGetCUBIN(Program, *mut u8);
+    log_size = nvrtcGetProgramLogSize(Program, *mut usize);
+    log = nvrtcGetProgramLog(Program, *mut u8);
+    destroy = nvrtcDestroyProgram(*mut Program);
+});
 
 /// The machine code of `file`, from the cache if it is there.
 pub(super) fn cached(file: File, dtype: DType, architecture: u32) -> Result<Vec<u8>> {
@@ -50,29 +64,36 @@ fn compile(
     architecture: u32,
     more: &[String],
 ) -> Result<(Vec<u8>, String)> {
-    let compiler = Library::nvrtc()?.path().display();
+    let library = Library::nvrtc()?;
+    let (nvrtc, compiler) = (Nvrtc::load(library)?, library.path().display());
     let failed = |cause: &str| {
         failure(format!(
             "{compiler} cannot compile the {file} kernels of {dtype} for sm_{architecture}: {cause}"
         ))
     };
-    let text = CString::new(file.program(dtype, architecture))
-        .map_err(|error| failed(&error.to_string()))?;
-    let program = nvrtc::create_program(&text, None).map_err(|error| failed(&error.to_string()))?;
-    // SAFETY: the program is alive until it is destroyed at the end, and the buffer has the size
-    // that NVRTC asks for.
+    let terminated = |text: String| CString::new(text).map_err(|error| failed(&error.to_string()));
+    let text = terminated(file.program(dtype, architecture))?;
+    let options = [&options(architecture), more].concat().into_iter().map(terminated);
+    let options = options.collect::<Result<Vec<_>>>()?;
+    let options = Vec::from_iter(options.iter().map(|option| option.as_ptr()));
+    let mut program = null_mut();
+    // SAFETY: the texts end with zeros, the program is alive until it is destroyed at the end, and
+    // each buffer has the size that NVRTC asks for.
     unsafe {
-        let options = [&options(architecture), more].concat();
-        let cubin = nvrtc::compile_program(program, &options).and_then(|()| {
+        let created = (nvrtc.create)(&mut program, text.as_ptr(), null(), 0, null(), null());
+        created.result().map_err(|error| failed(&error.to_string()))?;
+        let output = |size_of: unsafe extern "C" fn(_, _) -> nvrtcResult,
+                      copy: unsafe extern "C" fn(_, _) -> nvrtcResult| {
             let mut size = 0;
-            sys::nvrtcGetCUBINSize(program, &mut size).result()?;
-            let mut cubin = vec![0u8; size];
-            sys::nvrtcGetCUBIN(program, cubin.as_mut_ptr().cast()).result().map(|()| cubin)
-        });
-        let log = nvrtc::get_program_log(program).unwrap_or_default();
-        let log = String::from_utf8_lossy(bytemuck::cast_slice(&log));
-        let log = log.trim_end_matches(['\0', '\n']).to_owned();
-        nvrtc::destroy_program(program).ok();
+            size_of(program, &raw mut size).result()?;
+            let mut bytes = vec![0u8; size];
+            copy(program, bytes.as_mut_ptr()).result().map(|()| bytes)
+        };
+        let compiled = (nvrtc.compile)(program, options.len() as c_int, options.as_ptr()).result();
+        let cubin = compiled.and_then(|()| output(nvrtc.cubin_size, nvrtc.cubin));
+        let log = output(nvrtc.log_size, nvrtc.log).unwrap_or_default();
+        let log = String::from_utf8_lossy(&log).trim_end_matches(['\0', '\n']).to_owned();
+        (nvrtc.destroy)(&mut program);
         match cubin {
             Ok(cubin) => Ok((cubin, log)),
             Err(error) => Err(failed(&format!("{:?}\n{log}", error.0))),

@@ -6,6 +6,7 @@ use std::sync::{LazyLock, Mutex, OnceLock};
 
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
 
+use super::exclusion::Load;
 use super::library::{Library, shared};
 use super::upload::Staging;
 use super::{Stream, failure, lock};
@@ -107,6 +108,11 @@ impl Hardware {
         ))
     }
 
+    /// As in `sm_90`.
+    pub fn architecture(self) -> Result<u32> {
+        self.capability().map(|(major, minor)| 10 * major + minor)
+    }
+
     pub fn name(self) -> Result<String> {
         let mut name = [0u8; 256];
         // SAFETY: the driver gave this device, and writes no more than the length that it is told.
@@ -182,7 +188,7 @@ pub struct Gpu {
     /// As in `sm_90`.
     pub(super) architecture: u32,
     pub(super) multiprocessors: usize,
-    pub(super) modules: super::launch::Modules,
+    pub(super) modules: super::modules::Modules,
     pub(super) choices: super::tuned::Choices,
     pub(super) blas: Mutex<Option<super::blas::Blas>>,
     pub(super) staging: Mutex<Staging>,
@@ -211,22 +217,23 @@ impl Gpu {
 
     fn open(ordinal: usize) -> Result<Self> {
         let (hardware, mut context) = (Hardware::of(ordinal)?, null_mut());
+        let _load = Load::begin();
         // SAFETY: the driver gave this device.
         unsafe { call!(cuDevicePrimaryCtxRetain(&mut context, hardware.0))? };
         let context = Context(Handle(context));
         let stream = Stream::on(context)?;
         hardware.keep_freed_memory()?;
-        let (major, minor) = hardware.capability()?;
+        let architecture = hardware.architecture()?;
         let multiprocessors =
             hardware.attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?;
         Ok(Self {
             ordinal,
             context,
             stream,
-            architecture: 10 * major + minor,
+            architecture,
             multiprocessors: multiprocessors as usize,
             modules: Default::default(),
-            choices: super::tuned::Choices::new(10 * major + minor)?,
+            choices: super::tuned::Choices::new(architecture)?,
             blas: Mutex::new(None),
             staging: Mutex::new(Staging::new()?),
         })
@@ -235,6 +242,17 @@ impl Gpu {
     /// Makes this GPU the calling thread's current device, until an operation on another one.
     pub fn bind(&self) -> Result<()> {
         self.context.bind()
+    }
+
+    /// [`Load::begin`], with this GPU current afterwards.
+    pub(super) fn begin_load(&self) -> Result<Load> {
+        let load = Load::begin();
+        self.bind().map(|()| load)
+    }
+
+    /// Which GPU this is, as in `cuda:0`.
+    pub fn ordinal(&self) -> usize {
+        self.ordinal
     }
 
     /// The stream on which every tensor of this GPU is allocated, computed and freed.
@@ -255,7 +273,7 @@ impl Gpu {
             location: sys::CUmemLocation { type_, id: peer.0 },
             flags: sys::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE,
         };
-        self.bind()?;
+        let _load = self.begin_load()?;
         // SAFETY: the driver gave both devices, and reads one description. No GPU is its own peer.
         unsafe {
             call!(cuDeviceCanAccessPeer(&mut linked, peer.0, own.0))?;

@@ -1,17 +1,15 @@
-//! Loading kernels, laying out their arguments, and queueing them.
+//! Laying out a kernel's arguments, and queueing it.
 
-use std::collections::HashMap;
-use std::collections::hash_map::Entry;
 use std::ffi::{CStr, c_void};
 use std::ptr::{null_mut, without_provenance_mut};
-use std::sync::Mutex;
 
 use cudarc::driver::sys;
 use smallvec::SmallVec;
 
-use super::driver::{Handle, call};
+use super::Gpu;
+use super::driver::call;
+use super::modules::Name;
 use super::source::File;
-use super::{Gpu, compile, lock};
 use crate::{DType, Result, Scalar, Tensor, ensure};
 
 /// The most threads in a block. `KERNEL` of `kernels/common.cu` promises that as many can run.
@@ -23,16 +21,6 @@ const MAX_BLOCKS: usize = i32::MAX as usize;
 /// A plain grid has at most this many threads for each multiprocessor. Kernels loop over the rest.
 const THREADS_PER_MULTIPROCESSOR: usize = 4096;
 
-type Name = (File, DType, &'static CStr);
-
-/// The kernels that a GPU has loaded. They stay for the life of the process.
-#[derive(Default)]
-pub(super) struct Modules {
-    /// Held while compiling, which must not hold up launches of what is already loaded.
-    files: Mutex<HashMap<(File, DType), Handle<sys::CUmod_st>>>,
-    functions: Mutex<HashMap<Name, Handle<sys::CUfunc_st>>>,
-}
-
 impl Gpu {
     /// Begins a launch of the kernel `name`, with `dtype` as its `T`.
     pub(super) fn kernel(&self, file: File, dtype: DType, name: &'static CStr) -> Launch<'_> {
@@ -42,40 +30,6 @@ impl Gpu {
     /// How many threads keep this GPU busy.
     pub(super) fn capacity(&self) -> usize {
         self.multiprocessors * THREADS_PER_MULTIPROCESSOR
-    }
-
-    /// Every launch of one kernel has the same `shared_bytes`.
-    fn function(
-        &self,
-        name @ (file, dtype, symbol): Name,
-        shared_bytes: usize,
-    ) -> Result<sys::CUfunction> {
-        if let Some(function) = lock(&self.modules.functions).get(&name) {
-            return Ok(function.0);
-        }
-        self.bind()?;
-        let module = match lock(&self.modules.files).entry((file, dtype)) {
-            Entry::Occupied(loaded) => *loaded.get(),
-            Entry::Vacant(slot) => {
-                let (cubin, mut module) =
-                    (compile::cached(file, dtype, self.architecture)?, null_mut());
-                // SAFETY: this is a whole CUBIN, which the driver copies.
-                unsafe { call!(cuModuleLoadData(&mut module, cubin.as_ptr().cast()))? };
-                *slot.insert(Handle(module))
-            }
-        };
-        let prefix: &[u8] = if file.is_tuned() { b"tuned_" } else { b"" };
-        let (symbol, mut function) = ([prefix, symbol.to_bytes_with_nul()].concat(), null_mut());
-        let limit = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
-        // SAFETY: the module is loaded in the current context, and the symbol ends with a zero.
-        unsafe {
-            call!(cuModuleGetFunction(&mut function, module.0, symbol.as_ptr().cast()))?;
-            if shared_bytes > 0 {
-                call!(cuFuncSetAttribute(function, limit, shared_bytes as i32))?;
-            }
-        }
-        lock(&self.modules.functions).insert(name, Handle(function));
-        Ok(function)
     }
 }
 

@@ -1,8 +1,10 @@
-//! Finding NVIDIA's libraries at run time.
+//! Finding a library at run time.
 //!
-//! cudarc panics on a missing library or symbol, so nothing calls it before the search here has
-//! succeeded. A library that the search has opened stays open, and cudarc then finds it by name.
+//! Each copy is opened in turn, and the first that fits is kept. cudarc would open the first that
+//! has the right name, and panic on a missing one. So it calls only the driver, and only after the
+//! search here has succeeded.
 
+use std::collections::HashSet;
 use std::ffi::{CStr, OsStr, c_void};
 use std::mem::MaybeUninit;
 use std::os::unix::ffi::OsStrExt;
@@ -11,10 +13,10 @@ use std::process::Command;
 use std::sync::LazyLock;
 use std::{env, fs};
 
-use super::{driver, failure};
+use super::failure;
 use crate::Result;
 
-/// A library that stays loaded until the process ends.
+/// A library that stays loaded until the process ends, unless the search passes it over.
 #[derive(Debug)]
 pub struct Library {
     handle: libloading::Library,
@@ -22,57 +24,25 @@ pub struct Library {
 }
 
 /// How to recognise one library.
-struct Wanted {
-    title: &'static str,
+pub(super) struct Wanted<'a> {
+    pub title: &'a str,
     /// The newest function that we call.
-    symbol: &'static CStr,
+    pub symbol: &'a CStr,
     /// What to ask the system's loader for, in order.
-    names: Vec<String>,
+    pub names: &'a [String],
     /// What to look for in a toolkit or a wheel, in order.
-    files: Vec<String>,
+    pub files: &'a [String],
 }
 
 impl Library {
-    /// NCCL.
-    pub fn nccl() -> Result<&'static Self> {
-        static NCCL: LazyLock<Result<Library>> = LazyLock::new(|| {
-            let names = vec!["libnccl.so.2".to_owned()];
-            let wheel = format!("nvidia-nccl-cu{}", cuda_majors()[0]);
-            Wanted { title: "NCCL", symbol: c"ncclCommFinalize", files: names.clone(), names }
-                .find(&format!("run `pip install {wheel}`, or install libnccl2"))
-        });
-        shared(&NCCL)
-    }
-
     pub(super) fn driver() -> Result<&'static Self> {
         static DRIVER: LazyLock<Result<Library>> = LazyLock::new(|| {
-            let names = cudarc::get_lib_name_candidates("cuda");
+            let names = &cudarc::get_lib_name_candidates("cuda");
             let title = "the NVIDIA driver (libcuda.so.1)";
-            Wanted { title, symbol: c"cuMemAllocAsync", names, files: Vec::new() }
-                .find("install version 525 or later, or use the cpu device")
+            Wanted { title, symbol: c"cuMemAllocAsync", names, files: &[] }
+                .find("install version 525 or later, or use the cpu device", |_| Ok(None))
         });
         shared(&DRIVER)
-    }
-
-    pub(super) fn nvrtc() -> Result<&'static Self> {
-        static NVRTC: LazyLock<Result<Library>> = LazyLock::new(|| {
-            let nvrtc = from_toolkit("NVRTC", "nvrtc", c"nvrtcGetCUBIN", "nvidia-cuda-nvrtc")?;
-            // NVRTC opens its built-in functions by name, which finds them only once they are open.
-            let is_builtins = |name: &OsStr| name.as_bytes().starts_with(b"libnvrtc-builtins.so.");
-            let neighbours = nvrtc.path.parent().into_iter().flat_map(entries);
-            for path in neighbours.filter(|path| path.file_name().is_some_and(is_builtins)) {
-                std::mem::forget(open(path.as_os_str()));
-            }
-            Ok(nvrtc)
-        });
-        shared(&NVRTC)
-    }
-
-    pub(super) fn cublas() -> Result<&'static Self> {
-        static CUBLAS: LazyLock<Result<Library>> = LazyLock::new(|| {
-            from_toolkit("cuBLAS", "cublas", c"cublasGemmStridedBatchedEx", "nvidia-cublas")
-        });
-        shared(&CUBLAS)
     }
 
     /// The file that was loaded.
@@ -83,75 +53,91 @@ impl Library {
     /// The function called `name`.
     ///
     /// # Safety
-    /// `F` must be the type of a pointer to that function.
+    /// `F` must be the type of a pointer to that function, which must not outlive the library.
     pub unsafe fn function<F: Copy>(&self, name: &str) -> Result<F> {
-        // SAFETY: the caller vouches for the type, and the library is never unloaded.
+        // SAFETY: as the caller promises.
         let symbol = unsafe { self.handle.get::<F>(name) };
-        symbol.map(|symbol| *symbol).map_err(|_| {
-            failure(format!("{} has no function {name}: install a newer one", self.path.display()))
-        })
+        symbol
+            .map(|symbol| *symbol)
+            .map_err(|_| failure(format!("{} has no function {name}", self.path.display())))
+    }
+
+    /// Opens for good the files beside this one whose names begin with `prefix`.
+    pub(super) fn open_neighbours(&self, prefix: &str) {
+        let is_wanted = |name: &OsStr| name.as_bytes().starts_with(prefix.as_bytes());
+        let neighbours = self.path.parent().into_iter().flat_map(entries);
+        for path in neighbours.filter(|path| path.file_name().is_some_and(is_wanted)) {
+            std::mem::forget(open(path.as_os_str()));
+        }
     }
 }
 
-impl Wanted {
-    fn find(&self, fix: &str) -> Result<Library> {
-        let Self { title, symbol, .. } = self;
-        let elsewhere =
-            self.files.iter().flat_map(|file| FOLDERS.iter().map(move |f| f.join(file)));
-        let mut broken = String::new();
-        for path in self.names.iter().map(PathBuf::from).chain(elsewhere) {
-            match open(path.as_os_str()) {
-                Ok(handle) => {
-                    let too_old = || failure(format!("{} is too old: {fix}", path.display()));
-                    return Ok(Library {
-                        path: file_of(&handle, symbol).ok_or_else(too_old)?,
-                        handle,
-                    });
+impl Wanted<'_> {
+    /// The first copy in which `objection` finds nothing wrong. Its words follow the file's name.
+    pub fn find(
+        &self,
+        fix: &str,
+        objection: impl Fn(&Library) -> Result<Option<String>>,
+    ) -> Result<Library> {
+        let Self { title, symbol, names, files } = self;
+        let elsewhere = files.iter().flat_map(|file| FOLDERS.iter().map(move |f| f.join(file)));
+        let (mut tried, mut refusals) = (HashSet::new(), String::new());
+        for name in names.iter().map(PathBuf::from).chain(elsewhere) {
+            let refusal = match open(name.as_os_str()).map(|found| (file_of(&found, symbol), found))
+            {
+                Ok((Some(path), _)) if !tried.insert(path.clone()) => continue,
+                Ok((Some(path), handle)) => {
+                    let library = Library { handle, path };
+                    match objection(&library) {
+                        Ok(None) => return Ok(library),
+                        Ok(Some(words)) => format!("{} {words}", library.path.display()),
+                        Err(error) => error.message().to_owned(),
+                    }
                 }
-                Err(error) if path.is_absolute() && path.exists() => {
+                Ok((None, _)) => format!("{} is too old", name.display()),
+                Err(error) if name.is_absolute() && name.exists() => {
                     let cause = std::error::Error::source(&error).unwrap_or(&error);
-                    broken = format!(" ({} does not load: {cause})", path.display());
+                    format!("{} does not load: {cause}", name.display())
                 }
-                Err(_) => {}
-            }
+                Err(_) => continue,
+            };
+            refusals += &format!("\n  {refusal}");
         }
-        Err(failure(format!("cannot find {title}{broken}: {fix}")))
+        let usable = if refusals.is_empty() { "" } else { " in a usable version" };
+        Err(failure(format!("cannot find {title}{usable}: {fix}{refusals}")))
     }
 }
+
+/// Declares a struct of a library's functions, with a `load` that looks them all up.
+macro_rules! functions {
+    ($struct:ident -> $result:ty { $($field:ident = $name:ident($($argument:ty),*);)* }) => {
+        struct $struct {
+            $($field: unsafe extern "C" fn($($argument),*) -> $result,)*
+        }
+
+        impl $struct {
+            fn load(library: &'static $crate::cuda::Library) -> $crate::Result<Self> {
+                // SAFETY: the types are those of the library's header, and it stays loaded.
+                unsafe { Ok(Self { $($field: library.function(stringify!($name))?,)* }) }
+            }
+        }
+    };
+}
+pub(super) use functions;
 
 /// Shares the outcome of a search, as an error of the call that is open now.
 pub(super) fn shared<T>(outcome: &Result<T>) -> Result<&T> {
     outcome.as_ref().map_err(|error| failure(error.message()))
 }
 
-/// A library whose major version is CUDA's. Its names are the ones that cudarc tries, in its order.
-fn from_toolkit(
-    title: &'static str,
-    name: &str,
-    symbol: &'static CStr,
-    wheel: &str,
-) -> Result<Library> {
-    let majors = cuda_majors();
-    let files = majors.iter().map(|major| format!("lib{name}.so.{major}")).collect();
-    let suffix = if majors[0] == 12 { "-cu12" } else { "" };
-    Wanted { title, symbol, names: cudarc::get_lib_name_candidates(name), files }.find(&format!(
-        "run `pip install {wheel}{suffix}`, or install CUDA {} and name its folder in CUDA_HOME",
-        majors[0]
-    ))
-}
-
-/// The major versions of CUDA that the driver can run, the newest first.
-fn cuda_majors() -> &'static [u32] {
-    if driver::version().is_ok_and(|(major, _)| major < 13) { &[12] } else { &[13, 12] }
-}
-
-/// Where toolkits and wheels keep libraries that the system's loader does not know.
+/// Where there may be copies besides the one that the system's loader prefers.
 static FOLDERS: LazyLock<Vec<PathBuf>> = LazyLock::new(|| {
+    let listed = env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
     let named = ["CUDA_HOME", "CUDA_PATH", "CONDA_PREFIX"].into_iter().filter_map(env::var_os);
     let toolkits = named.map(PathBuf::from).chain(["/usr/local/cuda".into()]);
     let wheels = python_path().into_iter().flat_map(|packages| entries(&packages.join("nvidia")));
-    let roots = toolkits.chain(wheels).filter(|root| root.is_absolute());
-    roots.flat_map(|root| [root.join("lib64"), root.join("lib")]).collect()
+    let installed = toolkits.chain(wheels).flat_map(|root| [root.join("lib64"), root.join("lib")]);
+    env::split_paths(&listed).chain(installed).filter(|folder| folder.is_absolute()).collect()
 });
 
 /// Where the `python3` on the `PATH` finds packages.

@@ -28,6 +28,8 @@ impl Buffer {
     pub(crate) fn new(bytes: usize, ordinal: usize) -> Result<Self> {
         let (gpu, mut address) = (Gpu::get(ordinal)?, 0);
         if bytes > 0 {
+            // A pool that grows may wait for the GPUs that share it.
+            let _may_wait = super::exclusion::may_wait();
             // SAFETY: the stream is alive, and its context current.
             match unsafe { sys::cuMemAllocAsync(&mut address, bytes, gpu.stream.bound()?) } {
                 CUresult::CUDA_ERROR_OUT_OF_MEMORY => {

@@ -5,9 +5,10 @@
 //!
 //! | module | job |
 //! |---|---|
-//! | `library`, `report` | finding NVIDIA's libraries, and saying what was found |
+//! | `library`, `versions`, `report` | finding NVIDIA's libraries in versions that fit, and saying what was found |
 //! | `driver`, `stream`, `memory`, `upload` | GPUs, their streams and events, and their bytes |
-//! | `source`, `compile`, `cache`, `launch` | the files of `kernels/`, from text to a running grid |
+//! | `exclusion` | keeping loads and allocations away from collectives |
+//! | `source`, `compile`, `cache`, `modules`, `launch` | the files of `kernels/`, from text to a running grid |
 //! | `walk`, `heads`, `tiles` | the parameters and shapes that several kernels share |
 //! | `tuned` | the tuned kernels, and whether one runs or its plain twin |
 //! | `primitives`, `reduce`, `attention`, `lists`, `blas` | what each primitive launches |
@@ -19,12 +20,14 @@ mod blas;
 mod cache;
 mod compile;
 mod driver;
+mod exclusion;
 mod gate;
 mod heads;
 mod launch;
 mod library;
 mod lists;
 mod memory;
+mod modules;
 mod primitives;
 mod reduce;
 mod report;
@@ -33,12 +36,14 @@ mod stream;
 mod tiles;
 mod tuned;
 mod upload;
+mod versions;
 mod walk;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use compile::compile_all;
 pub use driver::Gpu;
+pub use exclusion::CollectiveLaunch;
 pub use gate::gate_reads;
 pub use library::Library;
 pub(crate) use memory::Buffer;

@@ -3,9 +3,8 @@
 use std::ffi::c_int;
 use std::path::PathBuf;
 
-use cudarc::{cublas, nvrtc};
-
 use super::driver::{self, Hardware};
+use super::versions::dotted;
 use super::{Gpu, Library, cache};
 use crate::Result;
 
@@ -62,31 +61,9 @@ impl CudaReport {
     pub fn gather() -> Self {
         Self {
             driver: describe(Library::driver(), |_| driver::version().map(<[_; 2]>::from)),
-            nvrtc: describe(Library::nvrtc(), |_| {
-                let [mut major, mut minor] = [0; 2];
-                // SAFETY: NVRTC is loaded.
-                unsafe { nvrtc::sys::nvrtcVersion(&mut major, &mut minor) };
-                Ok([major, minor])
-            }),
-            cublas: describe(Library::cublas(), |_| {
-                use cublas::sys::libraryPropertyType::{MAJOR_VERSION, MINOR_VERSION, PATCH_LEVEL};
-                Ok([MAJOR_VERSION, MINOR_VERSION, PATCH_LEVEL].map(|property| {
-                    let mut value = 0;
-                    // SAFETY: cuBLAS is loaded.
-                    unsafe { cublas::sys::cublasGetProperty(property, &mut value) };
-                    value
-                }))
-            }),
-            nccl: describe(Library::nccl(), |nccl| {
-                let mut code = 0;
-                // SAFETY: this is the function's signature.
-                unsafe {
-                    nccl.function::<unsafe extern "C" fn(*mut c_int) -> c_int>("ncclGetVersion")?(
-                        &mut code,
-                    )
-                };
-                Ok([code / 10_000, code / 100 % 100, code % 100])
-            }),
+            nvrtc: describe(Library::nvrtc(), Library::nvrtc_version),
+            cublas: describe(Library::cublas(), Library::cublas_version),
+            nccl: describe(Library::nccl(), Library::nccl_version),
             devices: Gpu::count().and_then(|count| (0..count).map(device).collect()),
             cache: cache::folder(cache::KERNELS),
         }
@@ -98,7 +75,7 @@ fn describe<const N: usize>(
     version: impl FnOnce(&Library) -> Result<[c_int; N]>,
 ) -> Result<CudaLibrary> {
     let library = library?;
-    let version = version(library)?.map(|part| part.to_string()).join(".");
+    let version = dotted(&version(library)?);
     Ok(CudaLibrary { path: library.path().to_owned(), version })
 }
 

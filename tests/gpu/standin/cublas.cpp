@@ -1,6 +1,7 @@
 // cuBLAS: column-major matrix products, with every size, leading dimension and buffer checked.
 #include <bit>
 #include <cstring>
+#include <set>
 #include <vector>
 
 #include "standin.h"
@@ -18,6 +19,7 @@ enum Operation { PLAIN, TRANSPOSED };
 struct Handle {
     int device;
     Stream* stream;
+    std::set<std::vector<int>> loaded{};
 };
 
 // A batch of matrices that are `rows` by `columns` once their operation is applied.
@@ -116,6 +118,7 @@ API int cublasGetProperty(int property, int* value) {
 
 API int cublasCreate_v2(Handle** handle) {
     if (check_current(__func__, current_device())) return BLAS_INVALID_VALUE;
+    load(__func__);
     *handle = new Handle{current_device(), nullptr};
     return 0;
 }
@@ -153,6 +156,8 @@ API int cublasGemmStridedBatchedEx(Handle* handle, int a_operation, int b_operat
     if (count > 1 && size_t(c_stride * c.width()) < c.bytes(1)) {
         return reject(BLAS_INVALID_VALUE, "%s: the results overlap", GEMM);
     }
+    // cuBLAS loads each of its kernels at the first product that needs it.
+    if (handle->loaded.insert({a_type, c_type, a_operation, b_operation}).second) load(GEMM);
     auto held = [&](const Matrices& x) { return size_t((x.stride ? count : 1) * x.rows * x.columns * x.width()); };
     if (is_dry()) return note_in_ledger("gemm", {held(c), held(a), held(b)}), 0;
     (a_type == F64 ? queue<double> : queue<float>)(handle->stream, a, b, c, count, alpha, beta);

@@ -1,8 +1,10 @@
-// Devices, contexts and misuse reports. STANDIN_DEVICES sets the number of devices.
+// Devices, contexts and misuse reports. STANDIN_DEVICES sets the number of devices, and STANDIN_DRIVER
+// the newest CUDA that the driver runs, as in 12040.
 #include <algorithm>
 #include <cstdarg>
 #include <cstdio>
 #include <cstdlib>
+#include <cstring>
 
 #include "standin.h"
 
@@ -48,8 +50,11 @@ int current_device() { return device_of_context(current); }
 
 int check_current(const char* call, int device) {
     if (!current) return reject(INVALID_CONTEXT, "%s: no context is current on this thread", call);
-    if (current_device() == device) return 0;
-    return reject(INVALID_CONTEXT, "%s: device %d is current, not %d", call, current_device(), device);
+    if (current_device() != device) {
+        return reject(INVALID_CONTEXT, "%s: device %d is current, not %d", call, current_device(), device);
+    }
+    if (strncmp(call, "nccl", 4)) pass_lock(device);
+    return 0;
 }
 
 API void standinTolerateMisuse() { tolerant = true; }
@@ -63,7 +68,8 @@ API void standinTakeMisuse(char* text, size_t capacity) {
 API int cuInit(unsigned) { return device_count() ? 0 : NO_DEVICE; }
 
 API int cuDriverGetVersion(int* version) {
-    *version = 13000;
+    const char* chosen = getenv("STANDIN_DRIVER");
+    *version = chosen ? atoi(chosen) : 13000;
     return 0;
 }
 
@@ -129,6 +135,7 @@ API int cuCtxSetCurrent(void* context) {
     if (context && device_of_context(context) < 0) {
         return reject(INVALID_CONTEXT, "cuCtxSetCurrent: %p is not a context", context);
     }
+    if (context) pass_lock(device_of_context(context));
     current = context;
     return 0;
 }

@@ -1,4 +1,5 @@
 // Device memory: allocations, who used them last, and copies.
+#include <algorithm>
 #include <cstdlib>
 #include <cstring>
 #include <deque>
@@ -36,7 +37,7 @@ struct Heap {
     std::map<uintptr_t, Allocation> allocations;
     std::deque<uintptr_t> quarantine;
     size_t quarantined = 0;
-    size_t used[MAX_DEVICES] = {};
+    size_t used[MAX_DEVICES] = {}, reserved[MAX_DEVICES] = {};
     // By the owner, then by the peer.
     bool admitted[MAX_DEVICES][MAX_DEVICES] = {};
     // Both by their first byte: the ends of page-locked blocks, and the last copies from within them.
@@ -192,7 +193,12 @@ API int cuMemAllocAsync(void** pointer, size_t bytes, Stream* stream) {
     if (!memory) return OUT_OF_MEMORY;
     heap.used[device] += bytes;
     heap.allocations.emplace(uintptr_t(memory), Allocation{bytes, device});
+    bool grows = heap.used[device] > heap.reserved[device];
+    if (grows) heap.reserved[device] = heap.used[device];
+    bool is_shared = std::ranges::count(heap.admitted[device], true);
     lock.unlock();
+    // A pool that grows maps the new memory on each device that may use it.
+    if (grows && is_shared) drain_under_lock(device);
     submit(stream, [=] {
         // All ones are NaN in every float, so a value that nobody wrote shows.
         if (!access("cuMemAllocAsync", memory, bytes, Access::Write) && !is_dry()) memset(memory, 0xff, bytes);
@@ -228,6 +234,7 @@ API int cuMemsetD8Async(char* to, unsigned char value, size_t bytes, Stream* str
 
 API int cuMemHostAlloc(char** pointer, size_t bytes, unsigned) {
     TRY(check_current(__func__, current_device()));
+    load(__func__);
     if (!(*pointer = static_cast<char*>(malloc(bytes)))) return OUT_OF_MEMORY;
     std::lock_guard lock(heap.mutex);
     heap.locked[*pointer] = *pointer + bytes;
@@ -254,6 +261,8 @@ API int cuMemcpyDtoHAsync_v2(char* to, const char* from, size_t bytes, Stream* s
     TRY(check_buffer(__func__, from, bytes, device_of(stream)));
     TRY(check_host(__func__, to));
     if (is_dry()) return memset(to, 0, bytes), note_in_ledger("download", {bytes}), 0;
+    // A copy to pageable memory waits for its stream within the driver.
+    wait_under_lock(device_of(stream), [=](Stream* other) { return other == stream; });
     submit(stream, [=] {
         if (access("cuMemcpyDtoHAsync", from, bytes, Access::Read)) return true;
         on_synchronize([=, staged = std::vector<char>(from, from + bytes)] { memcpy(to, staged.data(), bytes); });

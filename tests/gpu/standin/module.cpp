@@ -190,6 +190,7 @@ int run(const Function& function, unsigned blocks, unsigned threads, unsigned sh
 
 API int cuModuleLoadData(Module** loaded, const char* image) {
     TRY(check_current(__func__, current_device()));
+    load(__func__);
     Image header;
     memcpy(&header, image, sizeof header);
     if (header.magic != Image::MAGIC) return reject(INVALID_IMAGE, "cuModuleLoadData: not the stand-in's image");
@@ -221,6 +222,8 @@ API int cuModuleLoadData(Module** loaded, const char* image) {
 
 API int cuModuleGetFunction(Function** function, Module* module, const char* name) {
     TRY(check_current(__func__, module->device));
+    // The driver loads each kernel of a module only now.
+    load(__func__);
     void* kernel = dlsym(module->library, (std::string("standin_kernel_") + name).c_str());
     if (!kernel) return reject(NOT_FOUND, "cuModuleGetFunction: there is no kernel %s", name);
     if (const char* witness = getenv("STANDIN_WITNESS")) std::ofstream(witness, std::ios::app) << name << '\n';

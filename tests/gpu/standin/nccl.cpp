@@ -23,13 +23,31 @@ struct Config {
     int blocking;
 };
 
-// The calls since ncclGroupStart on this thread.
+// One communicator's calls within a group.
+struct Batch {
+    Communicator* communicator;
+    Stream* stream;
+    std::vector<Call> calls{};
+};
+
+// The calls since ncclGroupStart on this thread, by device.
 thread_local struct {
     int depth = 0;
-    Communicator* communicator = nullptr;
-    Stream* stream = nullptr;
-    std::vector<Call> calls;
+    std::map<int, Batch> batches;
 } group;
+
+// A batch that has been put on its stream.
+struct Launch {
+    Moment moment;
+    std::atomic<bool> finished{false};
+};
+
+// NCCL's work on one device. Never freed, since streams may run until exit.
+struct Device {
+    std::mutex mutex;
+    std::shared_ptr<Launch> last;
+    std::atomic<int> unfinished{0};
+}* const devices = new Device[MAX_DEVICES];
 
 std::atomic<int> alive;
 std::mutex last_error_mutex;
@@ -119,18 +137,38 @@ void end(Communicator* self) {
     alive--;
 }
 
-int end_group() {
-    if (--group.depth > 0 || group.calls.empty()) return SUCCESS;
-    Communicator* self = group.communicator;
-    return begin(self, [self, stream = group.stream, calls = std::exchange(group.calls, {})] {
-        std::string fault = "async:" + std::to_string(self->member) + ":" + std::to_string(++self->launches);
-        bool fails = is_injected(fault);
-        submit(stream, [self, fails, task = work(self, calls)] {
-            if (fails && !self->error) self->fail(REMOTE_ERROR, "the stand-in cut the connection");
-            return task();
-        });
+// The kernels of two communicators may each keep the other from running. So each launch on a device
+// must be certain to come after the one before.
+void launch(const Batch& batch) {
+    Communicator* self = batch.communicator;
+    bool fails = is_injected("async:" + std::to_string(self->member) + ":" + std::to_string(++self->launches));
+    Device* device = &devices[self->device];
+    auto own = std::make_shared<Launch>();
+    std::lock_guard lock(device->mutex);
+    device->unfinished++, self->unfinished++;
+    submit(batch.stream, [=, before = std::exchange(device->last, own), task = work(self, batch.calls)]() mutable {
+        if (auto last = std::exchange(before, nullptr); last && !(last->finished && comes_after(last->moment))) {
+            reject(INVALID_USAGE, "NCCL's work on device %d is not in one order", self->device);
+        }
+        if (fails && !self->error) self->fail(REMOTE_ERROR, "the stand-in cut the connection");
+        if (!task()) return false;
+        own->moment = now();
+        own->finished = true;
+        device->unfinished--, self->unfinished--;
         return true;
     });
+}
+
+int end_group() {
+    if (--group.depth > 0 || group.batches.empty()) return SUCCESS;
+    for (const auto& [device, batch] : std::exchange(group.batches, {})) {
+        begin(batch.communicator, [device, batch] {
+            if (is_locked(device)) return false;
+            launch(batch);
+            return true;
+        });
+    }
+    return IN_PROGRESS;
 }
 
 // `from_pieces` and `to_pieces` say how many times `count` elements each buffer holds.
@@ -158,11 +196,11 @@ int enqueue(Call call, int from_pieces, int to_pieces, Communicator* self, Strea
     if (overlap && call.from + (from_pieces > 1 ? own : 0) != call.to + (to_pieces > 1 ? own : 0)) {
         return reject(INVALID_ARGUMENT, "%s: the buffers overlap, and not in place", call.name);
     }
-    if (!group.calls.empty() && (group.communicator != self || group.stream != stream)) {
-        return reject(INVALID_USAGE, "%s: a group spans communicators or streams", call.name);
+    Batch& batch = group.batches.try_emplace(self->device, Batch{self, stream}).first->second;
+    if (batch.communicator != self || batch.stream != stream) {
+        return reject(INVALID_USAGE, "%s: a group spans communicators or streams of one device", call.name);
     }
-    group.communicator = self, group.stream = stream;
-    group.calls.push_back(call);
+    batch.calls.push_back(call);
     group.depth++;
     return end_group();
 }
@@ -177,6 +215,9 @@ void Communicator::fail(Status status, const std::string& why) {
 
 // How many communicators of this process have been neither destroyed nor aborted.
 API int standinCommunicators() { return alive; }
+
+// NCCL says which CUDA it was built for only in this text, which it prints.
+__attribute__((used)) static const char BANNER[] = "NCCL version 2.28.9+cuda13.0";
 
 API int ncclGetVersion(int* version) {
     *version = 22809;
@@ -205,6 +246,7 @@ API int ncclCommInitRankConfig(Communicator** made, int size, UniqueId id, int m
     if (group.depth || member < 0 || member >= size || id.folder[sizeof id.folder - 1]) {
         return reject(INVALID_ARGUMENT, "%s: a bad member or id, or inside a group", __func__);
     }
+    check_no_collective(__func__, current_device());
     TRY(check_admitted(id.folder, current_device()));
     Communicator* self = *made = new Communicator;
     self->folder = id.folder, self->size = size, self->member = member, self->device = current_device();
@@ -250,6 +292,7 @@ API int ncclCommAbort(Communicator* self) {
     TRY(use.code);
     self->aborted = true;
     while (self->unfinished) std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    pass_lock(self->device);
     end(self);
     return SUCCESS;
 }
@@ -293,3 +336,5 @@ API int ncclRecv(char* to, size_t count, int type, int peer, Communicator* self,
 }
 
 }  // namespace standin::nccl
+
+bool standin::has_unfinished_collective(int device) { return nccl::devices[device].unfinished; }

@@ -131,7 +131,6 @@ size_t size_of_type(int type) { return type >= 0 && type < int(std::size(TYPES))
 Task work(Communicator* self, const std::vector<Call>& calls) {
     std::vector<Exchange> exchanges;
     for (const Call& call : calls) exchanges.push_back(address(*self, call));
-    self->unfinished++;
     return [self, exchanges, spoken = size_t(0)]() mutable {
         if (!self->aborted) {
             if (self->error) return false;
@@ -145,7 +144,6 @@ Task work(Communicator* self, const std::vector<Call>& calls) {
             }
             for (const Exchange& exchange : exchanges) exchange.deliver();
         }
-        self->unfinished--;
         return true;
     };
 }

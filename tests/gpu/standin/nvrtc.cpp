@@ -5,6 +5,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cstring>
 #include <filesystem>
 #include <fstream>
@@ -22,6 +23,9 @@ namespace {
 namespace fs = std::filesystem;
 
 enum { INVALID_OPTION = 5, COMPILATION = 6, INTERNAL_ERROR = 11 };
+
+// Those of NVRTC 13.0.
+constexpr int ARCHITECTURES[] = {75, 80, 86, 87, 88, 89, 90, 100, 103, 110, 120, 121};
 
 struct Program {
     std::string source, log, image;
@@ -82,6 +86,16 @@ API int nvrtcVersion(int* major, int* minor) {
     return 0;
 }
 
+API int nvrtcGetNumSupportedArchs(int* count) {
+    *count = std::size(ARCHITECTURES);
+    return 0;
+}
+
+API int nvrtcGetSupportedArchs(int* architectures) {
+    std::ranges::copy(ARCHITECTURES, architectures);
+    return 0;
+}
+
 API int nvrtcCreateProgram(Program** program, const char* source, const char*, int, void*, void*) {
     *program = new Program{source, "", ""};
     return 0;
@@ -97,6 +111,7 @@ API int nvrtcCompileProgram(Program* program, int count, const char** options) {
     std::set<std::string> given(options, options + count);
     const std::string target = "--gpu-architecture=sm_" + std::to_string(standin::architecture());
     if (!given.contains(target) || !given.contains("--fmad=false")) return INVALID_OPTION;
+    if (!std::ranges::count(ARCHITECTURES, standin::architecture())) return INVALID_OPTION;
     std::string scratch = fs::temp_directory_path() / "stand-in-XXXXXX";
     if (!mkdtemp(scratch.data())) return INTERNAL_ERROR;
     bool compiled = compile(*program, scratch);

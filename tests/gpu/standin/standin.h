@@ -3,7 +3,8 @@
 //   driver.cpp   devices, contexts and misuse reports     memory.cpp   allocations and copies
 //   stream.cpp   streams, events and their order          module.cpp   kernels, a fiber per thread
 //   cublas.cpp   matrix products                          nvrtc.cpp    g++ in the place of NVRTC
-//   nccl.h       collectives, with a map of its own   ledger.cpp   dry runs that count traffic
+//   nccl.h       collectives, with a map of its own       ledger.cpp   dry runs that count traffic
+//   lock.cpp     calls that hold up other threads
 //
 // Functions that give an `int` give a CUresult, which is 0 for success.
 #pragma once
@@ -61,7 +62,7 @@ const char* broken_kernel();
 int current_device();
 // The device of a context.
 int device_of_context(const void* context);
-// Rejects `call` unless `device` is current.
+// Rejects `call` unless `device` is current. Any call but NCCL's then waits for the driver's lock.
 int check_current(const char* call, int device);
 
 // What a CUstream points to.
@@ -75,6 +76,25 @@ int device_of(Stream* stream);
 using Task = std::function<bool()>;
 // Queues a task, and runs it at once if the stream is idle.
 void submit(Stream* stream, Task task);
+// Whether one of these streams has a task that cannot finish yet.
+bool any_stalled(const std::function<bool(Stream*)>& among);
+// Sleeps between two looks.
+void pause();
+
+// Whether a thread holds the driver's lock for `device`.
+bool is_locked(int device);
+// Waits until none does.
+void pass_lock(int device);
+// Holds that lock until the awaited streams are idle.
+void wait_under_lock(int device, const std::function<bool(Stream*)>& is_awaited);
+// Holds it until every stream that it covers is idle.
+void drain_under_lock(int device);
+// Whether NCCL has work on a stream of `device`.
+bool has_unfinished_collective(int device);
+// Rejects `call` if it has. On a thread that tolerates misuse, the call goes on.
+void check_no_collective(const char* call, int device);
+// What it takes to load code, make a library's handle or lock pages: both of the above.
+void load(const char* call);
 
 // Rejects `call` unless the bytes lie within one live allocation of `device`.
 int check_buffer(const char* call, const void* pointer, size_t bytes, int device);

@@ -1,5 +1,6 @@
 // Streams and events. Work runs as soon as it can, mostly on the thread that submits it, which would
 // hide races. So each stream also keeps a vector clock of the work that it is certain to follow.
+#include <algorithm>
 #include <atomic>
 #include <chrono>
 #include <condition_variable>
@@ -55,8 +56,6 @@ struct Stalled {
 
 thread_local Stream* running;
 thread_local uint64_t host_waits;
-
-void pause() { std::this_thread::sleep_for(std::chrono::microseconds(50)); }
 
 // Runs a locked stream's tasks, and says whether all of them finished.
 bool drain(Stream* stream) {
@@ -118,6 +117,13 @@ int check_recorded(const char* call, Event* event) {
 }
 
 }  // namespace
+
+void pause() { std::this_thread::sleep_for(std::chrono::microseconds(50)); }
+
+bool any_stalled(const std::function<bool(Stream*)>& among) {
+    std::lock_guard lock(stalled.mutex);
+    return std::ranges::any_of(stalled.streams, among);
+}
 
 int device_of(Stream* stream) { return stream->device; }
 
@@ -197,6 +203,7 @@ API int cuEventCreate(Event** event, unsigned) {
 }
 
 API int cuEventDestroy_v2(Event* event) {
+    pass_lock(event->device);
     delete event;
     return 0;
 }
@@ -210,12 +217,14 @@ API int cuEventRecord(Event* event, Stream* stream) {
 
 API int cuEventSynchronize(Event* event) {
     TRY(check_recorded(__func__, event));
+    pass_lock(event->device);
     wait_for(*event->mark);
     return 0;
 }
 
 API int cuEventQuery(Event* event) {
     TRY(check_recorded(__func__, event));
+    pass_lock(event->device);
     return observe(*event->mark) ? 0 : NOT_READY;
 }
 

@@ -1,19 +1,19 @@
-//! NCCL's functions, and a communicator that never waits for its peers.
+//! NCCL's functions and codes.
 
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::ptr::{null_mut, with_exposed_provenance_mut};
 use std::sync::LazyLock;
 
-use shardwise_tensor::internal::{Gpu, Library, Stream};
+use shardwise_tensor::internal::{Library, Stream};
 use shardwise_tensor::{DType, Error, ErrorKind, Reduction, Result};
 
 use super::plan::{Call, Kind};
 
-type Status = c_int;
-type Handle = *mut c_void;
+pub(super) type Status = c_int;
+pub(super) type Handle = *mut c_void;
 type Pointer = *mut c_void;
 
-const SUCCESS: Status = 0;
+pub(super) const SUCCESS: Status = 0;
 const REMOTE_ERROR: Status = 6;
 const IN_PROGRESS: Status = 7;
 
@@ -22,9 +22,9 @@ const IN_PROGRESS: Status = 7;
 #[repr(C)]
 pub(super) struct UniqueId(pub [u8; 128]);
 
-/// `ncclConfig_t` as it was in 2.14, which brought it. Later versions fill in the rest.
+/// `ncclConfig_t` as it was in 2.14, which brought it. NCCL fills in the rest.
 #[repr(C)]
-struct Config {
+pub(super) struct Config {
     size: usize,
     magic: c_uint,
     version: c_uint,
@@ -33,7 +33,7 @@ struct Config {
     cluster_size: c_int,
 }
 
-const NON_BLOCKING: Config = Config {
+pub(super) const NON_BLOCKING: Config = Config {
     size: size_of::<Config>(),
     magic: 0xcafe_beef,
     version: 21_400,
@@ -44,7 +44,7 @@ const NON_BLOCKING: Config = Config {
 macro_rules! functions {
     ($($field:ident = $name:ident($($argument:ty),*) -> $result:ty;)*) => {
         pub(super) struct Nccl {
-            $($field: unsafe extern "C" fn($($argument),*) -> $result,)*
+            $(pub $field: unsafe extern "C" fn($($argument),*) -> $result,)*
         }
 
         impl Nccl {
@@ -91,7 +91,7 @@ impl Nccl {
     }
 
     /// Whether the call has ended, or goes on in a thread of NCCL's.
-    fn check(&self, status: Status) -> Result<bool> {
+    pub fn check(&self, status: Status) -> Result<bool> {
         if matches!(status, SUCCESS | IN_PROGRESS) {
             return Ok(status == SUCCESS);
         }
@@ -104,74 +104,26 @@ impl Nccl {
         let gap = if details.is_empty() { "" } else { ": " };
         Err(Error::new(kind, format!("NCCL error {status} ({words}){gap}{details}")))
     }
-}
 
-/// One member's end of a group. After each call, no other may be made until it
-/// [`is_ready`](Self::is_ready). It ends by [`destroy`](Self::destroy) or [`abort`](Self::abort).
-pub(super) struct Communicator {
-    nccl: &'static Nccl,
-    gpu: &'static Gpu,
-    handle: Handle,
-}
-
-// SAFETY: any one thread at a time may use a communicator, and each call makes its GPU current.
-unsafe impl Send for Communicator {}
-
-impl Communicator {
-    /// Begins to join, as member `index` of `size`.
-    pub fn new(gpu: &'static Gpu, id: UniqueId, index: usize, size: usize) -> Result<Self> {
-        let (nccl, mut handle, mut config) = (Nccl::get()?, null_mut(), NON_BLOCKING);
-        gpu.bind()?;
-        // SAFETY: NCCL copies the id and the configuration, and writes the handle, before it returns.
-        let status =
-            unsafe { (nccl.init)(&mut handle, size as c_int, id, index as c_int, &mut config) };
-        let communicator = Self { nccl, gpu, handle };
-        match nccl.check(status) {
-            Ok(_) => Ok(communicator),
-            Err(error) => {
-                communicator.abort();
-                Err(error)
-            }
-        }
-    }
-
-    /// Whether the last call has ended. It also reports what went wrong in work on the GPU.
-    pub fn is_ready(&self) -> Result<bool> {
-        let mut status = SUCCESS;
-        // SAFETY: the communicator is alive.
-        self.nccl.check(unsafe { (self.nccl.async_error)(self.handle, &mut status) })?;
-        self.nccl.check(status)
-    }
-
-    /// Begins to queue `calls` as one. They are on `stream` once the communicator is ready again.
+    /// Makes one call of a group.
     ///
     /// # Safety
-    /// Their buffers must be on this GPU, and last until the stream has passed them.
-    pub unsafe fn launch(&self, calls: &[Call], stream: &Stream) -> Result<()> {
-        let nccl = self.nccl;
-        self.gpu.bind()?;
-        // SAFETY: as the caller promises. The group is ended even if a call in it fails.
-        unsafe {
-            nccl.check((nccl.group_start)())?;
-            let called = calls.iter().try_for_each(|c| nccl.check(self.call(c, stream)).map(drop));
-            called.and(nccl.check((nccl.group_end)())).map(drop)
-        }
-    }
-
-    unsafe fn call(&self, call: &Call, stream: &Stream) -> Status {
-        let (nccl, handle, stream) = (self.nccl, self.handle, stream.as_ptr());
+    /// The communicator must be alive. The buffers must be on its GPU, and last until the stream has
+    /// passed them.
+    pub unsafe fn call(&self, call: &Call, handle: Handle, stream: &Stream) -> Status {
+        let stream = stream.as_ptr();
         let [from, to] = [call.from, call.to].map(with_exposed_provenance_mut);
         let (count, dtype) = (call.count, dtype_code(call.dtype));
-        // SAFETY: as in `launch`.
+        // SAFETY: as the caller promises.
         unsafe {
             match call.kind {
                 Kind::AllReduce(op) => {
-                    (nccl.all_reduce)(from, to, count, dtype, op_code(op), handle, stream)
+                    (self.all_reduce)(from, to, count, dtype, op_code(op), handle, stream)
                 }
                 Kind::ReduceScatter(op) => {
-                    (nccl.reduce_scatter)(from, to, count, dtype, op_code(op), handle, stream)
+                    (self.reduce_scatter)(from, to, count, dtype, op_code(op), handle, stream)
                 }
-                Kind::Reduce(op, root) => (nccl.reduce)(
+                Kind::Reduce(op, root) => (self.reduce)(
                     from,
                     to,
                     count,
@@ -181,39 +133,15 @@ impl Communicator {
                     handle,
                     stream,
                 ),
-                Kind::AllGather => (nccl.all_gather)(from, to, count, dtype, handle, stream),
+                Kind::AllGather => (self.all_gather)(from, to, count, dtype, handle, stream),
                 Kind::Broadcast(root) => {
-                    (nccl.broadcast)(from, to, count, dtype, root as c_int, handle, stream)
+                    (self.broadcast)(from, to, count, dtype, root as c_int, handle, stream)
                 }
-                Kind::Send(peer) => (nccl.send)(from, count, dtype, peer as c_int, handle, stream),
+                Kind::Send(peer) => (self.send)(from, count, dtype, peer as c_int, handle, stream),
                 Kind::Receive(peer) => {
-                    (nccl.receive)(to, count, dtype, peer as c_int, handle, stream)
+                    (self.receive)(to, count, dtype, peer as c_int, handle, stream)
                 }
             }
-        }
-    }
-
-    /// Begins the orderly end, which every member must come to.
-    pub fn finalize(&self) -> Result<()> {
-        self.gpu.bind()?;
-        // SAFETY: the communicator is alive.
-        self.nccl.check(unsafe { (self.nccl.finalize)(self.handle) }).map(drop)
-    }
-
-    /// Frees a communicator that has been finalised.
-    pub fn destroy(self) -> Result<()> {
-        self.gpu.bind()?;
-        // SAFETY: the communicator is alive, and nothing uses it again.
-        self.nccl.check(unsafe { (self.nccl.destroy)(self.handle) }).map(drop)
-    }
-
-    /// Makes its work on the GPU give up, and waits for that to happen.
-    pub fn abort(self) {
-        let bound = self.gpu.bind();
-        // SAFETY: the handle is alive or null, and nothing uses it again.
-        let aborted = self.nccl.check(unsafe { (self.nccl.abort)(self.handle) });
-        if let Err(error) = bound.and(aborted) {
-            tracing::warn!("could not abort a communicator: {error}");
         }
     }
 }

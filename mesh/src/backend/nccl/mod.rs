@@ -1,51 +1,58 @@
 //! GPU ranks, as threads of one process or as a process each.
 //!
-//! Collectives run on a stream of their own. Waiting for a handle only makes the rank's stream wait
-//! for that one, so the host runs ahead until it reads a value.
+//! Collectives run on a stream of their own. Waiting for a handle only makes the rank's compute stream
+//! wait for that one, so the host runs ahead until it reads a value.
+//!
+//! Each module uses only those above it:
 //!
 //! | module | job |
 //! |---|---|
 //! | `plan` | a collective's calls and buffers |
-//! | `engine`, `lane` | launching them in order, watching them, and giving up |
-//! | `communicators` | making and ending a communicator for each group |
 //! | `library` | the foreign functions |
+//! | `communicator`, `communicators` | one member's end of a group, and all of this process's |
+//! | `work` | what has been started, in one order for each GPU |
+//! | `watchdog` | deadlines, lost peers and aborts, with no call to CUDA |
+//! | `scheduler` | launching work, and retiring it |
+//! | `rank` | starting work, and waiting for it |
 
+mod communicator;
 mod communicators;
-mod engine;
-mod lane;
 mod library;
 mod plan;
+mod rank;
+mod scheduler;
+mod watchdog;
+mod work;
 
-use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle, Thread};
-use std::time::{Duration, Instant};
-use std::{fmt, ptr};
+use std::time::Duration;
 
 use shardwise_tensor::internal::{Gpu, gate_reads};
-use shardwise_tensor::{Device, Error, ErrorKind, Result, Tensor, ensure};
+use shardwise_tensor::{Device, Error, ErrorKind, Result, ensure};
 
-use super::{Backend, Checks, Job, Settings, Transfer, Transport};
-use crate::board::{Board, Seat, Ticket};
+use super::{Backend, Checks, Job, Settings, Transport};
+use crate::board::{Board, Seat};
 use crate::meeting::Meeting;
 use crate::{Launcher, lock};
-use communicators::Ids;
-use engine::Engine;
-use lane::Flight;
 use library::Nccl;
+use rank::Rank;
+use scheduler::Scheduler;
+use work::{Queue, Queues};
 
-/// A launch that takes longer than this needs its peers, so the rank waits for them on the board.
-const PATIENCE: Duration = Duration::from_millis(10);
+/// How often the scheduler runs by itself while there is work, and otherwise.
+const BUSY: Duration = Duration::from_millis(1);
+const IDLE: Duration = Duration::from_millis(100);
 
 pub(super) struct NcclJob {
-    board: Arc<Board>,
     /// Set if the other ranks are in other processes.
     among_others: Option<(Launcher, Meeting)>,
-    ids: Arc<Mutex<Ids>>,
     checks: Checks,
-    engines: Mutex<Vec<(Arc<Engine>, JoinHandle<()>)>>,
+    scheduler: Arc<Scheduler>,
+    progress: Background,
+    watchdog: Background,
     _turn: Turn,
 }
 
@@ -56,11 +63,11 @@ impl NcclJob {
         board: &Arc<Board>,
     ) -> Result<Self> {
         let _turn = Turn::take(board)?;
-        let (among_others, ids) = match launcher.filter(|launcher| launcher.size() > 1) {
+        let (ranks, among_others, store) = match launcher.filter(|launcher| launcher.size() > 1) {
             // A process that lacks a GPU or NCCL still comes, so that the others hear why it fails.
             Some(launcher) => {
                 let (meeting, store) = Meeting::join(&launcher, board)?;
-                (Some((launcher, meeting)), Ids::Processes(store))
+                (launcher.rank()..launcher.rank() + 1, Some((launcher, meeting)), Some(store))
             }
             None => {
                 let (ranks, gpus) = (settings.ranks, Gpu::count()?);
@@ -69,15 +76,24 @@ impl NcclJob {
                     "the nccl backend needs a GPU for each of {ranks} ranks, but this process sees \
                      {gpus}; on the threads backend they share one"
                 );
-                (None, Ids::Threads(HashMap::new()))
+                (0..ranks, None, None)
             }
         };
         // Within a process NCCL writes straight into its peers' buffers, so calls that disagree
         // could overrun them. There the check costs next to nothing.
         let beside = among_others.is_some() && !settings.synchronous_checks;
         let checks = if beside { Checks::Beside } else { Checks::Before };
-        let (board, ids, engines) = (board.clone(), Arc::new(Mutex::new(ids)), Mutex::default());
-        Ok(Self { board, among_others, ids, checks, engines, _turn })
+
+        let scheduler = Arc::new(Scheduler::new(board, Queues::new(ranks), store));
+        let (driven, watchdog) = (scheduler.clone(), scheduler.watchdog.clone());
+        let progress = Background::spawn("nccl progress", move || {
+            let retire = || driven.queues.iter().try_for_each(|queue| driven.retire(queue));
+            driven.launch().and_then(|()| retire()).map_err(|error| driven.fail(&error))?;
+            Ok(if driven.queues.are_empty() { IDLE } else { BUSY })
+        })?;
+        let inspect = move || watchdog.inspect().map(|()| watchdog::PERIOD);
+        let watchdog = Background::spawn("nccl watchdog", inspect)?;
+        Ok(Self { among_others, checks, scheduler, progress, watchdog, _turn })
     }
 
     fn launcher(&self) -> Option<&Launcher> {
@@ -91,11 +107,11 @@ impl Job for NcclJob {
     }
 
     fn local_ranks(&self) -> Range<usize> {
-        self.launcher().map_or(0..self.board.size(), |l| l.rank()..l.rank() + 1)
+        self.scheduler.queues.ranks.clone()
     }
 
     fn ranks_on_host(&self) -> usize {
-        self.launcher().map_or(self.board.size(), Launcher::local_size)
+        self.launcher().map_or(self.local_ranks().len(), Launcher::local_size)
     }
 
     fn connect(&self, seat: &Arc<Seat>) -> Result<(Device, Box<dyn Transport>)> {
@@ -106,36 +122,68 @@ impl Job for NcclJob {
         if self.launcher().is_none() {
             self.local_ranks().try_for_each(|peer| gpu.admit(peer))?;
         }
-        let engine = Arc::new(Engine::new(gpu, seat, self.ids.clone()));
         Nccl::get()?;
-        let (watched, gated) = (engine.clone(), engine.clone());
-        let watchdog =
-            thread::Builder::new().name("nccl".into()).spawn(move || watched.keep_watch());
-        let watchdog = watchdog.map_err(|cause| {
-            Error::new(ErrorKind::Backend, format!("could not start a thread: {cause}"))
-        })?;
+        let rank = Rank {
+            seat: seat.clone(),
+            queue: self.scheduler.queues.add(Queue::new(seat.rank(), gpu)?),
+            scheduler: self.scheduler.clone(),
+            checks: self.checks,
+            progress: self.progress.thread.clone(),
+        };
+        let gated = rank.clone();
         gate_reads(move || gated.synchronize().map_err(|error| error.on_rank(gated.seat.rank())));
-        let (device, checks) = (Device::Cuda(ordinal), self.checks);
-        let rank =
-            Rank { engine: engine.clone(), device, checks, watchdog: watchdog.thread().clone() };
-        lock(&self.engines).push((engine, watchdog));
-        Ok((device, Box::new(rank)))
+        Ok((rank.device(), Box::new(rank)))
     }
 
     /// NCCL ends a communicator on all its members together, so that waits until no rank is at work.
     fn close(&self, failure: Option<&Error>) -> Result<()> {
         let parted = self.among_others.as_ref().map_or(Ok(()), |(_, meeting)| meeting.leave());
-        let mut all = Vec::new();
-        for (engine, watchdog) in std::mem::take(&mut *lock(&self.engines)) {
-            all.extend(engine.stop());
-            watchdog.thread().unpark();
-            drop(watchdog.join());
-        }
+        // The watchdog outlasts the thread that it may have to free.
+        self.progress.stop();
+        self.watchdog.stop();
         if failure.is_none() && parted.is_ok() {
-            return communicators::destroy(all, &self.board);
+            return self.scheduler.communicators.destroy(&self.scheduler.board);
         }
-        communicators::abort(all);
+        self.scheduler.abort();
         parted
+    }
+}
+
+/// A thread that repeats a step until that fails, or it is stopped or dropped.
+struct Background {
+    thread: Thread,
+    stopped: Arc<AtomicBool>,
+    running: Mutex<Option<JoinHandle<()>>>,
+}
+
+impl Background {
+    /// `step` says how long to sleep.
+    fn spawn(name: &str, step: impl Fn() -> Result<Duration> + Send + 'static) -> Result<Self> {
+        let stopped = Arc::new(AtomicBool::new(false));
+        let is_stopped = stopped.clone();
+        let running = thread::Builder::new().name(name.into()).spawn(move || {
+            while !is_stopped.load(Ordering::Acquire)
+                && let Ok(pause) = step()
+            {
+                thread::park_timeout(pause);
+            }
+        });
+        let running = running.map_err(|cause| {
+            Error::new(ErrorKind::Backend, format!("could not start a thread: {cause}"))
+        })?;
+        Ok(Self { thread: running.thread().clone(), stopped, running: Mutex::new(Some(running)) })
+    }
+
+    fn stop(&self) {
+        self.stopped.store(true, Ordering::Release);
+        self.thread.unpark();
+        drop(lock(&self.running).take().map(JoinHandle::join));
+    }
+}
+
+impl Drop for Background {
+    fn drop(&mut self) {
+        self.stop();
     }
 }
 
@@ -155,94 +203,5 @@ impl Turn {
 impl Drop for Turn {
     fn drop(&mut self) {
         TAKEN.store(false, Ordering::Release);
-    }
-}
-
-struct Rank {
-    engine: Arc<Engine>,
-    device: Device,
-    checks: Checks,
-    watchdog: Thread,
-}
-
-impl Rank {
-    fn submit(&self, ticket: &Ticket, input: &Tensor) -> Result<Arc<Flight>> {
-        let (calls, buffers) = plan::plan(ticket, &input.to_device(self.device)?)?;
-        // Making a communicator blocks a lane, and a waiting message would keep the GPU spinning.
-        let is_held = self.checks == Checks::Before
-            || ticket.is_point_to_point()
-            || !self.engine.knows(ticket);
-        let flight = Arc::new(Flight {
-            ticket: ticket.clone(),
-            calls,
-            buffers: Mutex::new(Some(buffers)),
-            is_held,
-            is_used: false.into(),
-            filled: self.engine.gpu.stream().record()?,
-            done: OnceLock::new(),
-        });
-        if self.engine.submit(flight.clone())? {
-            self.watchdog.unpark();
-        }
-        Ok(flight)
-    }
-}
-
-impl Transport for Rank {
-    fn checks(&self) -> Checks {
-        self.checks
-    }
-
-    fn start(&self, ticket: &Ticket, input: &Tensor) -> Result<Box<dyn Transfer>> {
-        // The call has been posted, so the peers count on it.
-        let flight = self.submit(ticket, input).map_err(|error| {
-            self.engine.fail(&error.about(format_args!("rank {} failed", self.engine.seat.rank())))
-        })?;
-        Ok(Box::new(Landing { engine: self.engine.clone(), flight, home: input.device() }))
-    }
-
-    fn synchronize(&self) -> Result<()> {
-        self.engine.synchronize()
-    }
-
-    fn shutdown(&self, failure: Option<&Error>) -> Result<()> {
-        match failure {
-            None => self.engine.wait_for("NCCL to finish its collectives", |_| true, || Ok(())),
-            // A check failed after this rank had said goodbye, so nobody knows of it yet.
-            Some(error) if self.engine.seat.board().failure().is_none() => {
-                Err(self.engine.fail(error))
-            }
-            Some(_) => {
-                self.engine.abort();
-                Ok(())
-            }
-        }
-    }
-}
-
-struct Landing {
-    engine: Arc<Engine>,
-    flight: Arc<Flight>,
-    /// Where the input was, and the result goes.
-    home: Device,
-}
-
-impl Transfer for Landing {
-    fn finish(self: Box<Self>, ticket: &Ticket) -> Result<Tensor> {
-        let (Self { engine, flight, home }, start) = (*self, Instant::now());
-        let what = fmt::from_fn(|f| write!(f, "NCCL to connect for {}", ticket.place()));
-        let unlaunched = |other: &Flight| ptr::eq(other, &*flight) && other.done.get().is_none();
-        let needs_peers = || flight.is_held || start.elapsed() > PATIENCE;
-        engine.wait_for(
-            what,
-            unlaunched,
-            || if needs_peers() { ticket.agreed() } else { Ok(()) },
-        )?;
-
-        let aborted = || Error::new(ErrorKind::Aborted, "its rank has left the job");
-        engine.gpu.stream().wait(flight.done.get().ok_or_else(aborted)?)?;
-        flight.is_used.store(true, Ordering::Relaxed);
-        let buffers = lock(&flight.buffers).take().expect("a flight is finished once");
-        buffers.into_result(ticket)?.to_device(home)
     }
 }
