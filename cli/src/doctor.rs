@@ -232,7 +232,9 @@ impl From<Launcher> for Place {
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mut row = |name: &str, value: &dyn fmt::Display| writeln!(f, "{name:<10} {value}");
+        let mut row = |name: &str, value: &dyn fmt::Display| {
+            writeln!(f, "{name:<10} {}", value.to_string().replace('\n', "\n           "))
+        };
         row("shardwise", &self.version)?;
         row("backends", &self.backends.join(", "))?;
         row("launcher", &self.launcher.as_ref().map_or("none".into(), Found::to_string))?;

@@ -23,14 +23,6 @@ pub fn on_nccl(ranks: usize) -> Launch {
 /// What a call that waits within the driver may hold up: the values of `STANDIN_LOCK`.
 pub const LOCKS: [&str; 2] = ["context", "process"];
 
-/// Runs `test` in a process of its own for each of [`LOCKS`].
-fn under_each_lock(test: impl FnOnce()) {
-    let mut test = Some(test);
-    for lock in LOCKS {
-        alone(&[("STANDIN_LOCK", lock)], || test.take().map_or((), |test| test()));
-    }
-}
-
 /// How many of this process's communicators have been neither destroyed nor aborted.
 pub fn communicators() -> c_int {
     counter().expect("not on the stand-in")()
@@ -115,14 +107,19 @@ fn a_thread_for_each_gpu_runs_every_collective_and_leaves_no_communicator() {
 #[test]
 #[ignore = "needs tests/gpu/stand-in"]
 fn every_fault_is_reported_to_every_thread() {
-    under_each_lock(|| {
-        for scenario in SCENARIOS {
-            let launch = on_nccl(scenario.ranks).timeout(scenario.timeout());
-            let outcomes = launch.run_each(|world| scenario.run(&world)).unwrap();
-            outcomes.iter().enumerate().for_each(|(rank, outcome)| scenario.check(rank, outcome));
-            assert_eq!(communicators(), 0, "{}", scenario.name);
-        }
-    });
+    for lock in LOCKS {
+        alone(&[("STANDIN_LOCK", lock)], || {
+            for scenario in SCENARIOS {
+                let launch = on_nccl(scenario.ranks).timeout(scenario.timeout());
+                let outcomes = launch.run_each(|world| scenario.run(&world)).unwrap();
+                outcomes
+                    .iter()
+                    .enumerate()
+                    .for_each(|(rank, outcome)| scenario.check(rank, outcome));
+                assert_eq!(communicators(), 0, "{}", scenario.name);
+            }
+        });
+    }
 }
 
 #[test]

@@ -43,8 +43,9 @@ impl Library {
                             "is version {version}, and those before {oldest} crash on non-blocking calls"
                         )));
                     }
-                    let cuda = nccl.nccl_cuda();
-                    Ok(cuda.and_then(|cuda| machine.objection(cuda, |card| serves(cuda, card))))
+                    // It carries PTX, which the driver compiles for a card newer than its kernels.
+                    let Some(cuda) = nccl.nccl_cuda() else { return Ok(None) };
+                    Ok(machine.objection(cuda, |card| serves(cuda, card.min(TURING))))
                 })
             })
         });

@@ -1,17 +1,20 @@
 //! Calls that wait for the GPU within the driver, and hold up other threads meanwhile.
 
 use std::ffi::c_int;
+use std::os::unix::fs::symlink;
+use std::path::Path;
 use std::time::Duration;
-use std::{env, thread};
+use std::{env, fs, thread};
 
 use shardwise_mesh::{ReduceOp, World};
 use shardwise_tensor::internal::{Gpu, Library};
 use shardwise_tensor::{DType, ErrorKind, Result, Tensor, Unary};
+use tempfile::TempDir;
 
-use super::{LOCKS, communicators, count, on_nccl, under_each_lock};
-use crate::assert_fails;
+use super::{LOCKS, communicators, count, on_nccl};
 use crate::processes::{by_hand, is_worker, signal_self};
 use crate::scenarios::ones;
+use crate::{alone, assert_fails};
 
 /// Each needs what no collective has loaded: a module, a kernel of it, cuBLAS and one of its kernels.
 const FIRST_USES: [fn(&Tensor) -> Result<Tensor>; 4] = [
@@ -42,10 +45,25 @@ fn work_behind_collectives(world: &World) -> Result<()> {
     Ok(())
 }
 
+/// A cache with the usual kernels and no outcome of a trial, so that trials load and read too.
+fn untried_cache() -> TempDir {
+    let kernels = Path::new(&env::var("SHARDWISE_CACHE_DIR").unwrap()).join("kernels");
+    let cache = tempfile::tempdir().unwrap();
+    fs::create_dir_all(&kernels).unwrap();
+    symlink(kernels, cache.path().join("kernels")).unwrap();
+    cache
+}
+
 #[test]
 #[ignore = "needs tests/gpu/stand-in"]
 fn threads_load_and_allocate_while_their_collectives_are_under_way() {
-    under_each_lock(|| drop(on_nccl(3).run(|world| work_behind_collectives(&world)).unwrap()));
+    for lock in LOCKS {
+        let cache = untried_cache();
+        let folder = cache.path().to_str().unwrap();
+        alone(&[("STANDIN_LOCK", lock), ("SHARDWISE_CACHE_DIR", folder)], || {
+            on_nccl(3).run(|world| work_behind_collectives(&world)).unwrap();
+        });
+    }
 }
 
 #[test]
@@ -55,8 +73,11 @@ fn processes_load_and_allocate_while_their_collectives_are_under_way() {
         return drop(on_nccl(3).run(|world| work_behind_collectives(&world)).unwrap());
     }
     for lock in LOCKS {
-        let processes = by_hand(3, &[&format!("STANDIN_LOCK={lock}")]);
+        let cache = untried_cache();
+        let folder = format!("SHARDWISE_CACHE_DIR={}", cache.path().display());
+        let processes = by_hand(3, &[&format!("STANDIN_LOCK={lock}"), &folder]);
         processes.iter().for_each(|process| process.passed_in(1));
+        assert!(fs::read_dir(cache.path().join("trials")).unwrap().count() > 0);
     }
 }
 

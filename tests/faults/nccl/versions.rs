@@ -122,11 +122,12 @@ fn an_old_card_is_sent_to_cuda_12_whatever_the_driver() {
 
 #[test]
 #[ignore = "needs tests/gpu/stand-in"]
-fn a_new_card_refuses_libraries_from_before_its_time() {
+fn a_new_card_refuses_nvrtc_and_cublas_from_before_its_time() {
     let stubs = [nccl(22_705, "12.4"), nvrtc(12, 4, 90), cublas(12, 4)];
     among(&stubs, &[("STANDIN_DRIVER", "12080"), ("STANDIN_ARCHITECTURE", "120")], || {
         let CudaReport { nvrtc, cublas, nccl, .. } = CudaReport::gather();
-        for found in [nvrtc, cublas, nccl] {
+        assert_eq!(nccl.unwrap().version, "2.27.5");
+        for found in [nvrtc, cublas] {
             assert_fails(
                 found,
                 ErrorKind::Backend,
