@@ -3,6 +3,7 @@
 use std::ffi::c_int;
 use std::os::unix::fs::symlink;
 use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 use std::{env, fs, thread};
 
@@ -79,6 +80,29 @@ fn processes_load_and_allocate_while_their_collectives_are_under_way() {
         processes.iter().for_each(|process| process.passed_in(1));
         assert!(fs::read_dir(cache.path().join("trials")).unwrap().count() > 0);
     }
+}
+
+/// Rank 2 keeps its pool growing, which waits for any GPU that has only its own half of a collective.
+#[test]
+#[ignore = "needs tests/gpu/stand-in"]
+fn a_thread_allocates_while_the_others_launch() {
+    alone(&[("STANDIN_LOCK", "process")], || {
+        let is_over = AtomicBool::new(false);
+        let outcome = on_nccl(3).timeout(Duration::from_secs(20)).run(|world| {
+            if world.rank() < 2 {
+                let counts = (0..100).map(|_| count(&world, &[0, 1])).collect::<Result<Vec<_>>>();
+                is_over.store(true, Ordering::Relaxed);
+                return counts.map(|counts| assert_eq!(counts, [2.; 100]));
+            }
+            let mut kept = Vec::new();
+            while !is_over.load(Ordering::Relaxed) {
+                kept.push(Tensor::empty(&[1], DType::F32, world.device())?);
+                thread::sleep(Duration::from_micros(20));
+            }
+            Ok(())
+        });
+        outcome.unwrap();
+    });
 }
 
 /// Waits within the driver as a program's own CUDA code might, with no regard for collectives.
