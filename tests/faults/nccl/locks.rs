@@ -8,7 +8,7 @@ use std::time::Duration;
 use std::{env, fs, thread};
 
 use shardwise_mesh::{ReduceOp, World};
-use shardwise_tensor::internal::{Gpu, Library};
+use shardwise_tensor::seam::raw::{Gpu, Library};
 use shardwise_tensor::{DType, ErrorKind, Result, Tensor, Unary};
 use tempfile::TempDir;
 

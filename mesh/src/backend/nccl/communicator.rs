@@ -4,7 +4,7 @@ use std::ffi::c_int;
 use std::ptr::null_mut;
 use std::sync::{Mutex, MutexGuard};
 
-use shardwise_tensor::internal::{Gpu, Stream};
+use shardwise_tensor::seam::raw::{Gpu, Stream};
 use shardwise_tensor::{Error, ErrorKind, Result};
 
 use super::library::{Handle, NON_BLOCKING, Nccl, SUCCESS, UniqueId};

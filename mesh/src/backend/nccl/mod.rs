@@ -30,7 +30,7 @@ use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle, Thread};
 use std::time::Duration;
 
-use shardwise_tensor::internal::{Gpu, gate_reads};
+use shardwise_tensor::seam::raw::Gpu;
 use shardwise_tensor::{Device, Error, ErrorKind, Result, ensure};
 
 use super::{Backend, Checks, Job, Settings, Transport};
@@ -130,8 +130,6 @@ impl Job for NcclJob {
             checks: self.checks,
             progress: self.progress.thread.clone(),
         };
-        let gated = rank.clone();
-        gate_reads(move || gated.synchronize().map_err(|error| error.on_rank(gated.seat.rank())));
         Ok((rank.device(), Box::new(rank)))
     }
 

@@ -10,7 +10,7 @@
 use std::sync::{Arc, Mutex};
 
 use itertools::Itertools;
-use shardwise_tensor::internal::CollectiveLaunch;
+use shardwise_tensor::seam::raw::CollectiveLaunch;
 use shardwise_tensor::{Error, ErrorKind, Result};
 
 use super::communicator::{self, Communicator};

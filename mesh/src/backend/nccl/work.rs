@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 use shardwise_tensor::Result;
-use shardwise_tensor::internal::{Event, Gpu, Stream};
+use shardwise_tensor::seam::raw::{Event, Gpu, Stream};
 
 use super::plan::{Buffers, Call};
 use crate::board::Ticket;
