@@ -3,7 +3,8 @@
 //! Each works along dim 0, takes lengths that may be known only at run time, and has its mirror
 //! image as its backward.
 
-use shardwise_mesh::{Backend, Group, Handle, ReduceOp};
+use shardwise_mesh::seam::Exchange;
+use shardwise_mesh::{Group, Handle, ReduceOp};
 use shardwise_tensor::{Call, Result, Tensor, ensure};
 
 use crate::local::in_step;
@@ -69,14 +70,7 @@ pub fn exchange_counts(group: &Group, counts: &[usize]) -> Result<Vec<usize>> {
         "{} counts can't be divided among {members} members",
         counts.len()
     );
-    let sent =
-        Tensor::from_vec(counts.iter().map(|&count| count as i64).collect(), &[counts.len()])?;
-    let received = group.all_to_all(&sent.to_device(group.world().device())?)?.wait()?;
-    if group.world().backend() == Backend::Fake {
-        let each = counts.len() / members;
-        return Ok(counts[group.index().unwrap_or(0) * each..][..each].repeat(members));
-    }
-    Ok(received.to_vec::<i64>()?.into_iter().map(|count| count as usize).collect())
+    Exchange::new(group.clone())?.all_to_all(counts)
 }
 
 fn mirrored(

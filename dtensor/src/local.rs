@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex, Weak};
 
 use itertools::Itertools;
 use shardwise_mesh::DeviceMesh;
-use shardwise_mesh::seam::{check_same_world, group_over, rank_of};
+use shardwise_mesh::seam::{Exchange, check_same_world, group_over, rank_of};
 use shardwise_tensor::{Call, Reduction, Result, Tensor, context, ensure};
 
 use crate::autograd::{Backward, Edge, is_grad_enabled};
@@ -199,15 +199,10 @@ fn check_differentiable(layout: &Layout) -> Result<()> {
 fn agree_on_layout(mine: &[usize], mesh: &DeviceMesh, placements: &[Placement]) -> Result<Layout> {
     let (sizes, ndim) = (mesh.sizes(), mine.len());
     let all = Axes::spanning(sizes);
-    let mut shapes = mine.repeat(mesh.size());
-    if mesh.coordinate().is_some() {
-        let sent = Tensor::from_vec(mine.iter().map(|&size| size as i64).collect(), &[ndim])?;
-        let group = group_over(mesh, &all.to_list())?;
-        let gathered = group.all_gather(&sent.to_device(mesh.device())?)?.wait()?;
-        if mesh.world().backend() != shardwise_mesh::Backend::Fake {
-            shapes = gathered.to_vec::<i64>()?.into_iter().map(|size| size as usize).collect();
-        }
-    }
+    let shapes = match mesh.coordinate() {
+        Some(_) => Exchange::new(group_over(mesh, &all.to_list())?)?.all_gather(mine)?,
+        None => mine.repeat(mesh.size()),
+    };
     let shape_at = |at: &[usize]| &shapes[all.position(sizes, at) * ndim..][..ndim];
 
     let total = |dim: usize| {

@@ -5,8 +5,8 @@ use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use shardwise_tensor::{Error, ErrorKind, Result};
 
-use crate::board::Board;
-use crate::lock;
+use crate::monitor::Monitor;
+use crate::sync::lock;
 
 /// Stops a job from any thread, before, during or after its initialisation.
 ///
@@ -18,7 +18,7 @@ pub struct Abort(Arc<Inner>);
 #[derive(Default)]
 struct Inner {
     reason: OnceLock<String>,
-    boards: Mutex<Vec<Weak<Board>>>,
+    monitors: Mutex<Vec<Weak<Monitor>>>,
 }
 
 impl Abort {
@@ -30,7 +30,7 @@ impl Abort {
     /// Stops every job that was given this handle. The first reason is the one that is reported.
     pub fn abort(&self, reason: impl fmt::Display) {
         self.0.reason.get_or_init(|| format!("the job was aborted: {reason}"));
-        self.tell_boards();
+        self.tell_monitors();
     }
 
     /// Whether [`abort`](Self::abort) has been called.
@@ -43,18 +43,18 @@ impl Abort {
         self.0.reason.get().map_or(Ok(()), |reason| Err(Error::new(ErrorKind::Aborted, reason)))
     }
 
-    pub(crate) fn watch(&self, board: &Arc<Board>) {
-        let mut boards = lock(&self.0.boards);
-        boards.retain(|board| board.strong_count() > 0);
-        boards.push(Arc::downgrade(board));
-        drop(boards);
-        self.tell_boards();
+    pub(crate) fn watch(&self, monitor: &Arc<Monitor>) {
+        let mut monitors = lock(&self.0.monitors);
+        monitors.retain(|monitor| monitor.strong_count() > 0);
+        monitors.push(Arc::downgrade(monitor));
+        drop(monitors);
+        self.tell_monitors();
     }
 
-    fn tell_boards(&self) {
+    fn tell_monitors(&self) {
         if let Err(error) = self.check() {
-            let boards = std::mem::take(&mut *lock(&self.0.boards));
-            boards.iter().filter_map(Weak::upgrade).for_each(|board| board.halt(&error));
+            let monitors = std::mem::take(&mut *lock(&self.0.monitors));
+            monitors.iter().filter_map(Weak::upgrade).for_each(|monitor| monitor.halt(&error));
         }
     }
 }

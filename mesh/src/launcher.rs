@@ -1,6 +1,6 @@
 //! Recognising the program that started this process as one rank of a job.
 
-use std::{env, fmt};
+use std::{env, fmt, fs, iter, process};
 
 use shardwise_tensor::{Result, ensure, usage};
 
@@ -48,10 +48,10 @@ pub struct Launcher {
 impl Launcher {
     /// The launcher that started this process, if any did.
     ///
-    /// A Slurm step of one task, such as an interactive shell, is not a launch, and
+    /// A Slurm step of one task is not a launch, nor is what runs in the shell of `srun --pty`, and
     /// `SHARDWISE_LAUNCHER=none` hides any launcher. Malformed variables are an error.
     pub fn detect() -> Result<Option<Self>> {
-        Variables(&variable).launcher()
+        Environment(&variable, &ancestry).launcher()
     }
 
     /// Which launcher it is.
@@ -79,7 +79,7 @@ impl Launcher {
         self.local_size
     }
 
-    /// What tells this job from others, and from its own earlier attempts. It may be empty.
+    /// What tells this job from others. It is the same on all its ranks, and may be empty.
     pub fn job(&self) -> &str {
         &self.job
     }
@@ -112,9 +112,35 @@ const OPEN_MPI: Names = [
 /// Slurm numbers its batch, interactive and external steps from here up.
 const SPECIAL_STEPS: usize = 0xffff_fff0;
 
-struct Variables<'a>(&'a dyn Fn(&str) -> Option<String>);
+/// A running program, as far as it tells of a launcher.
+struct Process {
+    id: usize,
+    has_terminal: bool,
+    arguments: Vec<String>,
+}
 
-impl Variables<'_> {
+/// This process, its parent, and so on up.
+fn ancestry() -> Vec<Process> {
+    let read = |id: usize| {
+        let [status, line] = ["stat", "cmdline"].map(|file| fs::read(format!("/proc/{id}/{file}")));
+        let [status, line] =
+            [status.ok()?, line.ok()?].map(|b| String::from_utf8_lossy(&b).into_owned());
+        // After the name come the state, the parent, the group, the session and the terminal.
+        let fields = Vec::from_iter(status.rsplit_once(')')?.1.split_whitespace());
+        let (has_terminal, arguments) = (*fields.get(4)? != "0", line.split('\0').map(Into::into));
+        Some((
+            Process { id, has_terminal, arguments: arguments.collect() },
+            fields[1].parse().ok()?,
+        ))
+    };
+    let line = iter::successors(read(process::id() as usize), |&(_, parent)| read(parent));
+    line.map(|(process, _)| process).collect()
+}
+
+/// A process's variables, and its [`ancestry`].
+struct Environment<'a>(&'a dyn Fn(&str) -> Option<String>, &'a dyn Fn() -> Vec<Process>);
+
+impl Environment<'_> {
     /// Launchers nest, as in `srun torchrun`, and leave the outer one's variables set. So the
     /// innermost comes first, and the names that anybody's script may set come last.
     fn launcher(&self) -> Result<Option<Launcher>> {
@@ -127,25 +153,49 @@ impl Variables<'_> {
             return Ok(None);
         }
         let has = |name| self.0(name).is_some();
-        let torchrun = || {
-            self.read(Torchrun, TORCHRUN, &["TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT"])
-        };
+        // Each of torchrun's agents counts its own restarts, so that count is no part of the job.
+        let torchrun = || self.read(Torchrun, TORCHRUN, &["TORCHELASTIC_RUN_ID"]);
         let launcher = if has("TORCHELASTIC_RUN_ID") {
             torchrun()?
         } else if has(OPEN_MPI[0]) {
             self.read(Mpirun, OPEN_MPI, &["PMIX_NAMESPACE"])?
         } else if has(MPICH[0]) && has(MPICH[2]) {
-            self.read(Mpirun, MPICH, &[])?
+            self.mpich()?
+        } else if has("PMI_ID") && has("PMI_PORT") && !has(MPICH[0]) {
+            return Err(usage!(
+                "`mpiexec -pmi-port` does not tell a process the size of its job; leave that option \
+                 out, or set SHARDWISE_LAUNCHER=none if each process is its own job"
+            ));
         } else if let Some(step) = self.slurm_step()? {
             step
         } else if has(MPICH[0]) && has(MPICH[1]) && !has("SLURM_STEP_ID") {
-            self.read(Mpirun, MPICH, &[])?
+            self.mpich()?
         } else if has(TORCHRUN[0]) && has(TORCHRUN[1]) {
             torchrun()?
         } else {
             return Ok(None);
         };
         Ok(Some(launcher))
+    }
+
+    /// MPICH names a job in no variable. But its proxy on each host is told where mpiexec listens.
+    fn mpich(&self) -> Result<Launcher> {
+        let job = self.1().into_iter().find_map(|process| {
+            process.arguments.into_iter().skip_while(|word| word != "--control-port").nth(1)
+        });
+        let launcher = self.read(LauncherKind::Mpirun, MPICH, &[])?;
+        Ok(Launcher { job: job.unwrap_or_default(), ..launcher })
+    }
+
+    /// Whether this process was started from the shell of `srun --pty`, which is the step's task 0.
+    /// Steps that are started from there inherit its variable, but their tasks have no terminal.
+    fn is_in_slurm_shell(&self) -> Result<bool> {
+        if self.0("SLURM_PTY_PORT").is_none() || self.number("SLURM_PROCID")? != Some(0) {
+            return Ok(false);
+        }
+        let (task, ancestry) = (self.number("SLURM_TASK_PID")?, self.1());
+        let task = ancestry.iter().position(|process| Some(process.id) == task);
+        Ok(task.is_none_or(|at| at > 0 && ancestry[at].has_terminal))
     }
 
     /// `sbatch` and `salloc` set a rank and a number of tasks too, but start only one process.
@@ -155,7 +205,7 @@ impl Variables<'_> {
             (_, Some(_)) => "SLURM_STEP_NUM_TASKS",
             (_, None) => "SLURM_NTASKS",
         };
-        if self.number(size)?.is_none_or(|size| size == 1) {
+        if self.number(size)?.is_none_or(|size| size == 1) || self.is_in_slurm_shell()? {
             return Ok(None);
         }
         let names = ["SLURM_PROCID", size, "SLURM_LOCALID", "SLURM_STEP_TASKS_PER_NODE"];
@@ -223,7 +273,18 @@ pub(crate) mod tests {
 
     /// The launcher in an environment written as `A=1 B=2`.
     pub(crate) fn detect(environment: &str) -> Result<Option<Launcher>> {
-        Variables(&|name| lookup(environment, name)).launcher()
+        Environment(&|name| lookup(environment, name), &ancestors).launcher()
+    }
+
+    /// This process is number 1. Its parent has a terminal, and the next one is MPICH's proxy.
+    fn ancestors() -> Vec<Process> {
+        let process = |(id, has_terminal, line): (_, _, &str)| Process {
+            id,
+            has_terminal,
+            arguments: line.split(' ').map(Into::into).collect(),
+        };
+        let proxy = "hydra_pmi_proxy --control-port node1:4321 --proxy-id 0";
+        [(1, true, "shardwise"), (2, true, "bash"), (3, false, proxy)].map(process).into()
     }
 
     pub(crate) fn lookup(environment: &str, name: &str) -> Option<String> {
@@ -245,14 +306,14 @@ pub(crate) mod tests {
         let by_hand = format!("{STEP} RANK=0 WORLD_SIZE=2 PMI_RANK=9 PMI_SIZE=11");
         assert_eq!(describe(&by_hand), describe(STEP));
         let mpich = format!("{STEP} PMI_RANK=2 PMI_SIZE=3 MPI_LOCALRANKID=0 MPI_LOCALNRANKS=1");
-        assert_eq!(describe(&mpich), "mpirun (rank 2 of 3), 0 of 1, \"\"");
+        assert_eq!(describe(&mpich), "mpirun (rank 2 of 3), 0 of 1, \"node1:4321\"");
         let open_mpi = format!("{STEP} OMPI_COMM_WORLD_RANK=1 OMPI_COMM_WORLD_SIZE=5");
         assert_eq!(describe(&open_mpi), "mpirun (rank 1 of 5), 0 of 1, \"\"");
         let torchrun = format!(
             "{open_mpi} RANK=3 WORLD_SIZE=4 LOCAL_RANK=1 LOCAL_WORLD_SIZE=2 \
              TORCHELASTIC_RUN_ID=none TORCHELASTIC_RESTART_COUNT=2"
         );
-        assert_eq!(describe(&torchrun), "torchrun (rank 3 of 4), 1 of 2, \"none.2\"");
+        assert_eq!(describe(&torchrun), "torchrun (rank 3 of 4), 1 of 2, \"none\"");
         assert_eq!(describe(&format!("{torchrun} SHARDWISE_LAUNCHER=none")), "none");
     }
 
@@ -270,6 +331,20 @@ pub(crate) mod tests {
     }
 
     #[test]
+    fn the_shell_of_a_step_is_no_rank_but_the_tasks_that_it_starts_are() {
+        let step = "SLURM_STEP_ID=0 SLURM_STEP_NUM_TASKS=8 SLURM_PTY_PORT=40000";
+        for (more, expected) in [
+            ("SLURM_PROCID=0", "none"),
+            ("SLURM_PROCID=0 SLURM_TASK_PID=2", "none"),
+            ("SLURM_PROCID=0 SLURM_TASK_PID=1", "srun (rank 0 of 8)"),
+            ("SLURM_PROCID=0 SLURM_TASK_PID=3", "srun (rank 0 of 8)"),
+            ("SLURM_PROCID=5 SLURM_TASK_PID=2", "srun (rank 5 of 8)"),
+        ] {
+            assert!(describe(&format!("{step} {more}")).starts_with(expected), "{more}");
+        }
+    }
+
+    #[test]
     fn a_malformed_variable_is_named() {
         for (environment, name) in [
             ("RANK=two WORLD_SIZE=4", "RANK is \"two\""),
@@ -277,6 +352,7 @@ pub(crate) mod tests {
             ("RANK=0 WORLD_SIZE=2 LOCAL_RANK=5", "LOCAL_RANK"),
             ("OMPI_COMM_WORLD_RANK=0", "OMPI_COMM_WORLD_SIZE is not set"),
             (&format!("SLURM_NODEID=3 {STEP}"), "SLURM_STEP_TASKS_PER_NODE"),
+            ("PMI_ID=1 PMI_PORT=node1:4321 MPI_LOCALRANKID=1", "`mpiexec -pmi-port`"),
             ("SHARDWISE_LAUNCHER=ssh", "SHARDWISE_LAUNCHER"),
         ] {
             let error = detect(environment).unwrap_err();

@@ -1,51 +1,59 @@
 //! Ranks, collectives and device meshes. This crate knows no placements.
 //!
+//! Each part uses only those above it.
+//!
 //! | module | job |
 //! |---|---|
-//! | `launch`, `abort` | start a job's ranks, and stop them |
+//! | `sync` | locks and threads |
+//! | `stopwatch` | the clock of deadlines |
+//! | `fault` | the form in which an error travels between ranks |
+//! | `members` | lists of ranks |
+//! | `collective` | what each collective means, and the signature of a call |
 //! | `launcher` | recognises torchrun, mpirun and srun |
-//! | `meeting` | how GPU ranks in separate processes find each other |
-//! | `world` | one rank's view of the job |
+//! | `monitor` | the checks: sequence numbers, mismatches, dead ranks, deadlocks, deadlines |
+//! | `abort` | stops a job from outside |
+//! | `rendezvous` | how GPU ranks in separate processes find and admit each other |
+//! | `backend` | what moves and reduces buffers: threads, NCCL, MPI, or a fake |
+//! | `record` | what a rank did and why: counts and tables |
+//! | `world` | one rank's view of the job, its groups, and their handles |
+//! | `trace` | recordings as Chrome traces |
 //! | `device_mesh` | ranks arranged along named axes |
-//! | `group`, `collective` | the collectives: validation, signatures, handles |
-//! | `board` | where calls meet: sequence numbers, mismatches, dead ranks, deadlocks, deadlines |
-//! | `stopwatch` | the clock of those deadlines |
-//! | `backend` | what moves and reduces the buffers |
-//! | `record` | what a rank did and why: counts, tables, traces |
 //! | `verify` | checks a program's schedule without running its ranks together |
-//! | [`seam`] | what the other crates, and backends under test, build on |
+//! | `launch` | joins a job, and runs its ranks |
+//! | [`seam`] | what the other crates build on |
 
 mod abort;
 mod backend;
-mod board;
 mod collective;
 mod device_mesh;
-mod group;
+mod fault;
 mod launch;
 mod launcher;
-#[cfg(feature = "cuda")]
-mod meeting;
+mod members;
+mod monitor;
 mod record;
+#[cfg(feature = "cuda")]
+mod rendezvous;
 pub mod seam;
 mod stopwatch;
+mod sync;
+#[cfg(all(test, feature = "cuda"))]
+mod tests;
+mod trace;
 mod verify;
 mod world;
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
+// The tests share a file with those outside the crate.
+#[cfg(test)]
+extern crate self as shardwise_mesh;
 
 pub use abort::Abort;
 pub use backend::{Backend, DeviceKind};
-pub use collective::{Collective, Handle, ReduceOp};
-pub use device_mesh::{DeviceMesh, MAX_AXES, MAX_RANKS, MeshShape};
-pub use group::Group;
+pub use collective::{Collective, ReduceOp};
+pub use device_mesh::{DeviceMesh, MAX_AXES, MeshShape};
 pub use launch::{Launch, launch};
 pub use launcher::{Launcher, LauncherKind};
+pub use members::MAX_RANKS;
 pub use record::{CollectiveEvent, Event, Log, OperatorEvent};
 pub use verify::{Verify, verify};
-pub use world::{FakeWorld, World};
-
-/// Locks `mutex` even if a rank panicked with it: no update in this crate is left half done, and
-/// the other ranks need the state to learn of the panic.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
+pub use world::{FakeWorld, Group, Handle, World};

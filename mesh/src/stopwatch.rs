@@ -6,7 +6,7 @@
 use std::sync::{LazyLock, Mutex};
 use std::time::{Duration, Instant};
 
-use crate::lock;
+use crate::sync::lock;
 
 /// How often a running job looks at the clock, at the least.
 pub(crate) const TICK: Duration = Duration::from_millis(100);

@@ -1,15 +1,17 @@
 //! Checking a program's collectives without running its ranks together.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
+use std::sync::Arc;
 
 use itertools::Itertools;
 use shardwise_tensor::{Device, Error, ErrorKind, Result, ensure};
 
-use crate::board::{describe_cycle, find_cycle, left_early};
-use crate::collective::{Agreement, Signature};
-use crate::group::Members;
-use crate::world::{check_ranks, check_size};
-use crate::{FakeWorld, World};
+use crate::backend::fake::{Schedule, Step};
+use crate::collective::Signature;
+use crate::members::{Members, check_ranks, check_size};
+use crate::monitor::{Post, Round, Sequence, report};
+use crate::sync::lock;
+use crate::world::{FakeWorld, World};
 
 /// Runs `body` as every rank of a fake world, one after another on this thread, and checks that
 /// their collectives match and cannot deadlock. Returns each rank's result.
@@ -70,84 +72,52 @@ impl Verify {
         let mut groups = HashSet::new();
         for rank in ranks {
             let fake = FakeWorld::new(rank, self.size).device(self.device).zeros(self.zeros);
-            let world = fake.build_with(Some(Schedule::default()))?;
+            let schedule = Schedule::default();
+            let world = fake.build_with(Some(schedule.clone()))?;
             let result = world.context().enter(|| body(world.clone()));
             results.push(result.map_err(|error| error.on_rank(rank))?);
-            schedules.insert(rank, world.take_schedule().sharing(&mut groups));
+            let mut steps = std::mem::take(&mut *lock(&schedule));
+            share_members(&mut steps, &mut groups);
+            schedules.insert(rank, steps);
         }
         Replay::new(&schedules).run()?;
         Ok(results)
     }
 }
 
-/// The collectives that one rank started and waited for, in order.
-#[derive(Default)]
-pub(crate) struct Schedule {
-    steps: Vec<Step>,
-}
-
-enum Step {
-    Post(Members, Box<Signature>),
-    /// Waits for what an earlier step posted.
-    Wait(usize),
-}
-
-impl Schedule {
-    pub fn post(&mut self, members: &Members, mut signature: Signature) -> usize {
-        // Here a tensor may lack values only because a collective made it, on some ranks.
-        signature.meta = false;
-        self.steps.push(Step::Post(members.clone(), Box::new(signature)));
-        self.steps.len() - 1
-    }
-
-    pub fn wait(&mut self, step: usize) {
-        self.steps.push(Step::Wait(step));
-    }
-
-    /// Keeps one copy of each group's ranks, rather than one for each of its members.
-    fn sharing(mut self, groups: &mut HashSet<Members>) -> Self {
-        for step in &mut self.steps {
-            if let Step::Post(members, _) = step {
-                match groups.get(members) {
-                    Some(known) => members.clone_from(known),
-                    None => groups.extend([members.clone()]),
-                }
+/// Keeps one copy of each group's ranks, rather than one for each of its members.
+fn share_members(steps: &mut [Step], groups: &mut HashSet<Members>) {
+    for step in steps {
+        if let Step::Post(members, ..) = step {
+            match groups.get(members) {
+                Some(known) => members.clone_from(known),
+                None => groups.extend([members.clone()]),
             }
         }
-        self
     }
 }
 
-/// Plays schedules against each other. Posting never blocks and nothing is ever taken back, so if
-/// one order of the ranks reaches the end, all do.
+/// Plays schedules against each other, in the sequences that a launch would use. Posting never
+/// blocks and nothing is ever taken back, so if one order of the ranks reaches the end, all do.
 struct Replay<'a> {
     players: BTreeMap<usize, Player<'a>>,
-    lines: Vec<Line<'a>>,
-    line_of: HashMap<&'a Members, usize>,
+    /// In the order of their first use, so that the same error is always the one found.
+    sequences: Vec<Sequence>,
+    places: HashMap<&'a Members, usize>,
 }
 
 struct Player<'a> {
     steps: &'a [Step],
     next: usize,
-    /// The line and round of each step that was posted.
-    rounds: HashMap<usize, (usize, usize)>,
-}
-
-/// The collectives of one group.
-struct Line<'a> {
-    members: &'a Members,
-    agreement: Agreement,
-    /// For each member that is played, by rank: its position, and its calls so far.
-    calls: BTreeMap<usize, (usize, Vec<&'a Signature>)>,
-    /// How many played members have joined each round.
-    joined: Vec<usize>,
+    /// For each step that was posted and not waited for: its sequence, its round and its call.
+    posted: HashMap<usize, (usize, Arc<Round>, &'a Signature)>,
 }
 
 impl<'a> Replay<'a> {
-    fn new(schedules: &'a BTreeMap<usize, Schedule>) -> Self {
-        let player = |steps| Player { steps, next: 0, rounds: HashMap::new() };
-        let players = schedules.iter().map(|(&rank, schedule)| (rank, player(&schedule.steps)));
-        Self { players: players.collect(), lines: Vec::new(), line_of: HashMap::new() }
+    fn new(schedules: &'a BTreeMap<usize, Vec<Step>>) -> Self {
+        let player = |steps| Player { steps, next: 0, posted: HashMap::new() };
+        let players = schedules.iter().map(|(&rank, steps)| (rank, player(steps)));
+        Self { players: players.collect(), sequences: Vec::new(), places: HashMap::new() }
     }
 
     fn run(mut self) -> Result<()> {
@@ -161,90 +131,65 @@ impl<'a> Replay<'a> {
             }
         }
         // Whatever is unfinished now lacks a rank that has ended, or one that is itself waiting.
-        for line in &self.lines {
-            let ended = |rank: &usize| self.waits_in(*rank).is_none();
-            let rounds = 0..line.joined.len();
-            let lacking = |round| Some((round, line.absent(round).find(ended)?));
-            if let Some((round, rank)) = rounds.into_iter().find_map(lacking) {
-                let calls = line.calls.iter().filter_map(|(&r, (_, c))| Some((r, *c.get(round)?)));
-                let calls = calls.collect_vec();
-                let place = line.members.place(round as u64 + 1, &calls[0].1.group);
-                let report = left_early(rank, &place, &calls) + &line.agreement.hint();
-                return Err(Error::new(ErrorKind::PeerFailed, report));
+        for sequence in &self.sequences {
+            for round in sequence.open_rounds() {
+                if let Some(rank) = sequence.absent(&round).find(|&r| self.waits_in(r).is_none()) {
+                    return Err(sequence.left_early(rank, &round).to_error());
+                }
             }
         }
-        let awaited =
-            |rank| self.waits_in(rank).map_or(vec![], |(line, round)| line.absent(round).collect());
-        let Some(cycle) = ranks.iter().find_map(|&rank| find_cycle(rank, awaited)) else {
+        let awaited = |rank| {
+            self.waits_in(rank)
+                .map_or(vec![], |(sequence, round, _)| sequence.absent(round).collect())
+        };
+        let Some(cycle) = ranks.iter().find_map(|&rank| report::find_cycle(rank, awaited)) else {
             return Ok(());
         };
         let waits = cycle.iter().filter_map(|&rank| {
-            let (line, round) = self.waits_in(rank)?;
-            Some((rank, line.members, round as u64 + 1, line.calls[&rank].1[round]))
+            let (sequence, round, call) = self.waits_in(rank)?;
+            Some((rank, &sequence.members, round.number, call))
         });
-        Err(Error::new(ErrorKind::Mismatch, describe_cycle(&waits.collect_vec())))
+        Err(Error::new(ErrorKind::Mismatch, report::cycle(&waits.collect_vec())))
     }
 
     /// Takes the next step of `rank`, if it has one and can.
     fn step(&mut self, rank: usize) -> Result<bool> {
         let Player { steps, next, .. } = self.players[&rank];
-        let posted = match steps.get(next) {
-            Some(Step::Post(members, call)) => {
-                let line = self.line(members);
-                Some((line, self.lines[line].post(rank, call)?))
+        let (step, posted) = match steps.get(next) {
+            Some(Step::Post(members, index, call)) => {
+                let (at, post) =
+                    (self.place(members), Post { signature: call.clone(), input: None });
+                let (round, is_complete) = self.sequences[at].post(*index, post);
+                if is_complete {
+                    self.sequences[at].judge(&round).map_err(|fault| fault.to_error())?;
+                    round.decide(Ok(()));
+                }
+                (next, Some((at, round, &**call)))
             }
-            Some(Step::Wait(_)) if self.waits_in(rank).is_none() => None,
+            Some(&Step::Wait(step)) if self.waits_in(rank).is_none() => (step, None),
             _ => return Ok(false),
         };
         self.players.entry(rank).and_modify(|player| {
-            player.rounds.extend(posted.map(|round| (next, round)));
+            player.posted.remove(&step);
+            player.posted.extend(posted.map(|posted| (step, posted)));
             player.next += 1;
         });
         Ok(true)
     }
 
-    /// The unfinished round that `rank` is waiting for.
-    fn waits_in(&self, rank: usize) -> Option<(&Line<'a>, usize)> {
+    /// The unfinished round that `rank` is waiting for, and its call there.
+    fn waits_in(&self, rank: usize) -> Option<(&Sequence, &Round, &'a Signature)> {
         let player = &self.players[&rank];
         let Some(Step::Wait(step)) = player.steps.get(player.next) else { return None };
-        let (line, round) = player.rounds[step];
-        let line = &self.lines[line];
-        (line.joined[round] < line.calls.len()).then_some((line, round))
+        let (at, round, call) = &player.posted[step];
+        round.verdict().is_none().then_some((&self.sequences[*at], round, call))
     }
 
-    fn line(&mut self, members: &'a Members) -> usize {
-        *self.line_of.entry(members).or_insert_with(|| {
-            let ranks = members.ranks.iter().enumerate();
-            let played = ranks.filter(|(_, rank)| self.players.contains_key(rank));
-            let calls = played.map(|(index, &rank)| (rank, (index, Vec::new()))).collect();
-            self.lines.push(Line {
-                members,
-                agreement: Agreement::default(),
-                calls,
-                joined: vec![],
-            });
-            self.lines.len() - 1
+    fn place(&mut self, members: &'a Members) -> usize {
+        *self.places.entry(members).or_insert_with(|| {
+            let is_played = |rank| self.players.contains_key(&rank);
+            self.sequences.push(Sequence::new(members.clone(), is_played));
+            self.sequences.len() - 1
         })
-    }
-}
-
-impl<'a> Line<'a> {
-    /// Adds a call to its round, which is returned, and checks the round if that completes it.
-    fn post(&mut self, rank: usize, call: &'a Signature) -> Result<usize> {
-        let round = self.calls[&rank].1.len();
-        self.calls.entry(rank).and_modify(|(_, calls)| calls.push(call));
-        self.joined.resize(self.joined.len().max(round + 1), 0);
-        self.joined[round] += 1;
-        if self.joined[round] == self.calls.len() {
-            let calls = self.calls.values().map(|(index, calls)| (*index, calls[round]));
-            let calls = calls.sorted_by_key(|(index, _)| *index).collect_vec();
-            (self.agreement.check(self.members, round as u64 + 1, &calls))
-                .map_err(|report| Error::new(ErrorKind::Mismatch, report))?;
-        }
-        Ok(round)
-    }
-
-    fn absent(&self, round: usize) -> impl Iterator<Item = usize> {
-        self.calls.iter().filter(move |(_, (_, calls))| calls.len() <= round).map(|(&rank, _)| rank)
     }
 }

@@ -5,8 +5,9 @@ use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 use shardwise_dtensor::Placement;
 use shardwise_mesh::DeviceMesh;
+use shardwise_mesh::seam::Exchange;
 use shardwise_parallel::{Module, Param};
-use shardwise_tensor::{Result, Tensor};
+use shardwise_tensor::Result;
 
 /// The fingerprints of a run's weights. Checkpoints store it.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -30,11 +31,8 @@ impl Lineage {
 /// The sum of a hash of each element with its place, which is the same on any mesh. It is stored,
 /// so it must never change. All ranks must call it, and get nothing if any has no `share`.
 pub(crate) fn fingerprint(mesh: &DeviceMesh, share: Option<u64>) -> Result<Option<String>> {
-    let (world, group) = (mesh.world(), mesh.whole_group()?);
-    let mine = Tensor::from_vec(vec![share.is_some().into(), share.unwrap_or(0) as i64], &[2])?;
-    let all = group.all_gather(&mine.to_device(world.device())?)?.wait()?;
-    world.synchronize()?;
-    let mut shares = all.to_vec::<i64>()?.into_iter().tuples();
+    let mine = [share.is_some().into(), share.unwrap_or(0) as usize];
+    let mut shares = Exchange::new(mesh.whole_group()?)?.all_gather(&mine)?.into_iter().tuples();
     let sum =
         shares.try_fold(0, |sum, (known, share)| (known == 1).then(|| share.wrapping_add(sum)));
     Ok(sum.map(|sum| format!("{sum:016x}")))

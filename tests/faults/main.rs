@@ -6,6 +6,7 @@
 #[cfg(any(feature = "cuda", feature = "mpi"))]
 #[path = "../../mesh/tests/suite/body.rs"]
 mod body;
+mod join;
 #[cfg(feature = "cuda")]
 mod launchers;
 mod logging;

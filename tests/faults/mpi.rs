@@ -9,7 +9,7 @@ use shardwise_tensor::{Error, ErrorKind, Result, Tensor};
 
 use crate::processes::{is_worker, launcher, mpirun, signal_self};
 use crate::scenarios::{SCENARIOS, ones};
-use crate::{assert_fails, body};
+use crate::{assert_fails, body, join};
 
 fn barrier(world: &World) -> Result<()> {
     world.all().barrier()?.wait()
@@ -131,6 +131,55 @@ fn a_stopped_process_is_named_and_the_job_is_aborted() {
         barrier(&world)
     });
     assert_fails(result, ErrorKind::Timeout, "rank 0 never arrived");
+}
+
+/// Rank 1 is all that leads from rank 0 to ranks 5 and 6 in the tree.
+#[test]
+fn a_stopped_process_hides_no_other_from_the_report() {
+    if !is_worker() {
+        return mpirun(7, &[]).failed_saying(&["rank 1 never arrived", "rank 1 did not stop"]);
+    }
+    launch(7, Ok).unwrap();
+    let result = Launch::new(7).timeout(Duration::from_secs(2)).run(|world| {
+        barrier(&world)?;
+        if world.rank() == 1 {
+            signal_self("-STOP");
+            loop {
+                thread::park();
+            }
+        }
+        barrier(&world)
+    });
+    assert_fails(result, ErrorKind::Timeout, ": rank 1 never arrived");
+}
+
+/// Both have sent their first input by the time that they learn of the mismatch.
+#[test]
+fn what_was_sent_for_a_mismatch_is_never_received_as_a_later_call() {
+    if !is_worker() {
+        return mpirun(2, &[]).passed_in(2);
+    }
+    let result = launch(2, |world| {
+        let sum = |length| world.all().all_reduce(&ones(&world, &[length])?, ReduceOp::Sum);
+        let (first, second) = (sum(100_000 + world.rank())?, sum(100_000));
+        assert_fails(second.and_then(|it| it.wait()), ErrorKind::Mismatch, "on collective 1");
+        first.wait()
+    });
+    assert_fails(result, ErrorKind::Mismatch, "ranks disagree");
+    launch(2, |world| body::every_collective(&world)).unwrap();
+}
+
+#[test]
+fn a_process_joins_without_a_closure_and_hears_of_a_failure_when_it_shuts_down() {
+    if !is_worker() {
+        return mpirun(3, &[]).passed_in(3);
+    }
+    join::serve_and_shut_down(&Launch::new(3), 3);
+    let world = Launch::new(3).join().unwrap().remove(0);
+    if world.rank() == 2 {
+        world.abort_handle().abort("no space left");
+    }
+    assert_fails(world.shutdown(), ErrorKind::Aborted, "no space left");
 }
 
 #[test]

@@ -26,7 +26,8 @@ pub fn this_test(command: &[&str]) -> Command {
     let mut test = Command::new("timeout");
     test.args(["--kill-after=5", "100"]).args(command).arg(env::current_exe().unwrap());
     test.args([thread::current().name().unwrap(), "--exact", "--nocapture", "--include-ignored"]);
-    test.env(MARK, "1");
+    // Without a token, ranks would make one in the home folder.
+    test.env(MARK, "1").env("SHARDWISE_TOKEN", "a-token-for-tests");
     test
 }
 

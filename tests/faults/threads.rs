@@ -1,11 +1,10 @@
 //! Faults among ranks that are threads.
 
-use std::sync::{Arc, Barrier, mpsc};
+use std::sync::Barrier;
 use std::thread;
 use std::time::Duration;
 
 use shardwise_mesh::seam;
-use shardwise_mesh::seam::{Board, Job};
 use shardwise_mesh::{Abort, DeviceMesh, Launch, ReduceOp, World, launch, verify};
 use shardwise_tensor::{ErrorKind, Result, usage};
 
@@ -251,26 +250,6 @@ fn an_abort_before_the_launch_starts_no_rank() {
     abort.abort("second");
     let result = Launch::new(2).abort_on(&abort).run(|_| -> Result<()> { panic!("started") });
     assert_fails(result, ErrorKind::Aborted, "first");
-}
-
-#[test]
-fn a_stuck_initialisation_ends_at_the_deadline_or_on_an_abort() {
-    let stuck = |launch: Launch, began: mpsc::Sender<()>| {
-        let open = |_: &_, board: &Arc<Board>| {
-            began.send(()).unwrap();
-            board.poll_until("the other host", &[], || Ok(None::<Box<dyn Job>>))
-        };
-        seam::run_each_on(&launch, open, Ok)
-    };
-    let (abort, (began, beginnings)) = (Abort::new(), mpsc::channel());
-    thread::scope(|scope| {
-        let launch = scope.spawn(|| stuck(Launch::new(2).abort_on(&abort), began.clone()));
-        beginnings.recv().unwrap();
-        abort.abort("interrupted");
-        assert_fails(launch.join().unwrap(), ErrorKind::Aborted, "interrupted");
-    });
-    let late = stuck(Launch::new(2).timeout(Duration::from_millis(50)), began);
-    assert_fails(late, ErrorKind::Timeout, "waiting for the other host");
 }
 
 #[test]

@@ -1,6 +1,7 @@
 """Running a command, alone or as each rank of a job, until a deadline."""
 
 import os
+import secrets
 import signal
 import socket
 import subprocess
@@ -76,6 +77,7 @@ def nccl_ranks(ranks: int, gpus: int) -> list[Variables]:
         "LOCAL_WORLD_SIZE": str(ranks),
         "MASTER_ADDR": "127.0.0.1",
         "MASTER_PORT": str(port),
+        "SHARDWISE_TOKEN": secrets.token_hex(16),
         "NCCL_SOCKET_IFNAME": "lo",
         "NCCL_DEBUG": "WARN",
         # Standard output is for the report.

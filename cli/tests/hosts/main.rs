@@ -1,6 +1,7 @@
 //! The command gives the reference answers on MPI and on NCCL. `.ci/hosts` runs these tests.
 
 use std::fs;
+use std::net::TcpListener;
 use std::ops::Range;
 use std::path::Path;
 use std::process::Command;
@@ -10,6 +11,7 @@ use serde_json::Value;
 
 const CASES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/cases");
 const TWO_HOSTS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/hosts/two-hosts");
+const TWO_AGENTS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/hosts/two-agents");
 const NCCL: &str = "--device cuda --backend nccl";
 
 fn mpirun(ranks: &str) -> Vec<&str> {
@@ -32,7 +34,7 @@ fn shardwise(launcher: &[&str], arguments: &str, case: &Value) -> Command {
     command.args(["--kill-after=5", "200"]).args(launcher).arg(env!("CARGO_BIN_EXE_shardwise"));
     command.args(arguments.split_whitespace()).args(["--dtype", "f32", "--json", "--model"]);
     command.arg(case["model"].as_str().unwrap()).current_dir(CASES);
-    command.env("SHARDWISE_NO_SAVE", "1");
+    command.env("SHARDWISE_NO_SAVE", "1").env("SHARDWISE_TOKEN", "a-token-for-tests");
     command
 }
 
@@ -132,4 +134,34 @@ fn nccl_processes_train_and_save_what_mpi_resumes() {
     let checkpoint = Some(folder.path());
     trains(&mpirun("4"), &format!("{NCCL} --mesh fsdp=2,tp=2"), "llama", 0..3, checkpoint);
     trains(&mpirun("3"), "--mesh tp=3", "llama", 3..8, checkpoint);
+}
+
+/// On rank 0's host its name may stand for a loopback address, as `127.1` does.
+#[test]
+#[ignore = "needs tests/gpu/stand-in, mpirun, and root for network namespaces"]
+fn nccl_generates_on_two_hosts_that_listen_only_towards_each_other() {
+    for name in ["10.0.0.1", "127.1"] {
+        let rename =
+            format!(r#"[ "$OMPI_COMM_WORLD_RANK" = 1 ] || MASTER_ADDR={name}; exec "$0" "$@""#);
+        let arguments = format!("generate {NCCL} --mesh tp=2 --tokens 1 --max-new-tokens 1");
+        let case = cases("generate.jsonl", &["llama"]).remove(0);
+        let mut command = shardwise(&[TWO_HOSTS, "sh", "-c", &rename], &arguments, &case);
+        let output = command.env("SHARDWISE_LOG", "debug").output().unwrap();
+        let log = String::from_utf8_lossy(&output.stderr);
+        let listened = ["10.0.0.1:", "10.0.0.2:"].iter().all(|address| log.contains(address));
+        assert!(output.status.success() && listened, "{log}");
+    }
+}
+
+#[test]
+#[ignore = "needs tests/gpu/stand-in and torchrun"]
+fn two_agents_survive_three_restarts_with_uneven_exits() {
+    let folder = tempfile::tempdir().unwrap();
+    let port = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port().to_string();
+    let launcher = [TWO_AGENTS, folder.path().to_str().unwrap(), &port];
+    let checkpoint = folder.path().join("checkpoint");
+    trains(&launcher, &format!("{NCCL} --mesh tp=2"), "llama", 6..8, Some(&checkpoint));
+    let counts = ["counts-0", "counts-1"].map(|name| fs::read_to_string(folder.path().join(name)));
+    let [first, second] = counts.map(Result::unwrap);
+    assert!(first.lines().count() == 4 && first != second, "{first:?} and {second:?}");
 }

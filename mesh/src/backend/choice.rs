@@ -2,17 +2,18 @@
 
 use shardwise_tensor::{Error, ErrorKind, Result, ensure, usage};
 
-use super::{Backend, DeviceKind, Settings};
-use crate::{Launcher, LauncherKind};
+use super::settings::{Backend, DeviceKind, Settings};
+use crate::launcher::{Launcher, LauncherKind};
 
-/// The backend for `settings`. Under a launcher it is always one that joins the other processes.
+/// The backend for `settings`. Under a launcher it is one that joins the other processes, unless it
+/// is to play a rank alone.
 pub(super) fn choose(
     settings: &Settings,
     launcher: Option<&Launcher>,
     visible_gpus: fn() -> usize,
 ) -> Result<Backend> {
     let &Settings { ranks, device, backend, .. } = settings;
-    if let Some(launcher) = launcher {
+    if let Some(launcher) = launcher.filter(|_| backend != Some(Backend::Fake)) {
         let (kind, size) = (launcher.kind(), launcher.size());
         let whole_job_here = size == 1 && backend == Some(Backend::Threads);
         ensure!(
@@ -27,11 +28,11 @@ pub(super) fn choose(
     match (backend, device, among_others) {
         (None, DeviceKind::Cuda, None) if ranks > 1 && ranks <= visible_gpus() => Ok(Backend::Nccl),
         (None | Some(Backend::Threads), _, None) => Ok(Backend::Threads),
-        (Some(Backend::Threads | Backend::Fake), _, Some(kind)) => Err(usage!(
+        (Some(Backend::Threads), _, Some(kind)) => Err(usage!(
             "the threads backend runs a whole job in one process, but {kind} started {ranks}; run \
              it without {kind}, or set SHARDWISE_LAUNCHER=none if each process is its own job"
         )),
-        (Some(Backend::Fake), _, None) => Ok(Backend::Fake),
+        (Some(Backend::Fake), _, _) => Ok(Backend::Fake),
         (Some(Backend::Nccl), DeviceKind::Cpu, _) => {
             Err(usage!("the nccl backend carries GPU tensors; choose the cuda device"))
         }
@@ -52,6 +53,7 @@ pub(super) fn choose(
 }
 
 /// The refusal of a backend whose feature is off.
+#[cfg_attr(all(feature = "cuda", feature = "mpi"), expect(dead_code))]
 pub(super) fn not_built(backend: Backend, launcher: Option<&Launcher>) -> Error {
     let fix = match backend {
         Backend::Mpi => {
@@ -81,7 +83,8 @@ mod tests {
     const SRUN: &str = "SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=2";
 
     fn chosen(under: &str, ranks: usize, device: DeviceKind, backend: Option<Backend>) -> String {
-        let settings = Settings { ranks, device, backend, synchronous_checks: false };
+        let (synchronous_checks, timeout, abort) = Default::default();
+        let settings = Settings { ranks, device, backend, synchronous_checks, timeout, abort };
         choose(&settings, detect(under).unwrap().as_ref(), || 2)
             .map_or_else(|error| error.to_string(), |backend| backend.to_string())
     }

@@ -1,6 +1,6 @@
 //! Ranks as threads of one process.
 //!
-//! Each member posts its input on the board and builds its own result from what the others
+//! Each member posts its input with its call, and builds its own result from what the others
 //! posted. Nobody does anything for a peer after posting, so a late or dropped handle holds nobody
 //! up. Only tensor operations are used, so any device works.
 
@@ -12,10 +12,11 @@ use shardwise_tensor::context::UNCOUNTED;
 use shardwise_tensor::{DType, Device, Result, Tensor, ensure};
 use smallvec::{SmallVec, smallvec};
 
-use super::{Backend, Checks, DeviceKind, Job, Settings, Transfer, Transport, reduce};
-use crate::ReduceOp;
-use crate::board::{Seat, Ticket};
-use crate::collective::{Pattern, Shape, Split, rows};
+use super::checked::{Checks, Transport, checked};
+use super::interface::{Endpoint, Job};
+use super::settings::{Backend, DeviceKind, Settings};
+use crate::collective::{Pattern, ReduceOp, Shape, Split, reduce, rows};
+use crate::monitor::{Check, Checker};
 
 /// The most ranks that run as threads.
 const MAX_THREAD_RANKS: usize = 1024;
@@ -23,10 +24,7 @@ const MAX_THREAD_RANKS: usize = 1024;
 /// From this size on, the members of an all-reduce share out the work.
 const SHARED_BYTES: usize = 32 << 10;
 
-pub(super) struct ThreadsJob {
-    ranks: usize,
-    device: DeviceKind,
-}
+pub(super) struct ThreadsJob(DeviceKind);
 
 impl ThreadsJob {
     pub(super) fn new(&Settings { ranks, device, .. }: &Settings) -> Result<Self> {
@@ -35,7 +33,7 @@ impl ThreadsJob {
             "{ranks} ranks are too many to run as threads (the limit is {MAX_THREAD_RANKS}); \
              the fake backend plays one rank of a larger world"
         );
-        Ok(Self { ranks, device })
+        Ok(Self(device))
     }
 }
 
@@ -44,80 +42,71 @@ impl Job for ThreadsJob {
         Backend::Threads
     }
 
-    fn local_ranks(&self) -> Range<usize> {
-        0..self.ranks
-    }
-
-    fn connect(&self, _seat: &Arc<Seat>) -> Result<(Device, Box<dyn Transport>)> {
-        let device = match self.device {
+    fn connect(&self, checker: &Arc<Checker>) -> Result<(Device, Box<dyn Endpoint>)> {
+        let device = match self.0 {
             DeviceKind::Cpu => Device::Cpu,
             DeviceKind::Cuda => Device::Cuda(0),
         };
         // A missing device is reported here rather than by the body's first operator.
         Tensor::empty(&[1], DType::U8, device)?;
-        Ok((device, Box::new(SharedMemory)))
+        Ok((device, checked(checker, Checks::WithInput, SharedMemory)))
     }
 }
 
 struct SharedMemory;
 
-impl Transport for SharedMemory {
-    fn checks(&self) -> Checks {
-        Checks::WithInput
-    }
-
-    fn start(&self, ticket: &Ticket, input: &Tensor) -> Result<Box<dyn Transfer>> {
-        let room = Tensor::empty(&ticket.signature().result, input.dtype(), Device::Meta)?;
-        Ok(Box::new(Posted { mine: input.clone(), room }))
-    }
-}
-
 /// As on every backend, a rank's memory counts the input and the result from the start of a
-/// collective to its end. The board's copies are not counted, so a dry run gives the same peak.
-struct Posted {
+/// collective to its end. The posted copies are not counted, so a dry run gives the same peak.
+struct Buffers {
     mine: Tensor,
     room: Tensor,
 }
 
-impl Transfer for Posted {
-    fn finish(self: Box<Self>, ticket: &Ticket) -> Result<Tensor> {
-        let (me, members) = (ticket.index(), ticket.ranks().len());
-        let Self { mine, room } = *self;
+impl Transport for SharedMemory {
+    type Work = Buffers;
+
+    fn start(&self, check: &Check, input: &Tensor) -> Result<Buffers> {
+        let room = Tensor::empty(&check.signature().result, input.dtype(), Device::Meta)?;
+        Ok(Buffers { mine: input.clone(), room })
+    }
+
+    fn finish(Buffers { mine, room }: Buffers, check: &Check) -> Result<Tensor> {
+        let (me, members) = (check.index(), check.ranks().len());
         drop(room);
-        match &ticket.signature().pattern {
+        match &check.signature().pattern {
             // Between two members, sharing out would touch more memory than it saves.
             Pattern::AllReduce(op) if members > 2 && mine.bytes() >= SHARED_BYTES => {
-                all_reduce_in_slices(ticket, *op)
+                all_reduce_in_slices(check, *op)
             }
-            Pattern::AllReduce(op) => reduce_inputs(ticket, *op, |x| Ok(Cow::Borrowed(x))),
+            Pattern::AllReduce(op) => reduce_inputs(check, *op, |x| Ok(Cow::Borrowed(x))),
             Pattern::ReduceScatter(op, split) => {
-                reduce_inputs(ticket, *op, |x| take_rows(x, split.range(me)))
+                reduce_inputs(check, *op, |x| take_rows(x, split.range(me)))
             }
             Pattern::Broadcast { root } if *root == me => Ok(mine),
-            _ => exchange(ticket),
+            _ => exchange(check),
         }
     }
 }
 
 /// Reduces the same part of every member's input, on this member's device.
 fn reduce_inputs<'a>(
-    ticket: &'a Ticket,
+    check: &'a Check,
     op: ReduceOp,
     part: impl Fn(&'a Tensor) -> Result<Cow<'a, Tensor>>,
 ) -> Result<Tensor> {
-    let device = ticket.input(ticket.index()).device();
+    let device = check.input(check.index()).device();
     let mut pieces = SmallVec::<[_; 4]>::new();
-    for member in 0..ticket.ranks().len() {
-        pieces.push(on_device(part(ticket.input(member))?, device)?);
+    for member in 0..check.ranks().len() {
+        pieces.push(on_device(part(check.input(member))?, device)?);
     }
     reduce(op, &pieces.iter().map(AsRef::as_ref).collect::<SmallVec<[_; 8]>>())
 }
 
 /// Each member starts with its own slice, then takes the others', reducing those that nobody has
 /// begun. Slices are cut along one dim, which copies nothing whatever the strides.
-fn all_reduce_in_slices(ticket: &Ticket, op: ReduceOp) -> Result<Tensor> {
-    let (me, members) = (ticket.index(), ticket.ranks().len());
-    let mine = ticket.input(me);
+fn all_reduce_in_slices(check: &Check, op: ReduceOp) -> Result<Tensor> {
+    let (me, members) = (check.index(), check.ranks().len());
+    let mine = check.input(me);
     let shape = mine.shape();
     let enough = |&dim: &usize| shape[dim] >= 4 * members;
     let longest = (0..shape.len()).max_by_key(|&dim| shape[dim]);
@@ -128,10 +117,10 @@ fn all_reduce_in_slices(ticket: &Ticket, op: ReduceOp) -> Result<Tensor> {
     let mut starts: Shape = smallvec![0; shape.len()];
     for member in (me..members).chain(0..me) {
         let part = split.range(member);
-        let slice = ticket.shared(member).get_or_init(|| {
+        let slice = check.shared(member).get_or_init(|| {
             // The slice is the group's, whichever member gets to it first.
             let _uncounted = UNCOUNTED.set(true);
-            reduce_inputs(ticket, op, |x| x.narrow(dim, part.start, part.len()).map(Cow::Owned))
+            reduce_inputs(check, op, |x| x.narrow(dim, part.start, part.len()).map(Cow::Owned))
         });
         let slice = slice.as_ref().map_err(Clone::clone)?;
         starts[dim] = part.start;
@@ -142,20 +131,20 @@ fn all_reduce_in_slices(ticket: &Ticket, op: ReduceOp) -> Result<Tensor> {
 
 /// Copies what each member sends here, so that the result is charged to this rank and keeps no
 /// peer's storage alive.
-fn exchange(ticket: &Ticket) -> Result<Tensor> {
-    let (me, signature) = (ticket.index(), ticket.signature());
-    let device = ticket.input(me).device();
+fn exchange(check: &Check) -> Result<Tensor> {
+    let (me, signature) = (check.index(), check.signature());
+    let device = check.input(me).device();
     let mut result = Tensor::empty(&signature.result, signature.dtype, device)?;
     let mut starts: Shape = smallvec![0; result.ndim()];
-    for member in 0..ticket.ranks().len() {
-        let sent = ticket.signature_of(member).sent_rows(member, me);
+    for member in 0..check.ranks().len() {
+        let sent = check.signature_of(member).sent_rows(member, me);
         if sent.is_empty() {
             continue;
         }
         if let Some(start) = starts.first_mut() {
             *start = signature.received_rows(me, member).start;
         }
-        result.write(&starts, &*on_device(take_rows(ticket.input(member), sent)?, device)?)?;
+        result.write(&starts, &*on_device(take_rows(check.input(member), sent)?, device)?)?;
     }
     Ok(result)
 }

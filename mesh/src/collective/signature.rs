@@ -7,10 +7,10 @@ use std::sync::Arc;
 
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
-use shardwise_tensor::{Call, DType};
+use shardwise_tensor::{Call, DType, Device, Result, Tensor};
 use smallvec::SmallVec;
 
-use super::{Collective, ReduceOp};
+use super::kind::{Collective, ReduceOp};
 
 pub(crate) type Shape = SmallVec<[usize; 4]>;
 
@@ -24,8 +24,8 @@ fn row_length(shape: &[usize]) -> usize {
 }
 
 /// How dim 0 is shared among the members. Equal counts are always `Even`.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Split {
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(crate) enum Split {
     /// Each member has this many rows.
     Even(usize),
     /// Where each member's rows end.
@@ -33,7 +33,7 @@ pub enum Split {
 }
 
 impl Split {
-    pub(crate) fn new(counts: &[usize]) -> Self {
+    pub fn new(counts: &[usize]) -> Self {
         if let Ok(&count) = counts.iter().all_equal_value() {
             return Self::Even(count);
         }
@@ -45,7 +45,7 @@ impl Split {
     }
 
     /// Pieces that differ by at most one row.
-    pub(crate) fn balanced(rows: usize, members: usize) -> Self {
+    pub fn balanced(rows: usize, members: usize) -> Self {
         let counts = (0..members).map(|at| rows / members + usize::from(at < rows % members));
         Self::new(&counts.collect_vec())
     }
@@ -58,11 +58,11 @@ impl Split {
         }
     }
 
-    pub(crate) fn count(&self, member: usize) -> usize {
+    pub fn count(&self, member: usize) -> usize {
         self.range(member).len()
     }
 
-    pub(crate) fn total(&self, members: usize) -> usize {
+    pub fn total(&self, members: usize) -> usize {
         match self {
             Self::Even(count) => count.saturating_mul(members),
             Self::Uneven(ends) => ends[members - 1],
@@ -83,9 +83,8 @@ impl fmt::Display for Split {
 
 /// A collective with its arguments. Members are named by their position in the group; in
 /// `Send` and `Recv`, the sender is member 0 of a pair.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[expect(missing_docs, reason = "each variant is the method of `Group` with its name")]
-pub enum Pattern {
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(crate) enum Pattern {
     AllReduce(ReduceOp),
     ReduceScatter(ReduceOp, Split),
     AllGather(Split),
@@ -142,14 +141,14 @@ impl fmt::Display for Pattern {
 }
 
 /// A line of the user's program, perhaps in another process.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(crate) struct Site {
     line: u32,
     file: Cow<'static, str>,
 }
 
 impl Site {
-    pub(crate) fn current() -> Self {
+    pub fn current() -> Self {
         let site = Call::current().map(|call| call.site());
         site.map_or_else(Self::default, |site| Self { line: site.line(), file: site.file().into() })
     }
@@ -162,7 +161,7 @@ impl fmt::Display for Site {
 }
 
 /// The distributed tensor that a call's input is a piece of.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(crate) struct Whole {
     pub shape: Shape,
     /// A fingerprint of its layouts before and after the call.
@@ -171,7 +170,7 @@ pub(crate) struct Whole {
 
 /// One member's call.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Signature {
+pub(crate) struct Signature {
     /// What is done.
     pub pattern: Pattern,
     /// The type of the input and of the result.
@@ -181,18 +180,22 @@ pub struct Signature {
     pub shape: Shape,
     /// The shape of what arrives here. It has no elements if nothing does.
     pub result: Shape,
-    pub(crate) meta: bool,
-    pub(crate) subject: Option<Arc<str>>,
-    pub(crate) whole: Option<Whole>,
+    pub meta: bool,
+    pub subject: Option<Arc<str>>,
+    pub whole: Option<Whole>,
     /// The caller's name for the group. Like the site, it is reported but need not agree.
-    pub(crate) group: Arc<str>,
-    pub(crate) site: Site,
-    /// How many calls its rank had made before, in all groups. It tells their messages apart.
-    pub(crate) serial: u64,
+    pub group: Arc<str>,
+    pub site: Site,
 }
 
 impl Signature {
+    /// A result that has no values: it is shape-only, or has no elements.
+    pub fn blank(&self, device: Device) -> Result<Tensor> {
+        Tensor::empty(&self.result, self.dtype, device)
+    }
+
     /// In an exchange, the elements of the contiguous input that member `me` sends to member `to`.
+    #[cfg_attr(not(any(feature = "cuda", feature = "mpi")), allow(dead_code))]
     pub fn sent(&self, me: usize, to: usize) -> Range<usize> {
         let (rows, length) = (self.sent_rows(me, to), row_length(&self.shape));
         rows.start * length..rows.end * length
@@ -204,7 +207,7 @@ impl Signature {
         rows.start * length..rows.end * length
     }
 
-    pub(crate) fn sent_rows(&self, me: usize, to: usize) -> Range<usize> {
+    pub fn sent_rows(&self, me: usize, to: usize) -> Range<usize> {
         let all = 0..rows(&self.shape);
         match &self.pattern {
             Pattern::AllGather(_) => all,
@@ -218,7 +221,7 @@ impl Signature {
         }
     }
 
-    pub(crate) fn received_rows(&self, me: usize, from: usize) -> Range<usize> {
+    pub fn received_rows(&self, me: usize, from: usize) -> Range<usize> {
         let all = 0..rows(&self.result);
         match &self.pattern {
             Pattern::AllGather(split) => split.range(from),
@@ -232,7 +235,7 @@ impl Signature {
     }
 
     /// The bytes that member `me` receives from the others; for a reduction, as a ring would.
-    pub(crate) fn bytes(&self, me: usize, members: usize) -> usize {
+    pub fn bytes(&self, me: usize, members: usize) -> usize {
         let result: usize = self.result.iter().product();
         let elements = match self.pattern {
             Pattern::AllReduce(_) => 2 * (members - 1) * result.div_ceil(members),
@@ -243,12 +246,12 @@ impl Signature {
     }
 
     /// The shape of the tensor that the call is about.
-    pub(crate) fn operand_shape(&self) -> &[usize] {
+    pub fn operand_shape(&self) -> &[usize] {
         if self.pattern == Pattern::Recv { &self.result } else { &self.shape }
     }
 
     /// The operand in words: `f32[8, 16] for layers.0.weight`.
-    pub(crate) fn operand(&self) -> String {
+    pub fn operand(&self) -> String {
         let mut text = match &self.pattern {
             Pattern::Barrier => return String::new(),
             Pattern::Permute { from: Some(_), .. } if self.shape != self.result => {

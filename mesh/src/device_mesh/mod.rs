@@ -9,11 +9,12 @@ use std::sync::{Arc, Mutex, OnceLock};
 use itertools::Itertools;
 use shardwise_tensor::{Call, Device, Result, ensure, usage};
 
-pub use shape::{MAX_AXES, MAX_RANKS, MeshShape};
+pub use shape::{MAX_AXES, MeshShape};
 
-use crate::group::Team;
-use crate::world::check_ranks;
-use crate::{Group, World, lock};
+use crate::members::{MAX_RANKS, Members, abridged, check_ranks};
+use crate::monitor::Membership;
+use crate::sync::lock;
+use crate::world::{Group, World};
 
 /// Ranks arranged in a grid whose axes have names.
 ///
@@ -288,8 +289,9 @@ pub fn group_over(mesh: &DeviceMesh, axes: &[usize]) -> Result<Group> {
     mesh.check_axes(axes)?;
     let rank = mesh.world().rank();
     let names = axes.iter().map(|&axis| mesh.names()[axis].clone()).collect_vec();
-    let team = Team::new(rank, mesh.ranks_along(rank, axes), &names.join("+"), names);
-    let group = Group::new(mesh.world(), Arc::new(team));
+    let members = Members::new(mesh.ranks_along(rank, axes), false);
+    let membership = Membership::new(rank, members, names.join("+").into(), names.into());
+    let group = Group::new(mesh.world(), membership);
     groups.push((axes.to_vec(), group.clone()));
     Ok(group)
 }
@@ -337,6 +339,6 @@ impl fmt::Display for DeviceMesh {
 
 impl fmt::Debug for DeviceMesh {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "DeviceMesh({self} over [{}])", crate::group::abridged(self.ranks()))
+        write!(f, "DeviceMesh({self} over [{}])", abridged(self.ranks()))
     }
 }

@@ -6,11 +6,10 @@ use std::str::FromStr;
 use itertools::Itertools;
 use shardwise_tensor::{Error, Result, ensure, usage};
 
+use crate::members::MAX_RANKS;
+
 /// The most axes that a mesh can have.
 pub const MAX_AXES: usize = 8;
-
-/// The most ranks that a world or a mesh can have.
-pub const MAX_RANKS: usize = 1 << 20;
 
 /// The axes of a mesh, written `dp=2,tp=4`. The last axis varies fastest.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]

@@ -7,22 +7,23 @@ use itertools::Itertools;
 use shardwise_tensor::context::Phase;
 
 use super::{CollectiveEvent, Event, OperatorEvent};
-use crate::{Backend, Collective, World};
+use crate::backend::Backend;
+use crate::collective::Collective;
 
-/// What one rank did during [`World::record`].
+/// What one rank did during [`World::record`](crate::World::record).
 ///
 /// [`table`](Self::table) and [`graph`](Self::graph) hold no times and no source lines, so they
 /// are the same in every run and on every backend.
 #[derive(Clone, Debug)]
 pub struct Log {
-    pub(super) rank: usize,
-    pub(super) backend: Backend,
+    rank: usize,
+    pub(crate) backend: Backend,
     events: Vec<Event>,
 }
 
 impl Log {
-    pub(crate) fn new(world: &World, events: Vec<Event>) -> Self {
-        Self { rank: world.rank(), backend: world.backend(), events }
+    pub(crate) fn new(rank: usize, backend: Backend, events: Vec<Event>) -> Self {
+        Self { rank, backend, events }
     }
 
     /// The rank that was recorded.

@@ -1,7 +1,6 @@
 //! What a rank did: its operators and collectives, in order.
 
 mod log;
-mod trace;
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -13,9 +12,9 @@ use shardwise_tensor::{Call, DType};
 
 pub use log::Log;
 
-use crate::collective::{Pattern, Signature};
-use crate::group::Team;
-use crate::{Collective, ReduceOp, lock};
+use crate::collective::{Collective, Pattern, ReduceOp, Signature};
+use crate::monitor::Membership;
+use crate::sync::lock;
 
 /// One thing that a rank did.
 #[derive(Clone, Debug)]
@@ -160,7 +159,12 @@ impl Recorder {
         }
     }
 
-    pub fn collective(&self, team: &Team, index: usize, call: &Signature) -> Option<EventId> {
+    pub fn collective(
+        &self,
+        membership: &Membership,
+        index: usize,
+        call: &Signature,
+    ) -> Option<EventId> {
         if !self.is_on() {
             return None;
         }
@@ -173,12 +177,12 @@ impl Recorder {
                 Pattern::AllReduce(op) | Pattern::ReduceScatter(op, _) => Some(op),
                 _ => None,
             },
-            group: team.name.clone(),
-            ranks: team.members.ranks.clone(),
-            axes: team.axes.clone(),
+            group: membership.name.clone(),
+            ranks: membership.members.ranks.clone(),
+            axes: membership.axes.clone(),
             dtype: call.dtype,
             shape: call.operand_shape().to_vec(),
-            bytes: call.bytes(index, team.members.ranks.len()),
+            bytes: call.bytes(index, membership.members.ranks.len()),
             cause: CAUSE.get(),
             phase: PHASE.get(),
             module: MODULE.get(),

@@ -3,9 +3,9 @@
 mod body;
 mod collectives;
 mod launch;
+mod map;
 mod mesh;
 mod record;
-mod seam;
 mod verify;
 
 use shardwise_tensor::{ErrorKind, Result, Tensor};

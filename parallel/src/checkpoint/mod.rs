@@ -29,6 +29,7 @@ use std::path::{Path, PathBuf};
 use serde::de::DeserializeOwned;
 use shardwise_dtensor::Generator;
 use shardwise_mesh::DeviceMesh;
+use shardwise_mesh::seam::Exchange;
 use shardwise_tensor::{Call, DType, Error, Result, usage};
 
 use crate::pattern::{self, join};
@@ -38,7 +39,6 @@ use index::{Index, Position};
 pub use output::OutputFolder;
 pub use restore::Restore;
 pub use save::Save;
-use team::Team;
 
 /// A saved checkpoint, of which only the index has been read.
 ///
@@ -66,7 +66,7 @@ use team::Team;
 /// # Ok::<(), shardwise_tensor::Error>(())
 /// ```
 pub struct Checkpoint {
-    team: Team,
+    team: Exchange,
     folder: PathBuf,
     /// Only the first rank's has files and pieces, whose number grows with the ranks that saved.
     index: Index,
@@ -86,7 +86,7 @@ impl Checkpoint {
     #[track_caller]
     pub fn find(mesh: &DeviceMesh, folder: impl AsRef<Path>) -> Result<Option<Self>> {
         let (_call, folder) = (Call::enter("Checkpoint::find"), folder.as_ref());
-        let team = Team::of(mesh)?;
+        let team = team::of(mesh)?;
         let mut whole = None;
         let outline = team.lead(|| {
             whole = Index::read(folder)?;
@@ -100,7 +100,7 @@ impl Checkpoint {
     #[track_caller]
     pub fn prepare(mesh: &DeviceMesh, folder: impl AsRef<Path>) -> Result<()> {
         let (_call, folder) = (Call::enter("Checkpoint::prepare"), folder.as_ref());
-        Team::of(mesh)?.lead(|| save::take(folder, mesh.world())?.check_room(1, 1))
+        team::of(mesh)?.lead(|| save::take(folder, mesh.world())?.check_room(1, 1))
     }
 
     /// Starts a list of what to load from it.

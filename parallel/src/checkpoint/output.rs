@@ -4,10 +4,11 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 
 use shardwise_mesh::DeviceMesh;
+use shardwise_mesh::seam::Exchange;
 use shardwise_tensor::{Call, Error, Result};
 
 use super::folder::{self, Folder};
-use super::team::Team;
+use super::team;
 
 /// A folder to which no other job may save or export until this is dropped.
 ///
@@ -27,7 +28,7 @@ use super::team::Team;
 /// ```
 #[must_use = "other jobs may write to the folder once this is dropped"]
 pub struct OutputFolder {
-    team: Team,
+    team: Exchange,
     path: PathBuf,
     /// On the first rank.
     taken: Option<Folder>,
@@ -39,7 +40,7 @@ impl OutputFolder {
     #[track_caller]
     pub fn claim(mesh: &DeviceMesh, path: impl AsRef<Path>) -> Result<Self> {
         let _call = Call::enter("OutputFolder::claim");
-        let (team, path, mut taken) = (Team::of(mesh)?, path.as_ref().to_owned(), None);
+        let (team, path, mut taken) = (team::of(mesh)?, path.as_ref().to_owned(), None);
         team.lead(|| Folder::take(&path, mesh.world()).map(|folder| taken = Some(folder)))?;
         Ok(Self { team, path, taken })
     }
@@ -48,7 +49,7 @@ impl OutputFolder {
     #[track_caller]
     pub fn fresh(mesh: &DeviceMesh, path: impl AsRef<Path>) -> Result<Self> {
         let (_call, path) = (Call::enter("OutputFolder::fresh"), path.as_ref());
-        let (team, mut taken) = (Team::of(mesh)?, None);
+        let (team, mut taken) = (team::of(mesh)?, None);
         let number = team.lead(|| {
             let number = folder::create_fresh(path).map_err(|cause| Error::io(path, cause))?;
             taken.insert(Folder::take(&folder::numbered(path, number), mesh.world())?).made = 1;

@@ -17,7 +17,7 @@ use shardwise_tensor::{Call, DType, Error, Result, ensure, usage};
 
 use super::folder::{self, Folder};
 use super::index::{self, DataFile, Index, Piece, Position, Runs, Stored};
-use super::team::Team;
+use super::team;
 use super::write::Writer;
 use super::{STEPS, keep, keyed, state_key};
 use crate::pattern::join;
@@ -111,7 +111,7 @@ impl<'a> Save<'a> {
     #[track_caller]
     pub fn write(mut self, folder: impl AsRef<Path>) -> Result<()> {
         let (_call, path) = (Call::enter("Save::write"), folder.as_ref());
-        let (team, mut index, mut taken) = (Team::of(&self.mesh)?, Index::new(), None);
+        let (team, mut index, mut taken) = (team::of(&self.mesh)?, Index::new(), None);
         let (id, mode, share) = team.deal(self.offer(team.size()), |offers| {
             let shares = deal(offers, &mut index)?;
             let folder = taken.insert(take(path, self.mesh.world())?);
@@ -125,7 +125,7 @@ impl<'a> Save<'a> {
         })?;
 
         let share = share.into_iter().map(|at| &self.tensors[at]).collect_vec();
-        let file = folder::data_file(id, team.index);
+        let file = folder::data_file(id, team.index());
         let written = write_file(path, file, mode.map(Permissions::from_mode), share);
         let outcome = team.decide(written, |written| {
             taken.as_ref().map_or(Ok(()), |folder| commit(index, written, folder, path))

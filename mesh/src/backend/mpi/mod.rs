@@ -3,27 +3,33 @@
 //! Only MPI's non-blocking messages are used. Its collectives would drop NaN, know no half
 //! precision, may differ between members, and need communicators whose making cannot be timed out.
 //!
+//! Each module uses only those above it.
+//!
 //! | module | job |
 //! |---|---|
-//! | `session` | starting and ending MPI, and the thread that keeps it moving |
-//! | `traffic` | one launch's notices and collectives |
 //! | `calls` | the foreign functions |
+//! | `relay` | a collective as messages between pairs |
+//! | `traffic` | one launch's messages |
+//! | `session` | starting and ending MPI, and the thread that keeps it moving |
 
 mod calls;
+mod relay;
 mod session;
 mod traffic;
 
-use std::ops::Range;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Weak};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use shardwise_tensor::{Device, Error, Result, Tensor, ensure};
+use shardwise_tensor::{Device, Result, Tensor, ensure};
 
-use super::relay::Relay;
-use super::{Backend, Checks, Job, Transfer, Transport};
-use crate::board::{Board, Link, Seat, Ticket};
-use crate::lock;
+use super::checked::{Checks, Transport, checked};
+use super::interface::{Endpoint, Job};
+use super::settings::Backend;
+use crate::monitor::{Check, Checker, Link, Monitor};
+use crate::sync::lock;
+use relay::Relay;
 use session::{Place, with_traffic};
 use traffic::{Delivery, Traffic};
 
@@ -32,16 +38,16 @@ use traffic::{Delivery, Traffic};
 const DRIVE: Duration = Duration::from_millis(20);
 
 pub(super) struct MpiJob {
-    board: Arc<Board>,
+    monitor: Arc<Monitor>,
     place: Place,
 }
 
 impl MpiJob {
-    pub(super) fn new(board: &Arc<Board>) -> Result<Self> {
-        let job = Self { board: board.clone(), place: session::start(board)? };
-        board.attach(job.local_ranks(), Arc::new(Mpi(Arc::downgrade(board))));
-        session::join(board, job.place)?;
-        Ok(job)
+    pub(super) fn new(monitor: &Arc<Monitor>) -> Result<Self> {
+        let place = session::start(monitor)?;
+        session::join(monitor, place)?;
+        monitor.attach(Arc::new(MpiLink(Arc::downgrade(monitor))));
+        Ok(Self { monitor: monitor.clone(), place })
     }
 }
 
@@ -50,78 +56,91 @@ impl Job for MpiJob {
         Backend::Mpi
     }
 
-    fn local_ranks(&self) -> Range<usize> {
-        self.place.rank..self.place.rank + 1
+    fn ranks_on_host(&self) -> Option<usize> {
+        Some(self.place.neighbours)
     }
 
-    fn ranks_on_host(&self) -> usize {
-        self.place.neighbours
+    fn connect(&self, checker: &Arc<Checker>) -> Result<(Device, Box<dyn Endpoint>)> {
+        let (monitor, place) = (self.monitor.clone(), self.place);
+        Ok((
+            Device::Cpu,
+            checked(checker, Checks::Before, Mpi { monitor, place, groups: 0.into() }),
+        ))
     }
 
-    fn connect(&self, _seat: &Arc<Seat>) -> Result<(Device, Box<dyn Transport>)> {
-        Ok((Device::Cpu, Box::new(Mpi(Arc::downgrade(&self.board)))))
-    }
-
-    fn close(&self, _failure: Option<&Error>) -> Result<()> {
-        session::leave(&self.board, self.place.rank)
-    }
-}
-
-/// The way to a launch's traffic. It does nothing once that launch is over.
-#[derive(Clone)]
-struct Mpi(Weak<Board>);
-
-impl Mpi {
-    fn with<T: Default>(&self, work: impl FnOnce(&mut Traffic) -> Result<T>) -> Result<T> {
-        self.0.upgrade().map_or_else(|| Ok(T::default()), |board| with_traffic(&board, work))
+    fn close(&self) -> Result<()> {
+        session::leave(&self.monitor, self.place.rank)
     }
 }
 
-impl Link for Mpi {
-    fn send(&self, to: &[usize], message: &[u8]) -> Result<()> {
-        self.with(|traffic| traffic.notify(to, message))
+/// It does nothing once its launch is over.
+struct MpiLink(Weak<Monitor>);
+
+impl Link for MpiLink {
+    fn flush(&self) -> Result<()> {
+        self.0.upgrade().map_or(Ok(()), |monitor| with_traffic(&monitor, Traffic::send_control))
     }
 
     fn poll(&self) -> Result<()> {
-        self.with(Traffic::advance)
+        self.0.upgrade().map_or(Ok(()), |monitor| with_traffic(&monitor, Traffic::advance))
+    }
+}
+
+struct Mpi {
+    monitor: Arc<Monitor>,
+    place: Place,
+    /// How many groups this rank has numbered.
+    groups: AtomicUsize,
+}
+
+impl Mpi {
+    /// Gives the group of `check` a number that no other of the job has, as its first member.
+    fn number_group(&self, check: &Check) -> Result<()> {
+        let (count, Place { rank, max_groups, .. }) =
+            (self.groups.fetch_add(1, Ordering::Relaxed), self.place);
+        ensure!(
+            count < max_groups,
+            "rank {rank} is the first member of more than {max_groups} groups and pairs, which is \
+             the limit for this MPI's tags"
+        );
+        check.share_communicator_id(&((count * self.monitor.size() + rank) as u32).to_le_bytes());
+        Ok(())
     }
 }
 
 impl Transport for Mpi {
-    fn checks(&self) -> Checks {
-        Checks::Before
+    type Work = (Arc<Monitor>, Delivery);
+
+    fn start(&self, check: &Check, input: &Tensor) -> Result<Self::Work> {
+        let start = || {
+            ensure!(input.device() == Device::Cpu, "the mpi backend cannot carry {input:?}");
+            if check.index() == 0 && check.communicator_id().is_none() {
+                self.number_group(check)?;
+            }
+            let relay = Relay::new(check, input)?;
+            with_traffic(&self.monitor, |traffic| traffic.start(check, relay))
+        };
+        // The call has been posted, so the peers count on its messages, and on their order.
+        let delivery =
+            start().inspect_err(|error| self.monitor.depart(self.place.rank, Some(error)))?;
+        Ok((self.monitor.clone(), delivery))
     }
 
-    fn start(&self, ticket: &Ticket, input: &Tensor) -> Result<Box<dyn Transfer>> {
-        ensure!(input.device() == Device::Cpu, "the mpi backend cannot carry {input:?}");
-        let relay = Relay::new(ticket, input)?;
-        let delivery = self.with(|traffic| {
-            let delivery = traffic.launch(ticket, relay);
-            traffic.advance().map(|()| delivery)
-        })?;
-        Ok(Box::new(Messages { mpi: self.clone(), delivery }))
-    }
-}
-
-struct Messages {
-    mpi: Mpi,
-    delivery: Delivery,
-}
-
-impl Transfer for Messages {
-    fn finish(self: Box<Self>, ticket: &Ticket) -> Result<Tensor> {
-        let relay = ticket.poll_until(|| {
-            let start = Instant::now();
+    fn finish((monitor, delivery): Self::Work, check: &Check) -> Result<Tensor> {
+        let relay = check.poll_until(|| {
+            let mut start = None;
             loop {
-                self.mpi.poll()?;
-                let relay = lock(&self.delivery).take();
-                if relay.is_some() || start.elapsed() > DRIVE {
+                let relay = lock(&delivery).take();
+                if relay.is_some() || start.is_some_and(|start: Instant| start.elapsed() > DRIVE) {
                     return Ok(relay);
+                } else if start.is_some() {
+                    // The peer may be waiting for this very core.
+                    thread::yield_now();
                 }
-                // The peer may be waiting for this very core.
-                thread::yield_now();
+                with_traffic(&monitor, Traffic::advance)?;
+                start.get_or_insert_with(Instant::now);
             }
         })?;
-        relay.result()?.reshape(&ticket.signature().result)
+        relay.result()?.reshape(&check.signature().result)
     }
 }

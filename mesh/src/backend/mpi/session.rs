@@ -3,21 +3,20 @@
 //! One thread starts MPI, keeps messages moving while the rank computes, and ends MPI when the
 //! process exits. Starting can block for ever, which is why no caller's thread does it.
 
-use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, Once, OnceLock, TryLockError};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 use std::{fs, io, io::Write};
 
-use shardwise_tensor::{Error, ErrorKind, Result, ensure, usage};
+use shardwise_tensor::{Result, ensure, usage};
 
 use super::calls::Library;
-use super::traffic::Traffic;
-use crate::board::Board;
-use crate::group::name_ranks;
+use super::traffic::{STAGES, Traffic};
 use crate::launcher::variable;
-use crate::lock;
+use crate::members::{fingerprint, name_ranks};
+use crate::monitor::Monitor;
+use crate::sync::{lock, no_thread};
 
 /// The longest message, unless `SHARDWISE_MPI_MESSAGE_BYTES` is less.
 const MESSAGE_BYTES: usize = 1 << 30;
@@ -40,6 +39,8 @@ pub(super) struct Place {
     pub rank: usize,
     /// How many processes run on the same cores, this one included.
     pub neighbours: usize,
+    /// How many groups each rank may be the first member of, for the tags that MPI has.
+    pub max_groups: usize,
     size: usize,
     message_bytes: usize,
 }
@@ -53,51 +54,54 @@ struct Session {
 }
 
 /// Starts MPI, unless an earlier launch has.
-pub(super) fn start(board: &Arc<Board>) -> Result<Place> {
+pub(super) fn start(monitor: &Arc<Monitor>) -> Result<Place> {
     static START: Once = Once::new();
     START.call_once(|| match thread::Builder::new().name("mpi".into()).spawn(serve) {
         Ok(thread) => *lock(&THREAD) = Some(thread),
-        Err(cause) => {
-            let message = format!("could not start a thread: {cause}");
-            STARTED.get_or_init(|| Err(Error::new(ErrorKind::Backend, message)));
-        }
+        Err(cause) => drop(STARTED.set(Err(no_thread(cause)))),
     });
     let started = || STARTED.get().cloned().transpose();
-    let place = board.poll_until("every process to start MPI", &[], started)?;
+    let place = monitor.poll_until("every process to start MPI", &[], started)?;
     ensure!(
-        place.size == board.size(),
+        place.size == monitor.size(),
         "MPI joined {} of the {} processes that were started; use the mpirun of the library that \
          this program was built with, or `srun --mpi=pmix`",
         place.size,
-        board.size()
+        monitor.size()
+    );
+    ensure!(
+        monitor.local_ranks().contains(&place.rank),
+        "MPI makes this process rank {}, and its launcher does not; use the mpirun of the library \
+         that this program was built with",
+        place.rank
     );
     Ok(place)
 }
 
 /// Begins a launch, and returns once every process has done the same.
-pub(super) fn join(board: &Arc<Board>, place: Place) -> Result<()> {
+pub(super) fn join(monitor: &Arc<Monitor>, place: Place) -> Result<()> {
     match &mut *lock(&SESSION) {
         Some(Session { library, traffic: traffic @ None, .. }) => {
-            *traffic = Some(Traffic::new(library, board, place.message_bytes)?);
+            *traffic = Some(Traffic::new(library, monitor, place.message_bytes)?);
         }
         Some(Session { broken: None, .. }) => {
             return Err(usage!("a launch on MPI is under way in this process already"));
         }
         _ => return Err(usage!("an earlier launch left MPI unusable; restart the job")),
     }
-    let open = || Ok(with_traffic(board, |t| t.advance().map(|()| t.is_open()))?.then_some(()));
-    (board.poll_until("every process to launch", &[], open))
+    let open = || Ok(with_traffic(monitor, |t| t.advance().map(|()| t.is_open()))?.then_some(()));
+    (monitor.poll_until("every process to launch", &[], open))
         .inspect_err(|error| give_up(error.to_string(), place.rank == 0))
 }
 
-/// Runs `work` on the traffic of the launch that `board` belongs to, if that is still on.
+/// Runs `work` on the traffic of the launch that `monitor` belongs to, if that is still on.
 pub(super) fn with_traffic<T: Default>(
-    board: &Board,
+    monitor: &Monitor,
     work: impl FnOnce(&mut Traffic) -> Result<T>,
 ) -> Result<T> {
     match &mut *lock(&SESSION) {
         Some(Session { traffic: Some(traffic), broken: None, .. })
-            if std::ptr::eq(&**traffic.board(), board) =>
+            if std::ptr::eq(&**traffic.monitor(), monitor) =>
         {
             work(traffic)
         }
@@ -107,22 +111,21 @@ pub(super) fn with_traffic<T: Default>(
 
 /// Ends the launch, and returns the failure of any process. If some process does not end too, the
 /// job is aborted when this one exits.
-pub(super) fn leave(board: &Board, rank: usize) -> Result<()> {
-    let staying = with_traffic(board, Traffic::say_goodbye).and_then(|()| {
-        board.await_farewells(|| with_traffic(board, |t| t.advance().map(|()| t.staying())))
-    });
-    let failure = board.failure();
+pub(super) fn leave(monitor: &Monitor, rank: usize) -> Result<()> {
+    let is_closed = monitor.close(|| with_traffic(monitor, |traffic| Ok(traffic.is_idle())));
+    let staying = is_closed.and_then(|is| (!is).then(|| monitor.stragglers()).transpose());
+    let failure = monitor.failure();
     match staying {
-        Ok(staying) if staying.is_empty() => {
+        Ok(None) => {
             if let Some(session) = &mut *lock(&SESSION) {
                 session.traffic.take().map(Traffic::close).transpose()?;
             }
         }
-        Ok(staying) => {
+        Ok(Some(staying)) => {
             // Programs print from rank 0, so the cause is repeated only if that rank is missing.
             let cause = failure.iter().filter(|_| rank > 0).map(|error| format!("{error}\n"));
-            let words =
-                format!("{}{} did not stop", String::from_iter(cause), name_ranks(&staying));
+            let who = if staying.is_empty() { "a process".into() } else { name_ranks(&staying) };
+            let words = format!("{}{who} did not stop", String::from_iter(cause));
             give_up(words, (0..rank).all(|lower| staying.contains(&lower)));
         }
         Err(error) => {
@@ -155,10 +158,10 @@ fn serve() {
         pause = QUIET;
         if let Some(Session { traffic: Some(traffic), broken: None, .. }) = &mut *session {
             if let Err(error) = traffic.advance() {
-                let board = traffic.board().clone();
+                let monitor = traffic.monitor().clone();
                 drop(session);
-                board.halt(&error);
-            } else if traffic.has_flights() {
+                monitor.halt(&error);
+            } else if traffic.has_work() {
                 pause = BUSY;
             }
         }
@@ -177,7 +180,9 @@ fn initialise() -> Result<Place> {
     let all = library.gather([cores, *wanted.as_ref().unwrap_or(&MESSAGE_BYTES) as u64])?;
     let neighbours = all.iter().filter(|[theirs, _]| *theirs == cores).count();
     let least = all.iter().map(|[_, bytes]| *bytes as usize).fold(wanted?, usize::min);
-    let place = Place { rank: library.rank, neighbours, size: library.size, message_bytes: least };
+    let (rank, size) = (library.rank, library.size);
+    let max_groups = library.last_tag as usize / STAGES / size;
+    let place = Place { rank, neighbours, max_groups, size, message_bytes: least };
     *lock(&SESSION) = Some(Session { library, traffic: None, broken: None });
     Ok(place)
 }
@@ -212,8 +217,7 @@ fn message_bytes() -> Result<usize> {
 /// The same for processes on one host that the launcher bound to the same cores, or to none.
 fn cores_id() -> u64 {
     let read = |path| fs::read_to_string(path).unwrap_or_default();
-    let (status, mut hasher) = (read("/proc/self/status"), DefaultHasher::new());
+    let status = read("/proc/self/status");
     let cores = status.lines().find(|line| line.starts_with("Cpus_allowed_list"));
-    (read("/proc/sys/kernel/hostname"), cores).hash(&mut hasher);
-    hasher.finish()
+    fingerprint((read("/proc/sys/kernel/hostname"), cores))
 }

@@ -1,72 +1,92 @@
-//! One launch's messages: the board's notices, and the stages of its collectives.
+//! One launch's messages: the monitor's, and the stages of its collectives.
+//!
+//! A collective's messages carry a tag for their group and stage, and MPI keeps those of one tag in
+//! order. So groups need no communicators, and different groups may complete in any order.
+//!
+//! Sends start at once, so that they overlap the check. Receives wait for the members to agree, so
+//! no message is ever read as another. Work that fails its check stays where it is for that reason
+//! too, in the way of all later work of its group.
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::VecDeque;
 use std::ffi::c_int;
 use std::ptr::slice_from_raw_parts_mut;
 use std::sync::{Arc, Mutex};
 
-use itertools::Itertools;
 use shardwise_tensor::Result;
+use smallvec::SmallVec;
 
 use super::calls::{Communicator, Library, Request};
-use crate::backend::relay::{Message, Relay};
-use crate::board::{Board, Ticket};
-use crate::lock;
+use super::relay::{Message, Relay};
+use crate::members::GroupId;
+use crate::monitor::{Check, Monitor};
+use crate::sync::lock;
 
-/// The tag of notices. An empty one is a process's last.
-const NOTICE: c_int = 0;
+/// The tag of the monitor's messages.
+const CONTROL: c_int = 0;
+
+/// The most stages of a collective, each with a tag of its own.
+pub(super) const STAGES: usize = 2;
 
 /// Where a collective's buffers are left once its messages have arrived.
 pub(super) type Delivery = Arc<Mutex<Option<Relay>>>;
 
-/// MPI reads and writes the buffers in here, so it is dropped only once it is [idle](Self::close).
+/// MPI reads and writes the buffers in here, so it ends only through [`close`](Self::close).
 pub(super) struct Traffic {
-    board: Arc<Board>,
+    monitor: Arc<Monitor>,
     wire: Wire,
     /// Set while the communicator is being made.
     opening: Option<Request>,
     outgoing: VecDeque<(Request, Arc<[u8]>)>,
     incoming: VecDeque<(Request, usize, Vec<u8>)>,
-    flights: Vec<Flight>,
-    /// The ranks that have not said goodbye, this one included.
-    present: BTreeSet<usize>,
-    rank: usize,
+    /// In the order in which it was started.
+    work: Vec<Work>,
 }
 
 struct Wire {
     communicator: Communicator,
-    last_tag: c_int,
     message_bytes: usize,
 }
 
 /// A collective on its way.
-struct Flight {
-    ticket: Ticket,
-    /// Taken between stages, and at the end.
+struct Work {
+    check: Check,
+    /// Taken at the end.
     relay: Option<Relay>,
-    /// How many stages have been started.
-    stages: u64,
+    posted: Posted,
     requests: Vec<Request>,
     delivery: Delivery,
 }
 
+/// Which of a collective's messages MPI has been given.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Posted {
+    Nothing,
+    FirstSends,
+    FirstStage,
+    All,
+}
+
 impl Traffic {
-    pub fn new(library: &mut Library, board: &Arc<Board>, message_bytes: usize) -> Result<Self> {
+    pub fn new(
+        library: &mut Library,
+        monitor: &Arc<Monitor>,
+        message_bytes: usize,
+    ) -> Result<Self> {
         let (communicator, opening) = library.duplicate_world()?;
+        let (wire, (outgoing, incoming, work)) =
+            (Wire { communicator, message_bytes }, Default::default());
         Ok(Self {
-            board: board.clone(),
-            wire: Wire { communicator, last_tag: library.last_tag, message_bytes },
+            monitor: monitor.clone(),
+            wire,
             opening: Some(opening),
-            outgoing: VecDeque::new(),
-            incoming: VecDeque::new(),
-            flights: Vec::new(),
-            present: (0..library.size).collect(),
-            rank: library.rank,
+            outgoing,
+            incoming,
+            work,
         })
     }
 
-    pub fn board(&self) -> &Arc<Board> {
-        &self.board
+    pub fn monitor(&self) -> &Arc<Monitor> {
+        &self.monitor
     }
 
     /// Whether every process has joined this launch.
@@ -74,35 +94,21 @@ impl Traffic {
         self.opening.is_none()
     }
 
-    pub fn has_flights(&self) -> bool {
-        !self.flights.is_empty()
+    pub fn has_work(&self) -> bool {
+        !self.work.is_empty()
     }
 
-    pub fn notify(&mut self, to: &[usize], notice: &[u8]) -> Result<()> {
-        if !self.is_open() || !self.present.contains(&self.rank) {
-            return Ok(());
-        }
-        let notice = Arc::<[u8]>::from(notice);
-        for &rank in to {
-            // SAFETY: the notice is kept beside the request.
-            let request = unsafe { self.wire.communicator.send(&*notice, rank, NOTICE)? };
-            self.outgoing.push_back((request, notice.clone()));
-        }
-        Ok(())
+    /// Whether the launch may end. After a failure, work may never complete.
+    pub fn is_idle(&self) -> bool {
+        self.outgoing.is_empty() && (self.work.is_empty() || self.monitor.failure().is_some())
     }
 
     /// Takes charge of a collective, which goes on whether or not anybody waits for it.
-    pub fn launch(&mut self, ticket: &Ticket, relay: Relay) -> Delivery {
-        let (ticket, relay, delivery) = (ticket.clone(), Some(relay), Delivery::default());
-        let requests = Vec::new();
-        self.flights.push(Flight {
-            ticket,
-            relay,
-            stages: 0,
-            requests,
-            delivery: delivery.clone(),
-        });
-        delivery
+    pub fn start(&mut self, check: &Check, relay: Relay) -> Result<Delivery> {
+        let (check, relay, delivery) = (check.clone(), Some(relay), Delivery::default());
+        let (posted, requests) = (Posted::Nothing, Vec::new());
+        self.work.push(Work { check, relay, posted, requests, delivery: delivery.clone() });
+        self.advance_work().map(|()| delivery)
     }
 
     /// Does whatever can be done without waiting.
@@ -113,122 +119,136 @@ impl Traffic {
             }
             self.opening = None;
         }
-        self.read_notices()?;
+        self.receive_control()?;
+        self.send_control()?;
+        self.advance_work()
+    }
+
+    pub fn send_control(&mut self) -> Result<()> {
+        for (rank, message) in self.monitor.outgoing() {
+            // SAFETY: the message is kept beside the request.
+            let request = unsafe { self.wire.communicator.send(&*message, rank, CONTROL)? };
+            self.outgoing.push_back((request, message));
+        }
         while let Some((request, _)) = self.outgoing.front_mut()
             && request.is_done()?
         {
             self.outgoing.pop_front();
         }
-        let advanced =
-            self.flights.iter_mut().try_for_each(|flight| flight.advance(&mut self.wire));
-        self.flights.retain(|flight| flight.relay.is_some());
-        advanced
-    }
-
-    /// Says that this process will send no more notices.
-    pub fn say_goodbye(&mut self) -> Result<()> {
-        let others = (0..self.board.size()).filter(|&rank| rank != self.rank).collect_vec();
-        self.notify(&others, &[])?;
-        self.present.remove(&self.rank);
         Ok(())
     }
 
-    /// The ranks that this process still waits for. It is idle when there are none.
-    pub fn staying(&self) -> Vec<usize> {
-        if !self.present.is_empty() {
-            return self.present.iter().copied().collect();
-        }
-        let in_flight =
-            self.flights.iter().flat_map(|flight| flight.ticket.ranks().iter().copied());
-        in_flight.chain(self.outgoing.front().map(|_| self.rank)).sorted().dedup().collect()
-    }
-
     /// Ends idle traffic. After a failure the communicator may hold messages that nobody wanted, so
-    /// it is left where no later one can inherit them.
+    /// it is left where no later one can inherit them, and so are the buffers that MPI still has.
     pub fn close(self) -> Result<()> {
-        if self.board.failure().is_some() { Ok(()) } else { self.wire.communicator.free() }
+        if self.monitor.failure().is_none() {
+            return self.wire.communicator.free();
+        }
+        self.work.into_iter().filter(|work| !work.requests.is_empty()).for_each(std::mem::forget);
+        std::mem::forget(self.incoming);
+        Ok(())
     }
 
-    fn read_notices(&mut self) -> Result<()> {
-        while let Some((from, length)) = self.wire.communicator.probe(NOTICE)? {
-            let mut notice = vec![0; length];
-            // SAFETY: the notice is kept beside the request, and is read only once that is done.
-            let request = unsafe { self.wire.communicator.receive(&mut *notice, from, NOTICE)? };
-            self.incoming.push_back((request, from, notice));
+    fn receive_control(&mut self) -> Result<()> {
+        while let Some((from, length)) = self.wire.communicator.probe(CONTROL)? {
+            let mut message = vec![0; length];
+            // SAFETY: the message is kept beside the request, and is read only once that is done.
+            let request = unsafe { self.wire.communicator.receive(&mut *message, from, CONTROL)? };
+            self.incoming.push_back((request, from, message));
         }
-        // A long notice needs its sender's help, and holds up that sender's later ones only.
+        // A long message needs its sender's help, and holds up that sender's later ones only.
         let (mut at, mut held_up) = (0, Vec::new());
         while let Some((request, from, _)) = self.incoming.get_mut(at) {
             if held_up.contains(from) || !request.is_done()? {
                 held_up.push(*from);
                 at += 1;
-            } else if let Some((_, from, notice)) = self.incoming.remove(at) {
-                if notice.is_empty() {
-                    self.present.remove(&from);
-                } else {
-                    self.board.deliver(&notice)?;
+            } else if let Some((_, from, message)) = self.incoming.remove(at) {
+                self.monitor.deliver(from, &message)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Nothing gets further than the earlier work of its group has.
+    fn advance_work(&mut self) -> Result<()> {
+        let mut limits = SmallVec::<[(GroupId, Posted); 4]>::new();
+        let advanced = self.work.iter_mut().try_for_each(|work| {
+            let group = work.check.members().id();
+            let at = limits.iter().position(|(id, _)| *id == group).unwrap_or_else(|| {
+                limits.push((group, Posted::All));
+                limits.len() - 1
+            });
+            let limit = &mut limits[at].1;
+            work.advance(&mut self.wire, *limit).inspect(|()| *limit = work.posted.min(*limit))
+        });
+        self.work.retain(|work| work.relay.is_some());
+        advanced
+    }
+}
+
+impl Work {
+    fn advance(&mut self, wire: &mut Wire, limit: Posted) -> Result<()> {
+        let Some(&number) = self.check.communicator_id().and_then(<[u8]>::first_chunk) else {
+            return Ok(());
+        };
+        let tag = CONTROL + 1 + (u32::from_le_bytes(number) as usize * STAGES) as c_int;
+        while let Some(relay) = &self.relay {
+            let after_first = if relay.is_last() { Posted::All } else { Posted::FirstStage };
+            match self.posted {
+                Posted::Nothing if limit > Posted::Nothing => {
+                    self.send(wire, tag)?;
+                    self.posted = Posted::FirstSends;
                 }
+                Posted::FirstSends if limit > Posted::FirstSends && self.check.has_passed() => {
+                    self.receive(wire, tag)?;
+                    self.posted = after_first;
+                }
+                Posted::FirstStage if limit == Posted::All && is_done(&mut self.requests)? => {
+                    self.relay = self.relay.take().map(Relay::next).transpose()?;
+                    self.send(wire, tag + 1).and_then(|()| self.receive(wire, tag + 1))?;
+                    self.posted = Posted::All;
+                }
+                Posted::All if is_done(&mut self.requests)? => {
+                    *lock(&self.delivery) = self.relay.take();
+                }
+                _ => break,
+            }
+        }
+        Ok(())
+    }
+
+    fn send(&mut self, wire: &mut Wire, tag: c_int) -> Result<()> {
+        for message in self.relay.as_ref().map_or(Ok(vec![]), Relay::sends)? {
+            let to = self.check.ranks()[message.member];
+            for bytes in chunks(&message, wire.message_bytes) {
+                // SAFETY: the relay is kept until the requests are done.
+                self.requests.push(unsafe { wire.communicator.send(bytes, to, tag)? });
+            }
+        }
+        Ok(())
+    }
+
+    fn receive(&mut self, wire: &mut Wire, tag: c_int) -> Result<()> {
+        for message in self.relay.as_ref().map_or(Ok(vec![]), Relay::receives)? {
+            let from = self.check.ranks()[message.member];
+            for bytes in chunks(&message, wire.message_bytes) {
+                // SAFETY: the relay is kept until the requests are done.
+                self.requests.push(unsafe { wire.communicator.receive(bytes, from, tag)? });
             }
         }
         Ok(())
     }
 }
 
-impl Flight {
-    /// Nothing is sent before the members agree, so no message is ever read as another.
-    fn advance(&mut self, wire: &mut Wire) -> Result<()> {
-        if self.stages == 0 {
-            match self.ticket.verdict() {
-                None => return Ok(()),
-                Some(Ok(())) => self.start_stage(wire)?,
-                Some(Err(_)) => self.relay = None,
-            }
+/// Drops the requests that are done, and says whether that was all of them.
+fn is_done(requests: &mut Vec<Request>) -> Result<bool> {
+    while let Some(request) = requests.last_mut() {
+        if !request.is_done()? {
+            return Ok(false);
         }
-        loop {
-            while let Some(request) = self.requests.last_mut() {
-                if !request.is_done()? {
-                    return Ok(());
-                }
-                self.requests.pop();
-            }
-            match self.relay.take() {
-                None => return Ok(()),
-                Some(relay) if relay.is_last() => *lock(&self.delivery) = Some(relay),
-                Some(relay) => {
-                    self.relay = Some(relay.next()?);
-                    self.start_stage(wire)?;
-                }
-            }
-        }
+        requests.pop();
     }
-
-    fn start_stage(&mut self, wire: &mut Wire) -> Result<()> {
-        let Self { ticket, relay: Some(relay), stages, requests, .. } = self else { return Ok(()) };
-        let Wire { communicator, last_tag, message_bytes } = wire;
-        // A sender's messages carry the number of its call, so groups need no communicators and
-        // collectives may complete in any order.
-        let stage = *stages;
-        let tag = |sender: usize| {
-            let number = 2 * ticket.signature_of(sender).serial + stage;
-            NOTICE + 1 + (number % *last_tag as u64) as c_int
-        };
-        *stages += 1;
-        for message in relay.sends()? {
-            let (to, tag) = (ticket.ranks()[message.member], tag(ticket.index()));
-            for bytes in chunks(&message, *message_bytes) {
-                // SAFETY: the relay is kept until the requests are done.
-                requests.push(unsafe { communicator.send(bytes, to, tag)? });
-            }
-        }
-        for message in relay.receives()? {
-            let (from, tag) = (ticket.ranks()[message.member], tag(message.member));
-            for bytes in chunks(&message, *message_bytes) {
-                // SAFETY: as above.
-                requests.push(unsafe { communicator.receive(bytes, from, tag)? });
-            }
-        }
-        Ok(())
-    }
+    Ok(true)
 }
 
 /// MPI counts in 32 bits. Chunks with one tag arrive in the order in which they were sent.

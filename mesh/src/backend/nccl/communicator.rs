@@ -9,7 +9,7 @@ use shardwise_tensor::{Error, ErrorKind, Result};
 
 use super::library::{Handle, NON_BLOCKING, Nccl, SUCCESS, UniqueId};
 use super::plan::Call;
-use crate::lock;
+use crate::sync::lock;
 
 /// One member's end of a group. After each call, no other may be made until it
 /// [`is_ready`](Self::is_ready). It ends by [`destroy`](Self::destroy) or [`abort`](Self::abort).

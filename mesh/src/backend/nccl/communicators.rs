@@ -7,26 +7,26 @@ use std::thread;
 use shardwise_tensor::Result;
 
 use super::communicator::Communicator;
-use crate::board::{Board, Ticket};
-use crate::group::Members;
-use crate::lock;
+use crate::members::Members;
+use crate::monitor::{Check, Monitor};
+use crate::sync::lock;
 
 /// By group and position, an order that all ranks share, since ending one may wait for its peers.
 #[derive(Default)]
 pub(super) struct Communicators(Mutex<BTreeMap<(Members, usize), Arc<Communicator>>>);
 
-fn key(ticket: &Ticket) -> (Members, usize) {
-    (ticket.members().clone(), ticket.index())
+fn key(check: &Check) -> (Members, usize) {
+    (check.members().clone(), check.index())
 }
 
 impl Communicators {
-    /// The communicator of `ticket`, if its making has begun.
-    pub fn get(&self, ticket: &Ticket) -> Option<Arc<Communicator>> {
-        lock(&self.0).get(&key(ticket)).cloned()
+    /// The communicator of `check`, if its making has begun.
+    pub fn get(&self, check: &Check) -> Option<Arc<Communicator>> {
+        lock(&self.0).get(&key(check)).cloned()
     }
 
-    pub fn insert(&self, ticket: &Ticket, communicator: Communicator) {
-        lock(&self.0).insert(key(ticket), Arc::new(communicator));
+    pub fn insert(&self, check: &Check, communicator: Communicator) {
+        lock(&self.0).insert(key(check), Arc::new(communicator));
     }
 
     pub fn is_empty(&self) -> bool {
@@ -34,10 +34,10 @@ impl Communicators {
     }
 
     /// Ends them in good order, or aborts them if that fails. They must be idle.
-    pub fn destroy(&self, board: &Board) -> Result<()> {
+    pub fn destroy(&self, monitor: &Monitor) -> Result<()> {
         let all = Vec::from_iter(lock(&self.0).values().cloned());
         let ready = || {
-            board.poll_until("NCCL to shut down", &[], || {
+            monitor.poll_until("NCCL to shut down", &[], || {
                 let ready =
                     all.iter().try_fold(true, |ready, one| one.is_ready().map(|is| is && ready));
                 Ok(ready?.then_some(()))

@@ -24,19 +24,21 @@ mod scheduler;
 mod watchdog;
 mod work;
 
-use std::ops::Range;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle, Thread};
 use std::time::Duration;
 
 use shardwise_tensor::seam::raw::Gpu;
-use shardwise_tensor::{Device, Error, ErrorKind, Result, ensure};
+use shardwise_tensor::{Device, Result, ensure};
 
-use super::{Backend, Checks, Job, Settings, Transport};
-use crate::board::{Board, Seat};
-use crate::meeting::Meeting;
-use crate::{Launcher, lock};
+use super::checked::{Checks, checked};
+use super::interface::{Endpoint, Job};
+use super::settings::{Backend, Settings};
+use crate::launcher::{Launcher, variable};
+use crate::monitor::{Checker, Monitor};
+use crate::rendezvous::{self, Network};
+use crate::sync::{lock, no_thread};
 use library::Nccl;
 use rank::Rank;
 use scheduler::Scheduler;
@@ -46,9 +48,12 @@ use work::{Queue, Queues};
 const BUSY: Duration = Duration::from_millis(1);
 const IDLE: Duration = Duration::from_millis(100);
 
+/// How many launches this process has made among others.
+static LAUNCHES: AtomicUsize = AtomicUsize::new(0);
+
 pub(super) struct NcclJob {
     /// Set if the other ranks are in other processes.
-    among_others: Option<(Launcher, Meeting)>,
+    among_others: Option<(Launcher, Network)>,
     checks: Checks,
     scheduler: Arc<Scheduler>,
     progress: Background,
@@ -60,14 +65,15 @@ impl NcclJob {
     pub(super) fn new(
         settings: &Settings,
         launcher: Option<Launcher>,
-        board: &Arc<Board>,
+        monitor: &Arc<Monitor>,
     ) -> Result<Self> {
-        let _turn = Turn::take(board)?;
-        let (ranks, among_others, store) = match launcher.filter(|launcher| launcher.size() > 1) {
+        let _turn = Turn::take(monitor)?;
+        let among_others = match launcher.filter(|launcher| launcher.size() > 1) {
             // A process that lacks a GPU or NCCL still comes, so that the others hear why it fails.
             Some(launcher) => {
-                let (meeting, store) = Meeting::join(&launcher, board)?;
-                (launcher.rank()..launcher.rank() + 1, Some((launcher, meeting)), Some(store))
+                let launch = LAUNCHES.fetch_add(1, Ordering::Relaxed);
+                let network = rendezvous::join(&launcher, &variable, launch, monitor)?;
+                Some((launcher, network))
             }
             None => {
                 let (ranks, gpus) = (settings.ranks, Gpu::count()?);
@@ -76,7 +82,7 @@ impl NcclJob {
                     "the nccl backend needs a GPU for each of {ranks} ranks, but this process sees \
                      {gpus}; on the threads backend they share one"
                 );
-                (0..ranks, None, None)
+                None
             }
         };
         // Within a process NCCL writes straight into its peers' buffers, so calls that disagree
@@ -84,7 +90,7 @@ impl NcclJob {
         let beside = among_others.is_some() && !settings.synchronous_checks;
         let checks = if beside { Checks::Beside } else { Checks::Before };
 
-        let scheduler = Arc::new(Scheduler::new(board, Queues::new(ranks), store));
+        let scheduler = Arc::new(Scheduler::new(monitor, Queues::new(monitor.local_ranks())));
         let (driven, watchdog) = (scheduler.clone(), scheduler.watchdog.clone());
         let progress = Background::spawn("nccl progress", move || {
             let retire = || driven.queues.iter().try_for_each(|queue| driven.retire(queue));
@@ -106,41 +112,37 @@ impl Job for NcclJob {
         Backend::Nccl
     }
 
-    fn local_ranks(&self) -> Range<usize> {
-        self.scheduler.queues.ranks.clone()
+    fn ranks_on_host(&self) -> Option<usize> {
+        self.launcher().map(Launcher::local_size)
     }
 
-    fn ranks_on_host(&self) -> usize {
-        self.launcher().map_or(self.local_ranks().len(), Launcher::local_size)
-    }
-
-    fn connect(&self, seat: &Arc<Seat>) -> Result<(Device, Box<dyn Transport>)> {
+    fn connect(&self, checker: &Arc<Checker>) -> Result<(Device, Box<dyn Endpoint>)> {
         // A scheduler may show each process only its own GPUs.
         let ordinal =
-            self.launcher().map_or(seat.rank(), Launcher::local_rank) % Gpu::count()?.max(1);
+            self.launcher().map_or(checker.rank(), Launcher::local_rank) % Gpu::count()?.max(1);
         let gpu = Gpu::get(ordinal)?;
         if self.launcher().is_none() {
-            self.local_ranks().try_for_each(|peer| gpu.admit(peer))?;
+            checker.monitor().local_ranks().try_for_each(|peer| gpu.admit(peer))?;
         }
         Nccl::get()?;
         let rank = Rank {
-            seat: seat.clone(),
-            queue: self.scheduler.queues.add(Queue::new(seat.rank(), gpu)?),
+            checker: checker.clone(),
+            queue: self.scheduler.queues.add(Queue::new(checker.rank(), gpu)?),
             scheduler: self.scheduler.clone(),
             checks: self.checks,
             progress: self.progress.thread.clone(),
         };
-        Ok((rank.device(), Box::new(rank)))
+        Ok((rank.device(), checked(checker, self.checks, rank)))
     }
 
     /// NCCL ends a communicator on all its members together, so that waits until no rank is at work.
-    fn close(&self, failure: Option<&Error>) -> Result<()> {
-        let parted = self.among_others.as_ref().map_or(Ok(()), |(_, meeting)| meeting.leave());
+    fn close(&self) -> Result<()> {
+        let parted = self.among_others.as_ref().map_or(Ok(()), |(_, network)| network.close());
         // The watchdog outlasts the thread that it may have to free.
         self.progress.stop();
         self.watchdog.stop();
-        if failure.is_none() && parted.is_ok() {
-            return self.scheduler.communicators.destroy(&self.scheduler.board);
+        if self.scheduler.monitor.failure().is_none() && parted.is_ok() {
+            return self.scheduler.communicators.destroy(&self.scheduler.monitor);
         }
         self.scheduler.abort();
         parted
@@ -166,9 +168,7 @@ impl Background {
                 thread::park_timeout(pause);
             }
         });
-        let running = running.map_err(|cause| {
-            Error::new(ErrorKind::Backend, format!("could not start a thread: {cause}"))
-        })?;
+        let running = running.map_err(no_thread)?;
         Ok(Self { thread: running.thread().clone(), stopped, running: Mutex::new(Some(running)) })
     }
 
@@ -192,9 +192,9 @@ struct Turn;
 static TAKEN: AtomicBool = AtomicBool::new(false);
 
 impl Turn {
-    fn take(board: &Board) -> Result<Self> {
+    fn take(monitor: &Monitor) -> Result<Self> {
         let free = || Ok((!TAKEN.swap(true, Ordering::Acquire)).then(|| Self));
-        board.poll_until("this process's other launch on NCCL to end", &[], free)
+        monitor.poll_until("this process's other launch on NCCL to end", &[], free)
     }
 }
 

@@ -8,9 +8,9 @@ use std::ops::Range;
 use shardwise_tensor::seam::raw;
 use shardwise_tensor::{Binary, DType, Reduction, Result, Tensor};
 
-use crate::ReduceOp;
-use crate::board::Ticket;
+use crate::collective::ReduceOp;
 use crate::collective::{Pattern, Signature, Split};
+use crate::monitor::Check;
 
 /// One of NCCL's functions, with the member that it names.
 #[derive(Clone, Copy)]
@@ -52,8 +52,8 @@ enum Form {
 }
 
 /// The calls of this member, and their buffers.
-pub(super) fn plan(ticket: &Ticket, input: &Tensor) -> Result<(Vec<Call>, Buffers)> {
-    let (me, members, signature) = (ticket.index(), ticket.ranks().len(), ticket.signature());
+pub(super) fn plan(check: &Check, input: &Tensor) -> Result<(Vec<Call>, Buffers)> {
+    let (me, members, signature) = (check.index(), check.ranks().len(), check.signature());
     let (mut calls, buffers) = match &signature.pattern {
         Pattern::AllReduce(op) => all_reduce(input, *op, members)?,
         Pattern::ReduceScatter(op, split) => reduce_scatter(input, *op, split, me, members)?,
@@ -135,15 +135,15 @@ fn exchange(
 
 impl Buffers {
     /// The result, for a stream that comes after the calls.
-    pub fn into_result(self, ticket: &Ticket) -> Result<Tensor> {
-        let (signature, Self { source, target, form }) = (ticket.signature(), self);
+    pub fn into_result(self, check: &Check) -> Result<Tensor> {
+        let (signature, Self { source, target, form }) = (check.signature(), self);
         drop(source);
         let mut result = form.decode(target)?;
         if let Pattern::AllReduce(ReduceOp::Avg) | Pattern::ReduceScatter(ReduceOp::Avg, _) =
             signature.pattern
         {
             // NCCL's own average scales each term by a rounded reciprocal.
-            result = result.binary_scalar(Binary::Div, ticket.ranks().len().into())?;
+            result = result.binary_scalar(Binary::Div, check.ranks().len().into())?;
         }
         result.to_dtype(signature.dtype)?.reshape(&signature.result)
     }

@@ -12,16 +12,16 @@ use shardwise_tensor::{Device, Error, ErrorKind, Result, Tensor};
 use super::plan;
 use super::scheduler::Scheduler;
 use super::work::{Queue, Work};
-use crate::backend::{Checks, Transfer, Transport};
-use crate::board::{Seat, Ticket};
-use crate::lock;
+use crate::backend::checked::{Checks, Transport};
+use crate::monitor::{Check, Checker};
+use crate::sync::lock;
 
 /// A launch that takes longer than this needs its peers, so the rank waits for their calls.
 const PATIENCE: Duration = Duration::from_millis(10);
 
 #[derive(Clone)]
 pub(super) struct Rank {
-    pub seat: Arc<Seat>,
+    pub checker: Arc<Checker>,
     pub queue: Arc<Queue>,
     pub scheduler: Arc<Scheduler>,
     pub checks: Checks,
@@ -35,14 +35,14 @@ impl Rank {
     }
 
     /// Queues work, which goes on whether or not anybody waits for it.
-    fn submit(&self, ticket: &Ticket, input: &Tensor) -> Result<Arc<Work>> {
-        let (calls, buffers) = plan::plan(ticket, &input.to_device(self.device())?)?;
+    fn submit(&self, check: &Check, input: &Tensor) -> Result<Arc<Work>> {
+        let (calls, buffers) = plan::plan(check, &input.to_device(self.device())?)?;
         // Making a communicator cannot be undone, and a waiting message would keep the GPU spinning.
         let is_held = self.checks == Checks::Before
-            || ticket.is_point_to_point()
-            || self.scheduler.communicators.get(ticket).is_none();
+            || check.is_point_to_point()
+            || self.scheduler.communicators.get(check).is_none();
         let work = Arc::new(Work {
-            ticket: ticket.clone(),
+            check: check.clone(),
             calls,
             buffers: Mutex::new(Some(buffers)),
             is_held,
@@ -70,40 +70,40 @@ impl Rank {
         awaited: impl Fn(&Work) -> bool,
         meanwhile: impl Fn() -> Result<()>,
     ) -> Result<()> {
-        let board = self.seat.board();
+        let monitor = self.checker.monitor();
         let ready = || {
             self.step()?;
             // An abort empties the queue too.
             let is_over = !self.queue.any(&awaited);
-            board.running()?;
+            monitor.running()?;
             if is_over { Ok(Some(())) } else { meanwhile().map(|()| None) }
         };
-        board.poll_until(what, &[], ready).map_err(|error| self.scheduler.fail(&error))
+        monitor.poll_until(what, &[], ready).map_err(|error| self.scheduler.fail(&error))
     }
 }
 
 impl Transport for Rank {
-    fn checks(&self) -> Checks {
-        self.checks
-    }
+    type Work = WorkHandle;
 
-    fn start(&self, ticket: &Ticket, input: &Tensor) -> Result<Box<dyn Transfer>> {
+    fn start(&self, check: &Check, input: &Tensor) -> Result<WorkHandle> {
         // The call has been posted, so the peers count on it.
-        let work = self.submit(ticket, input).map_err(|error| {
+        let work = self.submit(check, input).map_err(|error| {
             self.scheduler.fail(&error.about(format_args!("rank {} failed", self.queue.rank)))
         })?;
-        Ok(Box::new(WorkHandle { rank: self.clone(), work, home: input.device() }))
+        Ok(WorkHandle { rank: self.clone(), work, home: input.device() })
     }
 
-    /// Waits for the results that are in use, and for their checks.
+    fn finish(work: WorkHandle, check: &Check) -> Result<Tensor> {
+        work.finish(check)
+    }
+
     fn synchronize(&self) -> Result<()> {
-        self.seat.check_used()?;
         let is_used = |work: &Work| work.is_used.load(Ordering::Relaxed);
         self.wait_for("NCCL to finish its collectives", is_used, || Ok(()))
     }
 
     fn shutdown(&self, failure: Option<&Error>) -> Result<()> {
-        match (failure, self.seat.board().failure()) {
+        match (failure, self.checker.monitor().failure()) {
             (None, _) => self.wait_for("NCCL to finish its collectives", |_| true, || Ok(())),
             // A check failed after this rank had said goodbye, so nobody knows of it yet.
             (Some(error), None) => Err(self.scheduler.fail(error)),
@@ -117,25 +117,25 @@ impl Transport for Rank {
     }
 }
 
-struct WorkHandle {
+pub(super) struct WorkHandle {
     rank: Rank,
     work: Arc<Work>,
     /// Where the input was, and the result goes.
     home: Device,
 }
 
-impl Transfer for WorkHandle {
-    fn finish(self: Box<Self>, ticket: &Ticket) -> Result<Tensor> {
-        let (Self { rank, work, home }, start) = (*self, Instant::now());
-        let what = fmt::from_fn(|f| write!(f, "NCCL to connect for {}", ticket.place()));
+impl WorkHandle {
+    fn finish(self, check: &Check) -> Result<Tensor> {
+        let (Self { rank, work, home }, start) = (self, Instant::now());
+        let what = fmt::from_fn(|f| write!(f, "NCCL to connect for {}", check.place()));
         let unlaunched = |other: &Work| ptr::eq(other, &*work) && !other.is_launched();
         let needs_peers = || work.is_held || start.elapsed() > PATIENCE;
-        rank.wait_for(what, unlaunched, || if needs_peers() { ticket.agreed() } else { Ok(()) })?;
+        rank.wait_for(what, unlaunched, || if needs_peers() { check.agreed() } else { Ok(()) })?;
 
         let aborted = || Error::new(ErrorKind::Aborted, "its rank has left the job");
         rank.queue.gpu.stream().wait(work.done.get().ok_or_else(aborted)?)?;
         work.is_used.store(true, Ordering::Relaxed);
         let buffers = lock(&work.buffers).take().expect("work is waited for once");
-        buffers.into_result(ticket)?.to_device(home)
+        buffers.into_result(check)?.to_device(home)
     }
 }

@@ -9,7 +9,6 @@
 
 use std::sync::{Arc, Mutex};
 
-use itertools::Itertools;
 use shardwise_tensor::seam::raw::CollectiveLaunch;
 use shardwise_tensor::{Error, ErrorKind, Result};
 
@@ -18,22 +17,15 @@ use super::communicators::Communicators;
 use super::library::{Nccl, UniqueId};
 use super::watchdog::Watchdog;
 use super::work::{Queue, Queues, Work};
-use crate::board::{Board, Ticket};
-use crate::lock;
-use crate::meeting::Store;
+use crate::monitor::{Check, Monitor};
+use crate::sync::lock;
 
 pub(super) struct Scheduler {
-    pub board: Arc<Board>,
+    pub monitor: Arc<Monitor>,
     pub queues: Arc<Queues>,
     pub communicators: Arc<Communicators>,
     pub watchdog: Arc<Watchdog>,
-    state: Mutex<State>,
-}
-
-struct State {
-    /// Where the first member of a group leaves its id for other processes.
-    store: Option<Store>,
-    current: Option<Launch>,
+    current: Mutex<Option<Launch>>,
 }
 
 /// One collective on its way to the streams of this process's members.
@@ -48,26 +40,25 @@ struct Launch {
 type Member = (Arc<Queue>, Arc<Work>);
 
 impl Scheduler {
-    pub fn new(board: &Arc<Board>, queues: Queues, store: Option<Store>) -> Self {
-        let (board, queues) = (board.clone(), Arc::new(queues));
+    pub fn new(monitor: &Arc<Monitor>, queues: Queues) -> Self {
+        let (monitor, queues) = (monitor.clone(), Arc::new(queues));
         let communicators = Arc::<Communicators>::default();
-        let watchdog = Watchdog::new(board.clone(), queues.clone(), communicators.clone()).into();
-        let state = Mutex::new(State { store, current: None });
-        Self { board, queues, communicators, watchdog, state }
+        let watchdog = Watchdog::new(monitor.clone(), queues.clone(), communicators.clone()).into();
+        Self { monitor, queues, communicators, watchdog, current: Mutex::default() }
     }
 
-    /// Launches what can be launched. A failure halts the job before the state is unlocked, so NCCL
+    /// Launches what can be launched. A failure halts the job before the lock is let go, so NCCL
     /// gets no call after it.
     pub fn launch(&self) -> Result<()> {
-        let State { store, current } = &mut *lock(&self.state);
+        let current = &mut *lock(&self.current);
         loop {
-            self.board.running()?;
+            self.monitor.running()?;
             if current.is_none() {
                 *current = self.choose()?;
             }
             let Some(launch) = current else { return Ok(()) };
             let first = launch.members[0].0.clone();
-            if !self.advance(launch, store).map_err(|error| self.watchdog.halt(&first, error))? {
+            if !self.advance(launch).map_err(|error| self.watchdog.halt(&first, error))? {
                 return Ok(());
             }
             *current = None;
@@ -79,7 +70,7 @@ impl Scheduler {
     pub fn retire(&self, queue: &Queue) -> Result<()> {
         let has_finished = |work: &Work| {
             let is_done = work.done.get().map_or(Ok(false), |done| done.is_done())?;
-            Ok(self.watchdog.check(&work.ticket)? && is_done)
+            Ok(self.watchdog.inspect_work(&work.check)? && is_done)
         };
         while let Some(work) = queue.front()
             && has_finished(&work).map_err(|error| self.watchdog.halt(queue, error))?
@@ -91,19 +82,19 @@ impl Scheduler {
 
     /// Halts the job and gives up all work. Returns the error that halted it first.
     pub fn fail(&self, error: &Error) -> Error {
-        self.board.halt(error);
+        self.monitor.halt(error);
         self.abort();
-        self.board.running().err().unwrap_or_else(|| error.clone())
+        self.monitor.running().err().unwrap_or_else(|| error.clone())
     }
 
     /// Gives up all work, without waiting for peers. The job must have been halted, or be over.
     pub fn abort(&self) {
-        // The first frees whoever has the state, and the second ends what that thread made meanwhile.
+        // The first frees whoever has the lock, and the second ends what that thread made meanwhile.
         self.watchdog.abort();
-        let mut state = lock(&self.state);
+        let mut current = lock(&self.current);
         self.watchdog.abort();
         let turn = CollectiveLaunch::request();
-        state.current = None;
+        *current = None;
         for queue in self.queues.iter().filter(|queue| !queue.is_empty()) {
             // An abort may return before the work has ended, and its buffers are freed next.
             let end = queue.stream.record();
@@ -121,8 +112,8 @@ impl Scheduler {
     fn choose(&self) -> Result<Option<Launch>> {
         for queue in self.queues.iter() {
             let Some(work) = queue.next() else { continue };
-            let Some(members) = self.members_at(&work.ticket) else { continue };
-            let verdict = if work.is_held { work.ticket.verdict() } else { Some(Ok(())) };
+            let Some(members) = self.members_at(&work.check) else { continue };
+            let verdict = if work.is_held { work.check.verdict() } else { Some(Ok(())) };
             if verdict.transpose().map_err(|error| self.watchdog.halt(queue, error))?.is_some() {
                 return Ok(Some(Launch { members, turn: None, is_called: false }));
             }
@@ -130,26 +121,26 @@ impl Scheduler {
         Ok(None)
     }
 
-    /// The members in this process, by position, if all of them have come to `ticket`.
-    fn members_at(&self, ticket: &Ticket) -> Option<Vec<Member>> {
+    /// The members in this process, by position, if all of them have come to `check`.
+    fn members_at(&self, check: &Check) -> Option<Vec<Member>> {
         let is_same = |work: &Arc<Work>| {
-            work.ticket.number() == ticket.number() && work.ticket.members() == ticket.members()
+            work.check.number() == check.number() && work.check.members() == check.members()
         };
         let member = |&rank| {
             let queue = self.queues.of(rank)?;
             Some((queue.clone(), queue.next().filter(is_same)?))
         };
-        ticket.ranks().iter().filter(|rank| self.queues.ranks.contains(rank)).map(member).collect()
+        check.ranks().iter().filter(|rank| self.queues.ranks.contains(rank)).map(member).collect()
     }
 
     /// Moves `launch` along, and says whether its work is on the streams.
-    fn advance(&self, launch: &mut Launch, store: &mut Option<Store>) -> Result<bool> {
+    fn advance(&self, launch: &mut Launch) -> Result<bool> {
         let Launch { members, turn, is_called } = launch;
         let communicators = || -> Option<Vec<_>> {
-            members.iter().map(|(_, work)| self.communicators.get(&work.ticket)).collect()
+            members.iter().map(|(_, work)| self.communicators.get(&work.check)).collect()
         };
         if communicators().is_none() {
-            self.connect(members, store)?;
+            self.connect(members)?;
         }
         let Some(communicators) = communicators() else { return Ok(false) };
         let are_ready = || {
@@ -170,9 +161,9 @@ impl Scheduler {
             if members.len() > 1 {
                 turn.across_gpus(|| {
                     call(members, &communicators)?;
-                    let place = members[0].1.ticket.place();
+                    let place = members[0].1.check.place();
                     let what = format_args!("NCCL to connect for {place}");
-                    self.board.poll_until(what, &[], || Ok(are_ready()?.then_some(())))
+                    self.monitor.poll_until(what, &[], || Ok(are_ready()?.then_some(())))
                 })?;
             } else if !call(members, &communicators).and_then(|()| are_ready())? {
                 return Ok(false);
@@ -188,16 +179,16 @@ impl Scheduler {
 
     /// Begins to make the members' communicators, if it can. That loads NCCL's kernels, so it waits
     /// until all that has been launched has finished.
-    fn connect(&self, members: &[Member], store: &mut Option<Store>) -> Result<()> {
+    fn connect(&self, members: &[Member]) -> Result<()> {
         self.queues.iter().try_for_each(|queue| self.retire(queue))?;
         if self.queues.iter().any(|queue| queue.any(Work::is_launched)) {
             return Ok(());
         }
-        let Some(id) = share_id(&members[0].1.ticket, store.as_mut())? else { return Ok(()) };
+        let Some(id) = share_id(&members[0].1.check)? else { return Ok(()) };
         for (queue, work) in members {
-            let ticket = &work.ticket;
-            let made = Communicator::new(queue.gpu, id, ticket.index(), ticket.ranks().len());
-            self.communicators.insert(ticket, made.map_err(|e| self.watchdog.halt(queue, e))?);
+            let check = &work.check;
+            let made = Communicator::new(queue.gpu, id, check.index(), check.ranks().len());
+            self.communicators.insert(check, made.map_err(|e| self.watchdog.halt(queue, e))?);
         }
         Ok(())
     }
@@ -213,15 +204,12 @@ fn call(members: &[Member], communicators: &[Arc<Communicator>]) -> Result<()> {
     unsafe { communicator::launch(each) }
 }
 
-/// The id of the group of `ticket`, once its first member has made one.
-fn share_id(ticket: &Ticket, store: Option<&mut Store>) -> Result<Option<UniqueId>> {
-    let Some(store) = store else { return Nccl::get()?.unique_id().map(Some) };
-    let kind = if ticket.is_point_to_point() { "pair" } else { "group" };
-    let key = format!("{kind}/{}", ticket.ranks().iter().format(","));
-    if ticket.index() == 0 {
-        let id = Nccl::get()?.unique_id()?;
-        return store.set(&key, &id.0).map(|()| Some(id));
+/// The id of the group of `check`, once its first member has made one. Only the lowest of this
+/// process's members asks.
+fn share_id(check: &Check) -> Result<Option<UniqueId>> {
+    if check.index() == 0 && check.communicator_id().is_none() {
+        check.share_communicator_id(&Nccl::get()?.unique_id()?.0);
     }
-    let malformed = |_| Error::new(ErrorKind::Store, "the store holds a malformed NCCL id");
-    store.get(&key)?.map(|bytes| bytes.try_into().map(UniqueId).map_err(malformed)).transpose()
+    let malformed = |_| Error::new(ErrorKind::Network, "a malformed NCCL id arrived");
+    check.communicator_id().map(|id| id.try_into().map(UniqueId).map_err(malformed)).transpose()
 }

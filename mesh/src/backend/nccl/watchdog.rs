@@ -13,9 +13,9 @@ use shardwise_tensor::{Error, ErrorKind, Result};
 
 use super::communicators::Communicators;
 use super::work::{Oldest, Queue, Queues};
-use crate::board::{Board, Ticket};
-use crate::group::Members;
-use crate::lock;
+use crate::members::Members;
+use crate::monitor::{Check, Monitor};
+use crate::sync::lock;
 
 /// The time between two inspections.
 pub(super) const PERIOD: Duration = Duration::from_millis(10);
@@ -32,7 +32,7 @@ const ERROR_DELAY: Duration = Duration::from_secs(1);
 const ABORT_DELAY: Duration = Duration::from_millis(250);
 
 pub(super) struct Watchdog {
-    board: Arc<Board>,
+    monitor: Arc<Monitor>,
     queues: Arc<Queues>,
     communicators: Arc<Communicators>,
     /// The last work of each rank that the others were told is slow.
@@ -42,58 +42,68 @@ pub(super) struct Watchdog {
 }
 
 impl Watchdog {
-    pub fn new(board: Arc<Board>, queues: Arc<Queues>, communicators: Arc<Communicators>) -> Self {
-        Self { board, queues, communicators, announced: Mutex::default(), aborting: Mutex::new(()) }
+    pub fn new(
+        monitor: Arc<Monitor>,
+        queues: Arc<Queues>,
+        communicators: Arc<Communicators>,
+    ) -> Self {
+        Self {
+            monitor,
+            queues,
+            communicators,
+            announced: Mutex::default(),
+            aborting: Mutex::new(()),
+        }
     }
 
     /// Looks once at each rank's oldest work. If it fails, the job is halted and aborted.
     pub fn inspect(&self) -> Result<()> {
         let judge = |queue: &Arc<Queue>| self.judge(queue).map_err(|e| self.halt(queue, e));
-        let judged = self.board.running().and_then(|()| self.queues.iter().try_for_each(judge));
+        let judged = self.monitor.running().and_then(|()| self.queues.iter().try_for_each(judge));
         judged.inspect_err(|_| self.abort())
     }
 
     fn judge(&self, queue: &Queue) -> Result<()> {
-        let Some(Oldest { ticket, is_launched, waited }) = queue.oldest() else { return Ok(()) };
-        self.check(&ticket)?;
+        let Some(Oldest { check, is_launched, waited }) = queue.oldest() else { return Ok(()) };
+        self.inspect_work(&check)?;
         if waited >= CYCLE_SEARCH {
-            let place = (ticket.members().clone(), ticket.number());
+            let place = (check.members().clone(), check.number());
             if lock(&self.announced).insert(queue.rank, place.clone()) != Some(place) {
-                ticket.announce_jam(&queue.finished());
+                check.stall_stream(&queue.finished());
             }
-            ticket.check_jams()?;
+            check.check_stream()?;
         }
         let stage = if is_launched { "NCCL to finish" } else { "NCCL to connect for" };
-        ticket.check_deadline(waited, stage)
+        check.check_deadline(waited, stage)
     }
 
     /// Fails if NCCL or a member has, and says whether the members are known to agree.
-    pub fn check(&self, ticket: &Ticket) -> Result<bool> {
-        self.communicators.get(ticket).map_or(Ok(()), |communicator| communicator.check())?;
-        ticket.watch()
+    pub fn inspect_work(&self, check: &Check) -> Result<bool> {
+        self.communicators.get(check).map_or(Ok(()), |communicator| communicator.check())?;
+        check.watch()
     }
 
     /// Halts the job with the best account of an `error` in the work of `queue`, and returns the
     /// error that halted it first.
     pub fn halt(&self, queue: &Queue, error: Error) -> Error {
         let cause = self.cause(queue, error);
-        self.board.halt(&cause);
-        self.board.running().err().unwrap_or(cause)
+        self.monitor.halt(&cause);
+        self.monitor.running().err().unwrap_or(cause)
     }
 
     fn cause(&self, queue: &Queue, error: Error) -> Error {
         if !matches!(error.kind(), ErrorKind::Backend | ErrorKind::Network) {
             return error;
         }
-        let (start, tickets) = (Instant::now(), queue.tickets());
-        while start.elapsed() < ERROR_DELAY && self.board.running().is_ok() {
-            if let Some(cause) = tickets.iter().find_map(|ticket| ticket.watch().err()) {
+        let (start, checks) = (Instant::now(), queue.checks());
+        while start.elapsed() < ERROR_DELAY && self.monitor.running().is_ok() {
+            if let Some(cause) = checks.iter().find_map(|check| check.watch().err()) {
                 return cause;
             }
             thread::sleep(PERIOD);
         }
         let place =
-            tickets.first().map_or_else(String::new, |ticket| format!(" in {}", ticket.place()));
+            checks.first().map_or_else(String::new, |check| format!(" in {}", check.place()));
         error.about(format_args!("rank {} failed{place}", queue.rank))
     }
 
@@ -102,7 +112,7 @@ impl Watchdog {
     pub fn abort(&self) {
         let _alone = lock(&self.aborting);
         let is_busy = !self.communicators.is_empty() && !self.queues.are_empty();
-        if is_busy && self.board.has_remote_ranks() {
+        if is_busy && self.monitor.has_remote_ranks() {
             thread::sleep(ABORT_DELAY);
         }
         self.communicators.abort();

@@ -10,14 +10,14 @@ use shardwise_tensor::Result;
 use shardwise_tensor::seam::raw::{Event, Gpu, Stream};
 
 use super::plan::{Buffers, Call};
-use crate::board::Ticket;
-use crate::group::Members;
-use crate::lock;
+use crate::members::Members;
+use crate::monitor::Check;
 use crate::stopwatch::Stopwatch;
+use crate::sync::lock;
 
 /// One rank's part in a collective, a send or a receive. Dropping it calls the driver.
 pub(super) struct Work {
-    pub ticket: Ticket,
+    pub check: Check,
     pub calls: Vec<Call>,
     /// Taken once the rank's compute stream has been told to wait for `done`.
     pub buffers: Mutex<Option<Buffers>>,
@@ -57,7 +57,7 @@ struct State {
 
 /// What can be known of a queue's oldest work without asking the driver.
 pub(super) struct Oldest {
-    pub ticket: Ticket,
+    pub check: Check,
     pub is_launched: bool,
     pub waited: Duration,
 }
@@ -101,11 +101,11 @@ impl Queue {
     pub fn oldest(&self) -> Option<Oldest> {
         let state = lock(&self.state);
         let (work, waited) = (state.works.front()?, state.since.elapsed());
-        Some(Oldest { ticket: work.ticket.clone(), is_launched: work.is_launched(), waited })
+        Some(Oldest { check: work.check.clone(), is_launched: work.is_launched(), waited })
     }
 
-    pub fn tickets(&self) -> Vec<Ticket> {
-        lock(&self.state).works.iter().map(|work| work.ticket.clone()).collect()
+    pub fn checks(&self) -> Vec<Check> {
+        lock(&self.state).works.iter().map(|work| work.check.clone()).collect()
     }
 
     pub fn finished(&self) -> HashMap<Members, u64> {
@@ -116,7 +116,7 @@ impl Queue {
     pub fn finish(&self, work: &Arc<Work>) {
         let mut state = lock(&self.state);
         if state.works.pop_front_if(|oldest| Arc::ptr_eq(oldest, work)).is_some() {
-            state.finished.insert(work.ticket.members().clone(), work.ticket.number());
+            state.finished.insert(work.check.members().clone(), work.check.number());
             state.since = Stopwatch::start();
         }
     }

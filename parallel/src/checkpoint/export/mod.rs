@@ -15,7 +15,7 @@ use shardwise_mesh::DeviceMesh;
 use shardwise_tensor::{Call, Error, Result, ensure, usage};
 
 use super::folder::{self, Folder};
-use super::team::Team;
+use super::team;
 use install::Changes;
 use shards::{Earlier, Filling, INDEX, Part, Shards, WEIGHTS};
 
@@ -114,7 +114,7 @@ impl Export {
     #[track_caller]
     pub fn prepare(&self, folder: impl AsRef<Path>) -> Result<()> {
         let (_call, path) = (Call::enter("Export::prepare"), folder.as_ref());
-        Team::of(&self.mesh)?.lead(|| {
+        team::of(&self.mesh)?.lead(|| {
             let (shards, folder) = (self.shards(), Folder::take(path, self.mesh.world())?);
             self.changes(&shards, &Self::location(path))?;
             let small = self.files.iter().map(|(_, bytes)| bytes.len() as u64);
@@ -129,10 +129,10 @@ impl Export {
     /// mode of the one that it replaces. Any other file that is in the way is an error.
     #[track_caller]
     pub fn write(self, folder: impl AsRef<Path>) -> Result<()> {
-        let (_call, team) = (Call::enter("Export::write"), Team::of(&self.mesh)?);
+        let (_call, team) = (Call::enter("Export::write"), team::of(&self.mesh)?);
         let (path, shards) = (folder.as_ref(), self.shards());
         let mut output =
-            team.agree((team.index == 0).then(|| self.stage(&shards, path)).transpose())?;
+            team.agree((team.index() == 0).then(|| self.stage(&shards, path)).transpose())?;
 
         let first =
             DeviceMesh::with_ranks(self.mesh.world(), [("writer", 1)], [self.mesh.ranks()[0]])?;
