@@ -16,6 +16,7 @@ macro_rules! pages {
 pages! {
     readme "README.md"
     checkpoints "docs/checkpoints.md"
+    clusters "docs/clusters.md"
     concepts "docs/concepts.md"
     data_parallel "docs/data-parallel.md"
     debugging "docs/debugging.md"

@@ -26,7 +26,7 @@ impl Service {
 /// Joins twice in a row, and serves a few requests each time.
 pub fn serve_and_shut_down(launch: &Launch, size: usize) {
     for _ in 0..2 {
-        let serve = |service: Service| {
+        let serve = move |service: Service| {
             (0..3).for_each(|_| assert_eq!(service.serve().unwrap(), size as f32));
             service.world.shutdown().unwrap();
             assert_fails(service.serve(), ErrorKind::Usage, "has shut down");

@@ -137,7 +137,7 @@ fn a_stopped_process_is_named_and_the_job_is_aborted() {
 #[test]
 fn a_stopped_process_hides_no_other_from_the_report() {
     if !is_worker() {
-        return mpirun(7, &[]).failed_saying(&["rank 1 never arrived", "rank 1 did not stop"]);
+        return mpirun(7, &[]).failed_saying(&[": rank 1 never arrived", ": rank 1 did not stop"]);
     }
     launch(7, Ok).unwrap();
     let result = Launch::new(7).timeout(Duration::from_secs(2)).run(|world| {
@@ -150,7 +150,7 @@ fn a_stopped_process_hides_no_other_from_the_report() {
         }
         barrier(&world)
     });
-    assert_fails(result, ErrorKind::Timeout, ": rank 1 never arrived");
+    eprintln!("{}", assert_fails(result, ErrorKind::Timeout, "never arrived"));
 }
 
 /// Both have sent their first input by the time that they learn of the mismatch.

@@ -4,7 +4,6 @@ use std::sync::Barrier;
 use std::thread;
 use std::time::Duration;
 
-use shardwise_mesh::seam;
 use shardwise_mesh::{Abort, DeviceMesh, Launch, ReduceOp, World, launch, verify};
 use shardwise_tensor::{ErrorKind, Result, usage};
 
