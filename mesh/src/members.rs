@@ -1,6 +1,6 @@
 //! Lists of ranks: the members of a group, and how reports name them.
 
-use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash, Hasher};
+use std::hash::{BuildHasher, Hash, Hasher};
 use std::sync::Arc;
 
 use itertools::Itertools;
@@ -65,9 +65,9 @@ pub(crate) fn check_ranks(ranks: &[usize], size: usize) -> Result<()> {
     }
 }
 
-/// A hash that is the same in every process of a program.
+/// A hash that is the same in every process of one build, and takes a few cycles a word.
 pub(crate) fn fingerprint(value: impl Hash) -> u64 {
-    BuildHasherDefault::<DefaultHasher>::new().hash_one(value)
+    foldhash::quality::FixedState::default().hash_one(value)
 }
 
 /// `0, 1, 2`, with the middle of a long list left out.

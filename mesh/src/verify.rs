@@ -159,9 +159,9 @@ impl<'a> Replay<'a> {
             Some(Step::Post(members, index, call)) => {
                 let (at, post) =
                     (self.place(members), Post { signature: call.clone(), input: None });
-                let (round, is_complete) = self.sequences[at].post(*index, post);
-                if is_complete {
-                    self.sequences[at].judge(&round).map_err(|fault| fault.to_error())?;
+                let (round, digest) = self.sequences[at].post(*index, post);
+                if let Some(digest) = digest {
+                    self.sequences[at].judge(&round, digest).map_err(|fault| fault.to_error())?;
                     round.decide(Ok(()));
                 }
                 (next, Some((at, round, &**call)))

@@ -84,6 +84,7 @@ pub(crate) struct Settings {
     /// The backend that was asked for, if any was.
     pub backend: Option<Backend>,
     /// Whether calls must be compared before any result is returned.
+    #[cfg_attr(not(feature = "cuda"), expect(dead_code, reason = "only NCCL has a choice"))]
     pub synchronous_checks: bool,
     pub timeout: Duration,
     pub abort: Abort,

@@ -72,11 +72,15 @@ impl Transport for SharedMemory {
 
     fn finish(Buffers { mine, room }: Buffers, check: &Check) -> Result<Tensor> {
         let (me, members) = (check.index(), check.ranks().len());
+        let inputs = (0..members).map(|member| check.input(member));
         drop(room);
         match &check.signature().pattern {
             // Between two members, sharing out would touch more memory than it saves.
             Pattern::AllReduce(op) if members > 2 && mine.bytes() >= SHARED_BYTES => {
                 all_reduce_in_slices(check, *op)
+            }
+            Pattern::AllReduce(op) if inputs.clone().all(|x| x.device() == mine.device()) => {
+                reduce(*op, &inputs.collect::<SmallVec<[_; 8]>>())
             }
             Pattern::AllReduce(op) => reduce_inputs(check, *op, |x| Ok(Cow::Borrowed(x))),
             Pattern::ReduceScatter(op, split) => {

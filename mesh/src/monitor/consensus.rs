@@ -29,22 +29,22 @@ const PROBED_ROUNDS: u64 = 64;
 /// One rank's part in the checks of all its groups.
 #[derive(Default)]
 pub(super) struct Consensus {
-    groups: HashMap<GroupId, Group>,
+    groups: HashMap<GroupId, GroupState>,
     /// Calls whose digests have not left, each with the earlier calls that must pass first.
-    held: VecDeque<(Posted, Vec<Posted>)>,
+    held: VecDeque<(Posted, Digest, Vec<Posted>)>,
     /// Verdicts that have been reached, for the monitor to hand out.
     pub verdicts: Vec<(Posted, Result<(), Fault>)>,
 }
 
 /// Messages may come for a group that this rank has not used, and so knows only by its id.
 #[derive(Default)]
-struct Group {
+struct GroupState {
     /// From its first call on.
     known: Option<(Arc<Sequence>, Neighbours)>,
     posted: u64,
     /// How many of those calls are no longer held.
     released: u64,
-    rounds: BTreeMap<u64, Open>,
+    rounds: BTreeMap<u64, OpenRound>,
     /// The round whose digests did not fit. No later one passes.
     disputed: Option<u64>,
     /// The longest chain for each round, and who sent it.
@@ -54,7 +54,7 @@ struct Group {
 }
 
 #[derive(Default)]
-struct Open {
+struct OpenRound {
     own: Option<Posted>,
     tally: Tally,
     /// The members' calls, in a dispute.
@@ -63,7 +63,7 @@ struct Open {
 
 impl Consensus {
     /// Takes this rank's next call. Its peers hear of it once the calls of `after` have passed.
-    pub fn post(&mut self, call: Posted, after: Vec<Posted>, outbox: &mut Outbox) {
+    pub fn post(&mut self, call: Posted, digest: Digest, after: Vec<Posted>, outbox: &mut Outbox) {
         let (members, id) = (call.members(), call.members().id());
         let group = self.groups.entry(id).or_default();
         group.posted += 1;
@@ -75,19 +75,18 @@ impl Consensus {
                 self.hear(id, from, GroupMessage::CommunicatorId(bytes), outbox);
             }
         }
-        self.held.push_back((call, after));
+        self.held.push_back((call, digest, after));
     }
 
     /// Sends the digests of the held calls that wait for nothing.
     pub fn release(&mut self, outbox: &mut Outbox) {
         while self.blocker().is_none()
-            && let Some((call, _)) = self.held.pop_front()
+            && let Some((call, digest, _)) = self.held.pop_front()
         {
             let (id, number) = (call.members().id(), call.round.number);
             let group = self.groups.entry(id).or_default();
             let open = group.rounds.entry(number).or_default();
-            open.tally.own =
-                Some(Digest::of(call.signature(), call.index, call.members().ranks.len()));
+            open.tally.own = Some(digest);
             (open.own, group.released) = (Some(call), number);
             self.verdicts.extend(group.advance(id, number, outbox));
             for waiter in [Waiter::Host, Waiter::Stream] {
@@ -98,7 +97,7 @@ impl Consensus {
 
     /// The earlier call for which all held calls wait.
     pub fn blocker(&self) -> Option<&Posted> {
-        self.held.front()?.1.iter().find(|call| !matches!(call.round.verdict(), Some(Ok(()))))
+        self.held.front()?.2.iter().find(|call| !matches!(call.round.verdict(), Some(Ok(()))))
     }
 
     /// Takes in a message from a neighbour, or with no sender, from this rank itself.
@@ -159,7 +158,7 @@ impl Consensus {
 
     /// How many calls this rank has made in each group, with or without those that are held.
     pub fn counts(&self, with_held: bool) -> Counts {
-        let count = |group: &Group| if with_held { group.posted } else { group.released };
+        let count = |group: &GroupState| if with_held { group.posted } else { group.released };
         Counts(self.groups.iter().map(|(&id, group)| (id, count(group))).collect())
     }
 
@@ -178,7 +177,7 @@ impl Consensus {
 
 type Verdict = (Posted, Result<(), Fault>);
 
-impl Group {
+impl GroupState {
     /// Moves the tally of a round along.
     fn advance(&mut self, id: GroupId, number: u64, outbox: &mut Outbox) -> Option<Verdict> {
         let ((sequence, neighbours), open) = (self.known.as_ref()?, self.rounds.get_mut(&number)?);
@@ -216,7 +215,7 @@ impl Group {
         if !is_complete {
             return None;
         }
-        let Open { own, calls, .. } = self.rounds.remove(&number)?;
+        let OpenRound { own, calls, .. } = self.rounds.remove(&number)?;
         let calls = calls.iter().map(|(&member, call)| (member, &**call)).collect_vec();
         let fault = sequence.compare(number, &calls).err().unwrap_or_else(|| {
             let place = sequence.members.place(number, &calls[0].1.group);

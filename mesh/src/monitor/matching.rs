@@ -93,7 +93,7 @@ pub(super) fn fit(calls: &[(usize, &Signature)], members: usize) -> bool {
 
 /// A summary of the calls of some members, to which those of others can be added in any order.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
-pub(super) struct Digest {
+pub(crate) struct Digest {
     /// The hash of their terms, if they have the same.
     terms: Option<u64>,
     /// The hash of their call site, if they have the same.

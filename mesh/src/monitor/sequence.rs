@@ -1,14 +1,16 @@
 //! A group's sequence of collectives, in which the nth call of each member meets the others' nth.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::sync::atomic::{AtomicU8, Ordering};
+use std::mem;
+use std::sync::atomic::{AtomicU8, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use itertools::Itertools;
 use shardwise_tensor::{ErrorKind, Result, Tensor};
 use smallvec::SmallVec;
 
-use super::{matching, report};
+use super::matching::{self, Digest};
+use super::report;
 use crate::collective::{Signature, Site};
 use crate::fault::Fault;
 use crate::members::Members;
@@ -20,7 +22,9 @@ pub(crate) struct Sequence {
     pub members: Members,
     /// The positions of the members that post here, ascending. A member's slot is its place in this.
     local: Box<[usize]>,
-    queue: Mutex<Queue>,
+    /// How many calls there have been in each slot. Each changes under the queue's lock.
+    posted: Box<[Padded<AtomicU64>]>,
+    queue: Padded<Mutex<Queue>>,
     /// The first collective that members issued from different lines. That is legal, but after a
     /// skipped call it is where the trouble began.
     diverged: OnceLock<u64>,
@@ -29,12 +33,25 @@ pub(crate) struct Sequence {
     pub(super) communicator_id: OnceLock<Box<[u8]>>,
 }
 
+/// On cache lines of its own. What a small collective on threads costs is mostly the lines that
+/// pass between cores.
+#[derive(Default)]
+#[repr(align(128))]
+struct Padded<T>(T);
+
+#[derive(Default)]
 struct Queue {
-    /// How many calls there have been in each slot.
-    posted: SmallVec<[u64; 4]>,
     completed: u64,
-    /// The rounds after the completed ones, each with the number of calls that it lacks.
-    open: VecDeque<(Arc<Round>, usize)>,
+    /// The round after the completed ones. While ranks keep in step there is no other.
+    next: Option<Queued>,
+    later: VecDeque<Queued>,
+}
+
+struct Queued {
+    round: Arc<Round>,
+    /// How many calls it lacks, and the sum of those that it has.
+    lacking: usize,
+    digest: Digest,
 }
 
 /// One collective.
@@ -68,10 +85,9 @@ pub(crate) struct Post {
 impl Sequence {
     pub fn new(members: Members, is_local: impl Fn(usize) -> bool) -> Self {
         let local: Box<[_]> = members.ranks.iter().positions(|&rank| is_local(rank)).collect();
-        let posted = SmallVec::from_elem(0, local.len());
-        let queue = Mutex::new(Queue { posted, completed: 0, open: VecDeque::new() });
-        let (diverged, sites, communicator_id) = Default::default();
-        Self { members, local, queue, diverged, sites, communicator_id }
+        let posted = local.iter().map(|_| Padded::default()).collect();
+        let (queue, diverged, sites, communicator_id) = Default::default();
+        Self { members, local, posted, queue, diverged, sites, communicator_id }
     }
 
     /// The slot of a member that posts here.
@@ -83,29 +99,47 @@ impl Sequence {
         }
     }
 
-    /// The round that the call joined, and whether it was the last to.
-    pub fn post(&self, member: usize, post: Post) -> (Arc<Round>, bool) {
-        let (slot, queue) = (self.slot(member), &mut *lock(&self.queue));
-        let at = (queue.posted[slot] - queue.completed) as usize;
-        queue.posted[slot] += 1;
-        if at == queue.open.len() {
-            let round = Round::new(self.local.len(), queue.posted[slot]);
-            queue.open.push_back((Arc::new(round), self.local.len()));
-        }
-        let (round, lacking) = &mut queue.open[at];
-        round.posts[slot].get_or_init(|| post);
-        *lacking -= 1;
-        if *lacking > 0 {
-            return (round.clone(), false);
+    /// The round that the call joined, and if it was the last to, the digest of the round's calls.
+    pub fn post(&self, member: usize, post: Post) -> (Arc<Round>, Option<Digest>) {
+        let (slot, size) = (self.slot(member), self.members.ranks.len());
+        let digest = Digest::of(&post.signature, member, size);
+        let Queue { completed, next, later } = &mut *lock(&self.queue.0);
+        let number = self.posted[slot].0.fetch_add(1, Ordering::Relaxed) + 1;
+        let known = match (number - *completed) as usize {
+            1 => next.as_mut(),
+            ahead => later.get_mut(ahead - 2),
+        };
+        let Some(open) = known else {
+            let round = Arc::new(Round::new(self.local.len(), number, slot, post));
+            let open = Queued { round: round.clone(), lacking: self.local.len() - 1, digest };
+            match next {
+                _ if open.lacking == 0 => *completed += 1,
+                None => *next = Some(open),
+                Some(_) => later.push_back(open),
+            }
+            return (round, (self.local.len() == 1).then_some(digest));
+        };
+        open.round.posts[slot].get_or_init(|| post);
+        (open.lacking, open.digest) = (open.lacking - 1, open.digest.add(digest));
+        if open.lacking > 0 {
+            return (open.round.clone(), None);
         }
         // Members post in order, so the round that completes is the oldest.
-        queue.completed += 1;
-        (queue.open.pop_front().expect("the round is open").0, true)
+        *completed += 1;
+        let Queued { round, digest, .. } =
+            mem::replace(next, later.pop_front()).expect("it is open");
+        (round, Some(digest))
     }
 
-    /// Compares the calls that were posted in a complete round.
-    pub fn judge(&self, round: &Round) -> Result<(), Fault> {
-        self.compare(round.number, &self.posts(round).collect::<SmallVec<[_; 8]>>())
+    /// The verdict on the calls that were posted in a complete round. They are read only if their
+    /// `digest` leaves something to find out.
+    pub fn judge(&self, round: &Round, digest: Digest) -> Result<(), Fault> {
+        let has_news_of_sites =
+            !digest.has_one_site() && !self.members.point_to_point && self.diverged.get().is_none();
+        if digest.fits() && !has_news_of_sites {
+            return Ok(());
+        }
+        self.compare(round.number, &self.posts(round).collect_vec())
     }
 
     /// Compares members' calls for collective `number`, which come by ascending position.
@@ -176,27 +210,31 @@ impl Sequence {
 
     /// The rounds that lack a call, oldest first.
     pub fn open_rounds(&self) -> Vec<Arc<Round>> {
-        lock(&self.queue).open.iter().map(|(round, _)| round.clone()).collect()
+        let Queue { next, later, .. } = &*lock(&self.queue.0);
+        next.iter().chain(later).map(|open| open.round.clone()).collect()
     }
 
     /// How many calls `rank` has posted, if it posts here.
     pub(super) fn posted_by(&self, rank: usize) -> Option<u64> {
         let slot = self.local.iter().position(|&member| self.members.ranks[member] == rank)?;
-        Some(lock(&self.queue).posted[slot])
+        Some(self.posted[slot].0.load(Ordering::Relaxed))
     }
 
     /// Puts the members back in step, and returns the rounds that will now never complete.
     pub(super) fn reset(&self) -> Vec<Arc<Round>> {
-        let queue = &mut *lock(&self.queue);
-        queue.completed += queue.open.len() as u64;
-        queue.posted.fill(queue.completed);
-        queue.open.drain(..).map(|(round, _)| round).collect()
+        let Queue { completed, next, later } = &mut *lock(&self.queue.0);
+        let open =
+            next.take().into_iter().chain(later.drain(..)).map(|open| open.round).collect_vec();
+        *completed += open.len() as u64;
+        self.posted.iter().for_each(|count| count.0.store(*completed, Ordering::Relaxed));
+        open
     }
 }
 
 impl Round {
-    fn new(slots: usize, number: u64) -> Self {
-        let posts = (0..slots).map(|_| OnceLock::new()).collect();
+    fn new(slots: usize, number: u64, slot: usize, first: Post) -> Self {
+        let mut posts: SmallVec<_> = (0..slots).map(|_| OnceLock::new()).collect();
+        posts[slot] = first.into();
         let (shared, fault) = Default::default();
         Self { posts, number, shared, fault, state: OPEN.into() }
     }

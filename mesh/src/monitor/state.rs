@@ -43,7 +43,7 @@ pub(crate) struct Monitor {
     local: Range<usize>,
     pub(super) timeout: Duration,
     /// Whether waits spin before they sleep. They don't when ranks outnumber cores.
-    pub(super) spin: AtomicBool,
+    spin: AtomicBool,
     pub(super) halted: OnceLock<Fault>,
     pub(super) link: OnceLock<Arc<dyn Link>>,
     pub(super) sequences: Mutex<HashMap<Members, Arc<Sequence>>>,
@@ -137,6 +137,11 @@ impl Monitor {
         self.spin.store(spin, Ordering::Relaxed);
     }
 
+    #[inline]
+    pub fn may_spin(&self) -> bool {
+        self.spin.load(Ordering::Relaxed)
+    }
+
     /// Fails every wait and every later collective of the job with `error`, in all processes.
     pub fn halt(&self, error: &Error) {
         if self.halted.get().is_none() {
@@ -193,11 +198,13 @@ impl Monitor {
     ) -> Posted {
         let sequence = group.sequence.get_or_init(|| self.sequence(&group.members));
         let signature = post.signature.clone();
-        let (round, is_complete) = sequence.post(index, post);
+        let (round, digest) = sequence.post(index, post);
         let call = Posted { group: group.clone(), round, index };
-        if self.has_remote_ranks() {
-            self.with_peers(|peers| peers.consensus.post(call.clone(), after, &mut peers.outbox));
-        } else if is_complete && call.round.decide(sequence.judge(&call.round)) {
+        if let (Some(digest), true) = (digest, self.has_remote_ranks()) {
+            self.with_peers(|it| it.consensus.post(call.clone(), digest, after, &mut it.outbox));
+        } else if digest
+            .is_some_and(|digest| call.round.decide(sequence.judge(&call.round, digest)))
+        {
             // A sleeper holds the state from its last look at the verdict until it sleeps.
             drop(lock(&self.state));
             self.wake(group.members.ranks.iter().copied());

@@ -78,7 +78,7 @@ impl Monitor {
     /// Waits for the outcome of `call`. `stalls` says whether that keeps its rank from posting.
     #[inline]
     pub(super) fn wait(&self, call: &Posted, stalls: impl Fn() -> bool) -> Result<()> {
-        if call.round.verdict().is_none() && self.spin.load(Ordering::Relaxed) {
+        if call.round.verdict().is_none() && self.may_spin() {
             self.spin_on(call)?;
         }
         call.outcome().unwrap_or_else(|| {

@@ -38,7 +38,7 @@ pub(super) struct Connection {
     nonce: Tag,
     /// The job's until the other end's number has come, and then this connection's.
     key: Key,
-    stage: Stage,
+    handshake: Handshake,
     sent: u64,
     received: u64,
     /// Messages that wait for the other end's proof.
@@ -48,7 +48,7 @@ pub(super) struct Connection {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Stage {
+enum Handshake {
     Greeting,
     Proving,
     Trusted,
@@ -64,14 +64,26 @@ impl Connection {
         stream.set_nodelay(true)?;
         let keepalive = TcpKeepalive::new().with_time(KEEPALIVE).with_interval(KEEPALIVE / 6);
         SockRef::from(&stream).set_tcp_keepalive(&keepalive)?;
-        let (nonce, key, stage) = (random()?, key.clone(), Stage::Greeting);
+        let (nonce, key, handshake) = (random()?, key.clone(), Handshake::Greeting);
         let (outbox, (sent, received, held, inbox)) =
             ([MAGIC, &nonce].concat().into(), Default::default());
-        Ok(Self { stream, is_caller, port, nonce, key, stage, sent, received, held, inbox, outbox })
+        Ok(Self {
+            stream,
+            is_caller,
+            port,
+            nonce,
+            key,
+            handshake,
+            sent,
+            received,
+            held,
+            inbox,
+            outbox,
+        })
     }
 
     pub fn is_trusted(&self) -> bool {
-        self.stage == Stage::Trusted
+        self.handshake == Handshake::Trusted
     }
 
     /// Queues a message for [`flush`](Self::flush).
@@ -95,16 +107,16 @@ impl Connection {
     pub fn receive(&mut self) -> io::Result<Option<Vec<u8>>> {
         let mut buffer = [0; 4096];
         loop {
-            if self.stage == Stage::Greeting {
+            if self.handshake == Handshake::Greeting {
                 self.read_greeting()?;
             }
-            while self.stage != Stage::Greeting
+            while self.handshake != Handshake::Greeting
                 && let Some(message) = self.unseal()?
             {
                 if self.is_trusted() {
                     return Ok(Some(message));
                 }
-                self.stage = Stage::Trusted;
+                self.handshake = Handshake::Trusted;
                 let proof = (!self.is_caller).then(Vec::new);
                 proof.into_iter().chain(std::mem::take(&mut self.held)).for_each(|m| self.seal(&m));
             }
@@ -130,7 +142,7 @@ impl Connection {
             if self.is_caller { [&self.nonce, theirs] } else { [theirs, &self.nonce] };
         self.key = self.key.derive(&[b"connection", caller, listener, &self.port.to_le_bytes()]);
         self.inbox.drain(..MAGIC.len() + TAG);
-        self.stage = Stage::Proving;
+        self.handshake = Handshake::Proving;
         if self.is_caller {
             self.seal(&[]);
         }

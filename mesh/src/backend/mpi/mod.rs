@@ -37,6 +37,9 @@ use traffic::{Delivery, Traffic};
 /// does, and every member has arrived by then, so sleeping would cost bandwidth.
 const DRIVE: Duration = Duration::from_millis(20);
 
+/// How long it does so without offering its core to others.
+const SPIN: Duration = Duration::from_micros(50);
+
 pub(super) struct MpiJob {
     monitor: Arc<Monitor>,
     place: Place,
@@ -128,17 +131,16 @@ impl Transport for Mpi {
 
     fn finish((monitor, delivery): Self::Work, check: &Check) -> Result<Tensor> {
         let relay = check.poll_until(|| {
-            let mut start = None;
+            let start = Instant::now();
             loop {
-                let relay = lock(&delivery).take();
-                if relay.is_some() || start.is_some_and(|start: Instant| start.elapsed() > DRIVE) {
+                let (relay, waited) = (lock(&delivery).take(), start.elapsed());
+                if relay.is_some() || waited > DRIVE {
                     return Ok(relay);
-                } else if start.is_some() {
+                } else if waited > SPIN || !monitor.may_spin() {
                     // The peer may be waiting for this very core.
                     thread::yield_now();
                 }
                 with_traffic(&monitor, Traffic::advance)?;
-                start.get_or_insert_with(Instant::now);
             }
         })?;
         relay.result()?.reshape(&check.signature().result)

@@ -45,7 +45,7 @@ pub(super) struct Message {
 }
 
 impl Relay {
-    /// Allocates what the collective needs, and moves the part that stays here.
+    /// Allocates what the collective needs.
     pub fn new(check: &Check, input: &Tensor) -> Result<Self> {
         let (me, members, signature) = (check.index(), check.ranks().len(), check.signature());
         let each = |range: &dyn Fn(usize) -> Range<usize>| Vec::from_iter((0..members).map(range));
@@ -76,18 +76,26 @@ impl Relay {
         let kept = sent[me].len();
         let (received, target) = match (&then, &signature.pattern) {
             (_, Pattern::Broadcast { root }) if *root == me => (each(&|_| 0..0), source.clone()),
-            (Then::Nothing, _) => {
-                let received = each(&|from| signature.received(me, from));
-                let mut target = buffer(signature.result.iter().product())?;
-                target.write(&[received[me].start], &slice(&source, &sent[me])?)?;
-                (received, target)
-            }
+            (Then::Nothing, _) => (
+                each(&|from| signature.received(me, from)),
+                buffer(signature.result.iter().product())?,
+            ),
             _ => {
                 let place = |from: usize| (from - usize::from(from > me)) * kept;
                 (each(&|from| place(from)..place(from) + kept), buffer((members - 1) * kept)?)
             }
         };
         Ok(Self { me, source, target, sent, received, then })
+    }
+
+    /// Moves the part of an exchange that stays here. Done after the sends, it overlaps their way.
+    pub fn keep_own(&mut self) -> Result<()> {
+        match (&self.then, &self.received[self.me]) {
+            (Then::Nothing, own) if !own.is_empty() => {
+                self.target.write(&[own.start], &slice(&self.source, &self.sent[self.me])?)
+            }
+            _ => Ok(()),
+        }
     }
 
     /// What this stage sends.

@@ -52,14 +52,14 @@ struct Work {
     check: Check,
     /// Taken at the end.
     relay: Option<Relay>,
-    posted: Posted,
+    issued: Issued,
     requests: Vec<Request>,
     delivery: Delivery,
 }
 
 /// Which of a collective's messages MPI has been given.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Posted {
+enum Issued {
     Nothing,
     FirstSends,
     FirstStage,
@@ -106,8 +106,8 @@ impl Traffic {
     /// Takes charge of a collective, which goes on whether or not anybody waits for it.
     pub fn start(&mut self, check: &Check, relay: Relay) -> Result<Delivery> {
         let (check, relay, delivery) = (check.clone(), Some(relay), Delivery::default());
-        let (posted, requests) = (Posted::Nothing, Vec::new());
-        self.work.push(Work { check, relay, posted, requests, delivery: delivery.clone() });
+        let (issued, requests) = (Issued::Nothing, Vec::new());
+        self.work.push(Work { check, relay, issued, requests, delivery: delivery.clone() });
         self.advance_work().map(|()| delivery)
     }
 
@@ -171,15 +171,15 @@ impl Traffic {
 
     /// Nothing gets further than the earlier work of its group has.
     fn advance_work(&mut self) -> Result<()> {
-        let mut limits = SmallVec::<[(GroupId, Posted); 4]>::new();
+        let mut limits = SmallVec::<[(GroupId, Issued); 4]>::new();
         let advanced = self.work.iter_mut().try_for_each(|work| {
             let group = work.check.members().id();
             let at = limits.iter().position(|(id, _)| *id == group).unwrap_or_else(|| {
-                limits.push((group, Posted::All));
+                limits.push((group, Issued::All));
                 limits.len() - 1
             });
             let limit = &mut limits[at].1;
-            work.advance(&mut self.wire, *limit).inspect(|()| *limit = work.posted.min(*limit))
+            work.advance(&mut self.wire, *limit).inspect(|()| *limit = work.issued.min(*limit))
         });
         self.work.retain(|work| work.relay.is_some());
         advanced
@@ -187,28 +187,29 @@ impl Traffic {
 }
 
 impl Work {
-    fn advance(&mut self, wire: &mut Wire, limit: Posted) -> Result<()> {
+    fn advance(&mut self, wire: &mut Wire, limit: Issued) -> Result<()> {
         let Some(&number) = self.check.communicator_id().and_then(<[u8]>::first_chunk) else {
             return Ok(());
         };
         let tag = CONTROL + 1 + (u32::from_le_bytes(number) as usize * STAGES) as c_int;
         while let Some(relay) = &self.relay {
-            let after_first = if relay.is_last() { Posted::All } else { Posted::FirstStage };
-            match self.posted {
-                Posted::Nothing if limit > Posted::Nothing => {
+            let after_first = if relay.is_last() { Issued::All } else { Issued::FirstStage };
+            match self.issued {
+                Issued::Nothing if limit > Issued::Nothing => {
                     self.send(wire, tag)?;
-                    self.posted = Posted::FirstSends;
+                    self.issued = Issued::FirstSends;
+                    self.relay.iter_mut().try_for_each(Relay::keep_own)?;
                 }
-                Posted::FirstSends if limit > Posted::FirstSends && self.check.has_passed() => {
+                Issued::FirstSends if limit > Issued::FirstSends && self.check.has_passed() => {
                     self.receive(wire, tag)?;
-                    self.posted = after_first;
+                    self.issued = after_first;
                 }
-                Posted::FirstStage if limit == Posted::All && is_done(&mut self.requests)? => {
+                Issued::FirstStage if limit == Issued::All && is_done(&mut self.requests)? => {
                     self.relay = self.relay.take().map(Relay::next).transpose()?;
                     self.send(wire, tag + 1).and_then(|()| self.receive(wire, tag + 1))?;
-                    self.posted = Posted::All;
+                    self.issued = Issued::All;
                 }
-                Posted::All if is_done(&mut self.requests)? => {
+                Issued::All if is_done(&mut self.requests)? => {
                     *lock(&self.delivery) = self.relay.take();
                 }
                 _ => break,

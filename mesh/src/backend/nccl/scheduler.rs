@@ -25,11 +25,11 @@ pub(super) struct Scheduler {
     pub queues: Arc<Queues>,
     pub communicators: Arc<Communicators>,
     pub watchdog: Arc<Watchdog>,
-    current: Mutex<Option<Launch>>,
+    current: Mutex<Option<PendingLaunch>>,
 }
 
 /// One collective on its way to the streams of this process's members.
-struct Launch {
+struct PendingLaunch {
     members: Vec<Member>,
     /// Asked for once their communicators are ready.
     turn: Option<CollectiveLaunch>,
@@ -109,13 +109,13 @@ impl Scheduler {
     }
 
     /// A collective that is the next work of each of its members here, and may go ahead.
-    fn choose(&self) -> Result<Option<Launch>> {
+    fn choose(&self) -> Result<Option<PendingLaunch>> {
         for queue in self.queues.iter() {
             let Some(work) = queue.next() else { continue };
             let Some(members) = self.members_at(&work.check) else { continue };
             let verdict = if work.is_held { work.check.verdict() } else { Some(Ok(())) };
             if verdict.transpose().map_err(|error| self.watchdog.halt(queue, error))?.is_some() {
-                return Ok(Some(Launch { members, turn: None, is_called: false }));
+                return Ok(Some(PendingLaunch { members, turn: None, is_called: false }));
             }
         }
         Ok(None)
@@ -134,8 +134,8 @@ impl Scheduler {
     }
 
     /// Moves `launch` along, and says whether its work is on the streams.
-    fn advance(&self, launch: &mut Launch) -> Result<bool> {
-        let Launch { members, turn, is_called } = launch;
+    fn advance(&self, launch: &mut PendingLaunch) -> Result<bool> {
+        let PendingLaunch { members, turn, is_called } = launch;
         let communicators = || -> Option<Vec<_>> {
             members.iter().map(|(_, work)| self.communicators.get(&work.check)).collect()
         };
