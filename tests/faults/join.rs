@@ -54,10 +54,10 @@ fn a_world_that_is_dropped_releases_its_peers() {
     }
 }
 
-/// A launch would end the process, since rank 1 never stops.
+/// A launch would end the process, since rank 1 never stops. Nor is there one to keep the clock.
 #[test]
 fn a_frozen_rank_does_not_end_the_process() {
-    let launch = Launch::new(2).timeout(Duration::from_millis(100)).grace(Duration::ZERO);
+    let launch = Launch::new(2).timeout(Duration::from_secs(1)).grace(Duration::ZERO);
     let worlds = launch.join().unwrap();
     assert_fails(worlds[0].all().barrier().unwrap().wait(), ErrorKind::Timeout, "rank 1 never");
     worlds[0].shutdown().unwrap();

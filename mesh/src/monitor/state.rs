@@ -57,6 +57,8 @@ pub(crate) struct Monitor {
 pub(super) struct LocalRank {
     /// Wakes the rank's sleepers. It goes with the state's lock.
     pub wake: Condvar,
+    /// How often it has been woken.
+    pub wakings: AtomicUsize,
     /// How many of its latest waits outlasted their spinning.
     pub failed_spins: AtomicUsize,
     pub history: Mutex<History>,
@@ -343,7 +345,10 @@ impl Monitor {
     }
 
     pub(super) fn wake(&self, ranks: impl Iterator<Item = usize>) {
-        ranks.for_each(|rank| self.local_rank(rank).wake.notify_all());
+        for LocalRank { wake, wakings, .. } in ranks.map(|rank| self.local_rank(rank)) {
+            wakings.fetch_add(1, Ordering::Relaxed);
+            wake.notify_all();
+        }
     }
 
     /// The local ranks of a group that has one.

@@ -12,10 +12,10 @@ use shardwise_tensor::{ErrorKind, Result, ensure};
 use super::diagnose::deadlock;
 use super::membership::Posted;
 use super::message::{Stage, Waiter};
-use super::state::{Fate, Monitor, State};
+use super::state::{Fate, LocalRank, Monitor, State};
 use crate::fault::Fault;
 use crate::members::name_ranks;
-use crate::stopwatch::Stopwatch;
+use crate::stopwatch::{Stopwatch, TICK};
 use crate::sync::lock;
 
 /// How long a wait keeps its core. Being woken costs tens of microseconds, which is as long as a
@@ -226,14 +226,24 @@ impl Monitor {
         self.wake(self.local_ranks());
     }
 
+    /// Sleeps until `rank` is woken, or for `time`. The stopwatch runs only while it is looked at.
     fn nap<'a>(
         &self,
-        state: MutexGuard<'a, State>,
+        mut state: MutexGuard<'a, State>,
         rank: usize,
         time: Duration,
     ) -> MutexGuard<'a, State> {
-        let woken = self.local_rank(rank).wake.wait_timeout(state, time);
-        woken.unwrap_or_else(PoisonError::into_inner).0
+        let LocalRank { wake, wakings, .. } = self.local_rank(rank);
+        let (start, seen) = (Stopwatch::start(), wakings.load(Ordering::Relaxed));
+        let mut left = time;
+        loop {
+            state =
+                wake.wait_timeout(state, left.min(TICK)).unwrap_or_else(PoisonError::into_inner).0;
+            left = time.saturating_sub(start.elapsed());
+            if left.is_zero() || wakings.load(Ordering::Relaxed) != seen {
+                return state;
+            }
+        }
     }
 
     fn poll_link(&self) -> Result<()> {
