@@ -5,8 +5,8 @@ use std::sync::{Arc, Mutex};
 
 use itertools::Itertools;
 use shardwise_mesh::DeviceMesh;
-use shardwise_mesh::seam::{group_over, rank_of};
-use shardwise_tensor::{Result, Tensor, ensure};
+use shardwise_mesh::seam::{Exchange, group_over, rank_of};
+use shardwise_tensor::{Result, ensure};
 
 use crate::layout::{Axes, Dim, ORIGIN, Shape};
 use crate::{Layout, Placement, lock};
@@ -47,15 +47,10 @@ pub(crate) fn agree_on_layout(
 ) -> Result<Layout> {
     let (sizes, ndim) = (mesh.sizes(), mine.len());
     let all = Axes::spanning(sizes);
-    let mut shapes = mine.repeat(mesh.size());
-    if mesh.coordinate().is_some() {
-        let sent = Tensor::from_vec(mine.iter().map(|&size| size as i64).collect(), &[ndim])?;
-        let group = group_over(mesh, &all.to_list())?;
-        let gathered = group.all_gather(&sent.to_device(mesh.device())?)?.wait()?;
-        if mesh.world().backend() != shardwise_mesh::Backend::Fake {
-            shapes = gathered.to_vec::<i64>()?.into_iter().map(|size| size as usize).collect();
-        }
-    }
+    let shapes = match mesh.coordinate() {
+        Some(_) => Exchange::new(group_over(mesh, &all.to_list())?)?.all_gather(mine)?,
+        None => mine.repeat(mesh.size()),
+    };
     let shape_at = |at: &[usize]| &shapes[all.position(sizes, at) * ndim..][..ndim];
 
     let total = |dim: usize| {

@@ -28,6 +28,6 @@ pub mod program {
 /// Addresses, streams and libraries, for communication backends.
 pub mod raw {
     #[cfg(feature = "cuda")]
-    pub use crate::cuda::{Event, Gpu, Library, Stream, compile_all};
+    pub use crate::cuda::{CollectiveLaunch, Event, Gpu, Library, Stream, compile_all};
     pub use crate::raw::{as_mut_ptr, as_ptr, bytes, bytes_mut, lend};
 }
