@@ -4,9 +4,12 @@ use std::ops::Range;
 
 use shardwise_mesh::seam::rank_of;
 use shardwise_mesh::{Backend, DeviceMesh};
+use shardwise_tensor::seam::raw;
 use shardwise_tensor::{Call, DType, Device, Element, Result, Scalar, Tensor, ensure};
 
 use crate::layout::{Axes, Dim, DimList, Factor};
+use crate::origin::{Origin, bits};
+use crate::replicas::claim_piece;
 use crate::{DTensor, Layout, Placement, Placements, plan};
 
 /// Distributes the tensor that the mesh's first rank gives. The other ranks give one of the same
@@ -31,6 +34,7 @@ pub fn distribute_tensor(
     let first = Dim::from_factors([Factor::new(1, &cuts), Factor::new(shape[0], &[])]);
     let on_first = Layout::replicated(shape, mesh).with_dim(0, first);
     let source = DTensor::cut_from(&tensor.reshape(shape)?, &on_first)?;
+    let source = source.with_origin(Origin::next_on(mesh)?);
     if tensor.ndim() == 0 {
         return source
             .redistribute(Placement::Replicate)?
@@ -42,7 +46,8 @@ pub fn distribute_tensor(
 
 impl DTensor {
     /// Takes this rank's piece of a tensor that every rank has, without communication. If the
-    /// ranks' values might differ, use [`distribute_tensor`].
+    /// ranks' values might differ, use [`distribute_tensor`]: here that is an error, at the first
+    /// collective on what came of them.
     #[track_caller]
     pub fn from_whole(
         tensor: &Tensor,
@@ -50,7 +55,13 @@ impl DTensor {
         placements: impl Placements,
     ) -> Result<DTensor> {
         let _call = Call::enter("from_whole");
-        Self::cut_from(tensor, &Layout::new(tensor.shape(), mesh, placements)?)
+        let cut = Self::cut_from(tensor, &Layout::new(tensor.shape(), mesh, placements)?)?;
+        // Reading a GPU would make the host wait for it.
+        let origin = Origin::of_whole(mesh, "values", || match tensor.device() {
+            Device::Cpu => raw::checksum(&raw::unexpanded(tensor)).map(u64::from),
+            _ => Ok(0),
+        })?;
+        Ok(cut.with_origin(origin))
     }
 
     /// [`from_whole`](Self::from_whole) for row-major values.
@@ -75,21 +86,13 @@ impl DTensor {
         dtype: DType,
         make: impl FnOnce(&[Vec<Range<usize>>]) -> Result<Tensor>,
     ) -> Result<DTensor> {
-        let (reduced, device) = (layout.reduced(), layout.device());
-        let shape = reduced.piece_shape();
-        let piece = match device {
-            Device::Meta => Tensor::empty(&shape, dtype, device)?,
-            _ => make(&reduced.held())?,
-        };
-        let _call = Call::enter("from_pieces");
-        ensure!(
-            piece.shape() == &shape[..] && piece.dtype() == dtype,
-            "this rank's piece of {layout:?} is {dtype}{shape:?}, not {}{:?}",
-            piece.dtype(),
-            piece.shape()
-        );
-        let piece = if piece.is_meta() { piece } else { piece.to_device(device)? };
-        DTensor::new(piece, reduced).to_layout(layout)
+        let mut origin = Origin::default();
+        let tensor = Self::of_pieces(layout, dtype, |held| {
+            let (piece, _call) = (make(held)?, Call::enter("from_pieces"));
+            origin = claim_piece(&piece, &layout.reduced())?;
+            Ok(piece)
+        })?;
+        Ok(tensor.with_origin(origin))
     }
 
     /// An f32 tensor of zeros.
@@ -131,9 +134,10 @@ impl DTensor {
     #[track_caller]
     pub fn full_in(layout: &Layout, value: impl Into<Scalar>, dtype: DType) -> Result<DTensor> {
         let (_call, value) = (Call::enter("full"), value.into());
-        Self::from_pieces(layout, dtype, |_| {
+        let full = Self::of_pieces(layout, dtype, |_| {
             Tensor::full(&layout.piece_shape(), value, dtype, layout.device())
-        })
+        })?;
+        Ok(full.with_origin(Origin::of_whole(layout.mesh(), "values", || Ok(bits(value)))?))
     }
 
     /// The i64 numbers of `range`.
@@ -150,15 +154,40 @@ impl DTensor {
 }
 
 impl DTensor {
+    /// [`from_pieces`](Self::from_pieces) for a `make` that gives replicas the same values.
+    #[track_caller]
+    pub(crate) fn of_pieces(
+        layout: &Layout,
+        dtype: DType,
+        make: impl FnOnce(&[Vec<Range<usize>>]) -> Result<Tensor>,
+    ) -> Result<DTensor> {
+        let (reduced, device) = (layout.reduced(), layout.device());
+        let shape = reduced.piece_shape();
+        let piece = match device {
+            Device::Meta => Tensor::empty(&shape, dtype, device)?,
+            _ => make(&reduced.held())?,
+        };
+        let _call = Call::enter("from_pieces");
+        ensure!(
+            piece.shape() == &shape[..] && piece.dtype() == dtype,
+            "this rank's piece of {layout:?} is {dtype}{shape:?}, not {}{:?}",
+            piece.dtype(),
+            piece.shape()
+        );
+        let piece = if piece.is_meta() { piece } else { piece.to_device(device)? };
+        DTensor::new(piece, reduced).to_layout(layout)
+    }
+
     pub(crate) fn cut_from(whole: &Tensor, layout: &Layout) -> Result<DTensor> {
         let replicated = Layout::replicated(whole.shape(), layout.mesh());
-        Self::from_pieces(layout, whole.dtype(), |_| plan::take(whole, &replicated, layout))
+        Self::of_pieces(layout, whole.dtype(), |_| plan::take(whole, &replicated, layout))
     }
 
     /// A tensor that is `value` throughout, and takes the memory of one element.
     pub(crate) fn constant(layout: &Layout, value: Scalar, dtype: DType) -> Result<DTensor> {
         let one = Tensor::full(&[], value, dtype, layout.device())?;
-        Ok(DTensor::new(one.expand(&layout.piece_shape())?, layout.reduced()))
+        Ok(DTensor::new(one.expand(&layout.piece_shape())?, layout.reduced())
+            .depending_on(bits(value)))
     }
 
     /// A replicated 0-D tensor with this tensor's mesh and dtype.
@@ -171,7 +200,7 @@ impl DTensor {
         let mut dims = DimList::from_elem(Dim::whole(1), layout.dims().len() - dim);
         dims[0] = layout.dims()[dim].clone();
         let layout = layout.with_dims(dims);
-        Self::from_pieces(&layout, DType::I64, |held| {
+        Self::of_pieces(&layout, DType::I64, |held| {
             Tensor::from_bytes(DType::I64, &layout.piece_shape(), |bytes| {
                 let indices = held[0].iter().flat_map(Range::clone);
                 for (slot, index) in bytes.as_chunks_mut().0.iter_mut().zip(indices) {

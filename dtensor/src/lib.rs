@@ -4,9 +4,10 @@
 //! | module | job |
 //! |---|---|
 //! | `layout` | which rank holds what, and placements as its front end |
+//! | `origin` | what a tensor was computed from, which ranks compare |
 //! | `plan` | the fewest bytes from one layout to another |
 //! | `tensor`, `create`, `random`, `buffer` | [`DTensor`], and the ways to make one |
-//! | `redistribute`, `pieces`, `local`, [`collective`] | between layouts and meshes, and to and from one rank |
+//! | `redistribute`, `pieces`, `local`, `replicas`, [`collective`] | between layouts and meshes, and to and from one rank |
 //! | `rule`, `strict` | which layouts an operator takes, and what it may move to get them |
 //! | `ops` | the operators |
 //! | `autograd`, `checkpoint` | their gradients, and recomputing what those need |
@@ -22,11 +23,13 @@ mod create;
 mod layout;
 mod local;
 mod ops;
+mod origin;
 mod pieces;
 mod plan;
 mod program;
 mod random;
 mod redistribute;
+mod replicas;
 mod rule;
 pub mod seam;
 mod strict;

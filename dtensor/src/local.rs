@@ -13,7 +13,9 @@ use shardwise_tensor::{Call, Reduction, Result, Tensor, context, ensure};
 
 use crate::autograd::terms::has;
 use crate::autograd::{Backward, Crossed, Edge, Terms, is_grad_enabled};
+use crate::origin::{Origin, note_lone_error};
 use crate::pieces::{CutSizes, agree_on_layout};
+use crate::replicas::claim_piece;
 use crate::{DTensor, Layout, Placement, Placements, lock};
 
 /// What a running [`local_map`] has to reach in backward.
@@ -44,6 +46,14 @@ impl Crossings {
             lock(&maps.0).iter().rev().find_map(|map| map.upgrade())
         })
     }
+}
+
+/// Within a [`local_map`], which piece of its output this rank computes.
+pub(crate) fn piece_being_mapped() -> Option<u32> {
+    Origin::of_piece(
+        &Crossings::current().filter(|map| !map.output.mesh().sizes().is_empty())?.output,
+    )
+    .piece
 }
 
 /// Gives `output` a backward `crossing` that all ranks must run, whatever becomes of `output`.
@@ -96,16 +106,24 @@ pub fn local_map(
     let map = Crossings::begin(inputs.iter().any(|input| input.edge().is_some()), output);
     let piece = {
         let _map = context::provide::<Crossings>(map.clone());
-        body(&inputs.iter().map(|input| input.to_local()).collect_vec())?
+        body(&inputs.iter().map(|input| input.to_local()).collect_vec())
     };
+    let piece = piece.inspect_err(|error| note_lone_error(output.mesh(), error))?;
     let (_call, crossings) = (Call::enter("local_map"), std::mem::take(&mut *lock(&map.edges)));
-    join(&piece, output, crossings)
+    let beside = inputs.iter().filter(|input| input.mesh() == output.mesh());
+    let origin = beside
+        .map(|input| input.origin())
+        .fold(claim_piece(piece.local_tensor(), output)?, Origin::and);
+    join(&piece, output, origin, crossings)
 }
 
 /// This rank's piece of a tensor: a plain [`Tensor`], or a [`DTensor`] on the rank's own mesh.
 pub trait Piece {
     /// The piece as a tensor on `mesh.local()`.
     fn on_rank(self, mesh: &DeviceMesh) -> Result<DTensor>;
+
+    /// Its values, where they lie now.
+    fn values(&self) -> &Tensor;
 }
 
 impl Piece for &DTensor {
@@ -113,11 +131,19 @@ impl Piece for &DTensor {
         self.check_local()?;
         Ok(self.clone())
     }
+
+    fn values(&self) -> &Tensor {
+        self.local_tensor()
+    }
 }
 
 impl Piece for &Tensor {
     fn on_rank(self, mesh: &DeviceMesh) -> Result<DTensor> {
         DTensor::from_whole(self, &mesh.local(), Placement::Replicate)
+    }
+
+    fn values(&self) -> &Tensor {
+        self
     }
 }
 
@@ -131,25 +157,32 @@ impl DTensor {
         let (layout, piece) = (self.layout().clone(), self.local_tensor().clone());
         let local = Layout::replicated(piece.shape(), &self.mesh().local());
         CutSizes::note(&layout);
-        in_step(self, DTensor::new(piece, local), false, move |gradient, terms| {
-            check_differentiable(&layout)?;
-            let (mesh, mut summed) = (layout.mesh(), layout.replica_axes());
-            let (gradient, terms) = match terms {
-                None => (gradient, None),
-                Some(terms) => {
-                    summed = summed & terms.summed_axes(mesh);
-                    let (gradient, terms) = terms.before_sum(gradient, has(mesh))?;
-                    (gradient, terms.beyond(mesh))
-                }
-            };
-            let pending = layout.with_pending(summed, Reduction::Sum);
-            Ok((Some(DTensor::new(gradient.local_tensor().clone(), pending)), terms))
-        })
+        let origin =
+            if self.mesh().sizes().is_empty() { *self.origin() } else { Origin::of_piece(&layout) };
+        in_step(
+            self,
+            DTensor::new(piece, local).with_origin(origin),
+            false,
+            move |gradient, terms| {
+                check_differentiable(&layout)?;
+                let (mesh, mut summed) = (layout.mesh(), layout.replica_axes());
+                let (gradient, terms) = match terms {
+                    None => (gradient, None),
+                    Some(terms) => {
+                        summed = summed & terms.summed_axes(mesh);
+                        let (gradient, terms) = terms.before_sum(gradient, has(mesh))?;
+                        (gradient, terms.beyond(mesh))
+                    }
+                };
+                let pending = layout.with_pending(summed, Reduction::Sum);
+                Ok((Some(DTensor::new(gradient.local_tensor().clone(), pending)), terms))
+            },
+        )
     }
 
     /// The tensor of which each rank gives its piece. The ranks tell each other their pieces'
     /// shapes, so uneven pieces give the right global shape and pieces that `placements` can't
-    /// produce are an error. On the fake backend the other pieces are taken to be like this one.
+    /// produce are an error. So is any use of replicas that differ. On the fake backend the other pieces are taken to be like this one.
     #[track_caller]
     pub fn from_local(
         piece: impl Piece,
@@ -157,15 +190,18 @@ impl DTensor {
         placements: impl Placements,
     ) -> Result<DTensor> {
         let _call = Call::enter("from_local");
+        let values = piece.values().clone();
         let (piece, placements) = (piece.on_rank(mesh)?, placements.on(mesh)?);
-        join(&piece, &agree_on_layout(piece.shape(), mesh, &placements)?, Vec::new())
+        let (layout, origin) = agree_on_layout(&values, mesh, &placements)?;
+        join(&piece, &layout, origin, Vec::new())
     }
 
     /// [`from_local`](Self::from_local) for a known layout, without communication.
     #[track_caller]
     pub fn from_local_in(piece: impl Piece, layout: &Layout) -> Result<DTensor> {
         let _call = Call::enter("from_local_in");
-        join(&piece.on_rank(layout.mesh())?, layout, Vec::new())
+        let origin = claim_piece(piece.values(), layout)?;
+        join(&piece.on_rank(layout.mesh())?, layout, origin, Vec::new())
     }
 
     pub(crate) fn check_local(&self) -> Result<()> {
@@ -174,7 +210,7 @@ impl DTensor {
     }
 }
 
-fn join(piece: &DTensor, layout: &Layout, crossings: Vec<Edge>) -> Result<DTensor> {
+fn join(piece: &DTensor, layout: &Layout, origin: Origin, crossings: Vec<Edge>) -> Result<DTensor> {
     piece.check_local()?;
     check_same_world(layout.mesh().world(), piece.mesh().world())?;
     let (shape, rank) = (layout.piece_shape(), layout.mesh().world().rank());
@@ -189,14 +225,17 @@ fn join(piece: &DTensor, layout: &Layout, crossings: Vec<Edge>) -> Result<DTenso
     );
     let (global, local) = (layout.clone(), piece.layout().clone());
     let backward = Backward::new(&[piece]).leading_to(crossings);
-    Ok(backward.attach_crossing(DTensor::new(tensor, layout.clone()), move |gradient, outer| {
-        check_differentiable(&global)?;
-        let piece = global
-            .mesh()
-            .coordinate()
-            .map(|_| DTensor::new(gradient.local_tensor().clone(), local));
-        Ok((piece, Terms::of_pieces(&global, outer)))
-    }))
+    Ok(backward.attach_crossing(
+        DTensor::new(tensor, layout.clone()).with_origin(origin),
+        move |gradient, outer| {
+            check_differentiable(&global)?;
+            let piece = global
+                .mesh()
+                .coordinate()
+                .map(|_| DTensor::new(gradient.local_tensor().clone(), local));
+            Ok((piece, Terms::of_pieces(&global, outer)))
+        },
+    ))
 }
 
 fn check_differentiable(layout: &Layout) -> Result<()> {

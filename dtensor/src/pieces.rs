@@ -6,9 +6,11 @@ use std::sync::{Arc, Mutex};
 use itertools::Itertools;
 use shardwise_mesh::DeviceMesh;
 use shardwise_mesh::seam::{Exchange, group_over, rank_of};
-use shardwise_tensor::{Result, ensure};
+use shardwise_tensor::seam::raw;
+use shardwise_tensor::{Result, Tensor, ensure};
 
-use crate::layout::{Axes, Dim, ORIGIN, Shape};
+use crate::layout::{Axes, Coordinate, Dim, ORIGIN, Shape};
+use crate::origin::{Origin, has_peers};
 use crate::{Layout, Placement, lock};
 
 /// The cut dims whose pieces a rank outside their mesh took last. It hears nothing of the members'
@@ -40,18 +42,29 @@ impl CutSizes {
     }
 }
 
+/// The layout of the tensor of which each rank gives its `piece`, and its origin.
 pub(crate) fn agree_on_layout(
-    mine: &[usize],
+    piece: &Tensor,
     mesh: &DeviceMesh,
     placements: &[Placement],
-) -> Result<Layout> {
-    let (sizes, ndim) = (mesh.sizes(), mine.len());
+) -> Result<(Layout, Origin)> {
+    let (sizes, ndim, mut mine) = (mesh.sizes(), piece.ndim(), piece.shape().to_vec());
     let all = Axes::spanning(sizes);
-    let shapes = match mesh.coordinate() {
-        Some(_) => Exchange::new(group_over(mesh, &all.to_list())?)?.all_gather(mine)?,
+    let replicas: Axes =
+        all.iter().filter(|&axis| placements[axis] == Placement::Replicate).collect();
+    if !replicas.is_empty() {
+        mine.push(if has_peers(mesh) && !piece.is_meta() {
+            raw::checksum(piece)? as usize
+        } else {
+            0
+        });
+    }
+    let told = match mesh.coordinate() {
+        Some(_) => Exchange::new(group_over(mesh, &all.to_list())?)?.all_gather(&mine)?,
         None => mine.repeat(mesh.size()),
     };
-    let shape_at = |at: &[usize]| &shapes[all.position(sizes, at) * ndim..][..ndim];
+    let told_at = |at: &[usize]| &told[all.position(sizes, at) * mine.len()..][..mine.len()];
+    let shape_at = |at: &[usize]| &told_at(at)[..ndim];
 
     let total = |dim: usize| {
         let cuts = |placement: &Placement| match placement {
@@ -77,5 +90,16 @@ pub(crate) fn agree_on_layout(
             shape_at(&at)
         );
     }
-    Ok(layout)
+    let checksum = || Ok(mine[ndim] as u64);
+    let origin =
+        Origin::next_on(mesh)?.and(&Origin::of_replica(mesh, replicas, "pieces", checksum)?);
+    let stray = |at: Coordinate| {
+        let first = replicas.members(sizes, &at).next()?;
+        let ranks = [first, at].map(|at| mesh.ranks()[all.position(sizes, &at)]);
+        (told_at(&first) != told_at(&at)).then_some(ranks)
+    };
+    Ok((
+        layout,
+        all.members(sizes, &[]).find_map(stray).map_or(origin, |ranks| origin.astray(ranks)),
+    ))
 }

@@ -6,6 +6,7 @@ use itertools::Itertools;
 use shardwise_tensor::seam::program;
 use shardwise_tensor::{Call, DType, Result, Tensor, ensure};
 
+use crate::origin::Origin;
 use crate::{DTensor, Layout, no_grad};
 
 /// This rank's kernel calls and collectives for one closure. Running it takes no dispatch, rule or
@@ -16,7 +17,7 @@ use crate::{DTensor, Layout, no_grad};
 pub struct Program {
     calls: program::Program,
     inputs: Vec<Form>,
-    outputs: Vec<Form>,
+    outputs: Vec<(Form, Origin)>,
 }
 
 /// All of a tensor but its piece.
@@ -31,8 +32,9 @@ impl Program {
     ) -> Result<(Vec<DTensor>, Self)> {
         let (forms, mut outputs) = (inputs.iter().map(|x| form(x)).collect_vec(), Vec::new());
         let (results, calls) = program::Program::record(&pieces(inputs), |given| {
-            let results = no_grad(|| body(&assemble(given, &forms)))?;
-            outputs = results.iter().map(form).collect();
+            let known = inputs.iter().map(|x| (form(x), *x.origin())).collect_vec();
+            let results = no_grad(|| body(&assemble(given, &known)))?;
+            outputs = results.iter().map(|x| (form(x), *x.origin())).collect();
             Ok(results.iter().map(|result| result.local_tensor().clone()).collect())
         })?;
         Ok((assemble(results, &outputs), Self { calls, inputs: forms, outputs }))
@@ -45,7 +47,15 @@ impl Program {
         for (input, recorded @ (layout, dtype)) in inputs.iter().zip(&self.inputs) {
             ensure!(form(input) == *recorded, "{input:?} was recorded as {dtype} {layout:?}");
         }
-        Ok(assemble(self.calls.run(&pieces(inputs))?, &self.outputs))
+        let anew = |output: DTensor| {
+            let beside = inputs.iter().filter(|input| input.mesh() == output.mesh());
+            let origin = beside.map(|input| input.origin()).fold(*output.origin(), Origin::and);
+            output.with_origin(origin)
+        };
+        Ok(assemble(self.calls.run(&pieces(inputs))?, &self.outputs)
+            .into_iter()
+            .map(anew)
+            .collect())
     }
 }
 
@@ -63,8 +73,9 @@ fn pieces<'a>(tensors: &[&'a DTensor]) -> Vec<&'a Tensor> {
     tensors.iter().map(|tensor| tensor.local_tensor()).collect()
 }
 
-fn assemble(pieces: Vec<Tensor>, forms: &[Form]) -> Vec<DTensor> {
-    let tensor =
-        |(piece, (layout, dtype)): (_, &Form)| DTensor::with_dtype(piece, layout.clone(), *dtype);
+fn assemble(pieces: Vec<Tensor>, forms: &[(Form, Origin)]) -> Vec<DTensor> {
+    let tensor = |(piece, ((layout, dtype), origin)): (_, &(Form, Origin))| {
+        DTensor::with_dtype(piece, layout.clone(), *dtype).with_origin(*origin)
+    };
     pieces.into_iter().zip(forms).map(tensor).collect()
 }

@@ -11,7 +11,9 @@ use smallvec::smallvec;
 
 use crate::autograd::terms::{axes_within, has};
 use crate::autograd::{Backward, Edge, Terms};
+use crate::origin::Origin;
 use crate::plan::{Move, Transfer, is_one_mesh, move_across};
+use crate::replicas::claim_piece;
 use crate::{DTensor, Layout, Placements, Redistribution};
 
 impl DTensor {
@@ -50,6 +52,7 @@ impl DTensor {
         let (_call, _cause) = (Call::enter("full_tensor"), CAUSE.set(Cause::Read));
         let whole = self.to_layout(&Layout::replicated(self.shape(), self.mesh()))?;
         self.mesh().world().synchronize()?;
+        self.origin().read_on(self.mesh())?;
         Ok(whole.local_tensor().clone())
     }
 
@@ -75,7 +78,7 @@ impl DTensor {
 
     pub(crate) fn follow(&self, plan: Redistribution, to: &Layout) -> Result<DTensor> {
         let plan = if self.is_widened() { plan.gathering_narrow() } else { plan };
-        let one = Move::new(self.local_tensor().clone(), self.dtype(), plan)?;
+        let one = Move::new(self.local_tensor().clone(), self.dtype(), *self.origin(), plan)?;
         let piece = Transfer::start(smallvec![one])?.finish()?.remove(0);
         Ok(Arrival::new(self, to).with(piece))
     }
@@ -84,6 +87,11 @@ impl DTensor {
         check_same_world(layout.mesh().world(), self.mesh().world())?;
         let (from, to) = (self.layout().reduced(), layout.reduced());
         let piece = move_across(self.to_layout(&from)?.local_tensor(), &from, &to)?;
+        let origin = match to.mesh().ranks().iter().copied().all(has(from.mesh())) {
+            true => self.origin().on_part(),
+            // Each slice of the source brings its own values.
+            false => claim_piece(&piece, &to)?,
+        };
         let back = move |gradient: DTensor, terms: Option<Terms>| {
             let Some(terms) = terms else { return Ok((Some(gradient.to_layout(&from)?), None)) };
             // The slices of the target went on to different things, so each has a term.
@@ -97,7 +105,9 @@ impl DTensor {
                 terms.beyond(source),
             ))
         };
-        Backward::new(&[self]).attach_crossing(DTensor::new(piece, to), back).to_layout(layout)
+        Backward::new(&[self])
+            .attach_crossing(DTensor::new(piece, to).with_origin(origin), back)
+            .to_layout(layout)
     }
 }
 
@@ -106,16 +116,23 @@ struct Arrival {
     layout: Layout,
     dtype: DType,
     history: Option<Edge>,
+    origin: Origin,
 }
 
 impl Arrival {
     fn new(input: &DTensor, layout: &Layout) -> Self {
-        Self { layout: layout.clone(), dtype: input.dtype(), history: input.edge().cloned() }
+        Self {
+            layout: layout.clone(),
+            dtype: input.dtype(),
+            history: input.edge().cloned(),
+            origin: *input.origin(),
+        }
     }
 
     fn with(self, piece: Tensor) -> DTensor {
         let mut tensor = DTensor::with_dtype(piece, self.layout, self.dtype);
-        tensor.parts_mut().history = self.history;
+        let parts = tensor.parts_mut();
+        (parts.history, parts.origin) = (self.history, self.origin);
         tensor
     }
 }
@@ -178,8 +195,12 @@ impl Redistribute {
         let one = |(tensor, layout): &(DTensor, Layout)| {
             let plan = Redistribution::in_company(tensor.layout(), layout)?;
             match self.wire.filter(|_| tensor.dtype().is_float() && plan.communicates()) {
-                Some(wire) => Move::new(tensor.local_tensor().to_dtype(wire)?, wire, plan),
-                None => Move::new(tensor.local_tensor().clone(), tensor.dtype(), plan),
+                Some(wire) => {
+                    Move::new(tensor.local_tensor().to_dtype(wire)?, wire, *tensor.origin(), plan)
+                }
+                None => {
+                    Move::new(tensor.local_tensor().clone(), tensor.dtype(), *tensor.origin(), plan)
+                }
             }
         };
         let _narrow = self.wire.map(|_| NARROW.set(true));

@@ -5,3 +5,7 @@ pub use crate::autograd::{Backward, Gradient, Saved, Sink, after_backward, from_
 pub use crate::buffer::append_at;
 pub use crate::ops::swiglu;
 pub use crate::program::Program;
+pub use crate::random::draw;
+pub use crate::replicas::{
+    compare_replicas, depending_on, mending_replicas, named, with_claim, with_piece,
+};

@@ -2,6 +2,7 @@
 
 use std::borrow::Borrow;
 use std::fmt;
+use std::hash::Hash;
 use std::sync::Arc;
 
 use shardwise_mesh::DeviceMesh;
@@ -11,6 +12,7 @@ use shardwise_tensor::{Call, DType, Error, Result, Tensor, context, ensure, usag
 
 use crate::autograd::Edge;
 use crate::layout::resolve_dim;
+use crate::origin::Origin;
 use crate::{Layout, Placement};
 
 /// A tensor whose elements lie on the ranks of a mesh.
@@ -41,6 +43,7 @@ pub(crate) struct Parts {
     pub dtype: DType,
     /// Where the gradient goes.
     pub history: Option<Edge>,
+    pub origin: Origin,
 }
 
 impl DTensor {
@@ -129,7 +132,7 @@ impl DTensor {
     }
 
     pub(crate) fn with_dtype(piece: Tensor, layout: Layout, dtype: DType) -> Self {
-        Self(Arc::new(Parts { layout, piece, dtype, history: None }))
+        Self(Arc::new(Parts { layout, piece, dtype, history: None, origin: Origin::default() }))
     }
 
     pub(crate) fn parts(&self) -> &Parts {
@@ -138,6 +141,23 @@ impl DTensor {
 
     pub(crate) fn parts_mut(&mut self) -> &mut Parts {
         Arc::make_mut(&mut self.0)
+    }
+
+    pub(crate) fn origin(&self) -> &Origin {
+        &self.0.origin
+    }
+
+    pub(crate) fn with_origin(mut self, origin: Origin) -> Self {
+        if self.0.origin != origin {
+            self.parts_mut().origin = origin;
+        }
+        self
+    }
+
+    /// This tensor, as one that depends on a `detail` too, such as an operator's argument.
+    pub(crate) fn depending_on(self, detail: impl Hash) -> Self {
+        let origin = self.0.origin.with(detail);
+        self.with_origin(origin)
     }
 
     pub(crate) fn is_widened(&self) -> bool {
@@ -169,19 +189,27 @@ impl DTensor {
         summary(self.layout(), self.dtype())
     }
 
-    /// Tells the recorder, now and in any replay, that the primitive `name` made this tensor.
-    pub(crate) fn note(&self, name: &'static str, inputs: &[impl Borrow<DTensor>]) {
-        self.note_at_least(name, inputs, 0);
+    /// This tensor, as the result of the primitive `name`.
+    pub(crate) fn made_by(self, name: &'static str, inputs: &[impl Borrow<DTensor>]) -> Self {
+        self.made_with_flops(name, inputs, 0)
     }
 
-    /// [`note`](Self::note), with `flops` if the kernel calls counted fewer.
+    /// [`made_by`](Self::made_by), with `flops` if the kernel calls counted fewer.
     #[inline]
-    pub(crate) fn note_at_least(
-        &self,
+    pub(crate) fn made_with_flops(
+        self,
         name: &'static str,
         inputs: &[impl Borrow<DTensor>],
         flops: u128,
-    ) {
+    ) -> Self {
+        self.note(name, inputs, flops);
+        let origins = inputs.iter().map(|input| input.borrow().origin());
+        self.with_origin(origins.fold(Origin::default().with(name), Origin::and))
+    }
+
+    /// Tells the recorder, now and in any replay, that the primitive `name` made this tensor.
+    #[inline]
+    pub(crate) fn note(&self, name: &'static str, inputs: &[impl Borrow<DTensor>], flops: u128) {
         if !seam::is_recording(self.mesh().world()) && !program::is_recording() {
             context::take_flops();
             return;

@@ -8,6 +8,7 @@
 //! | `stopwatch` | the clock of deadlines |
 //! | `fault` | the form in which an error travels between ranks |
 //! | `members` | lists of ranks |
+//! | `claims` | what a rank takes to be the same on others |
 //! | `collective` | what each collective means, and the signature of a call |
 //! | `launcher` | recognises torchrun, mpirun and srun |
 //! | `monitor` | the checks: sequence numbers, mismatches, dead ranks, deadlocks, deadlines |
@@ -24,6 +25,7 @@
 
 mod abort;
 mod backend;
+mod claims;
 mod collective;
 mod device_mesh;
 mod fault;

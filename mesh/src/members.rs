@@ -66,7 +66,7 @@ pub(crate) fn check_ranks(ranks: &[usize], size: usize) -> Result<()> {
 }
 
 /// A hash that is the same in every process of one build, and takes a few cycles a word.
-pub(crate) fn fingerprint(value: impl Hash) -> u64 {
+pub fn fingerprint(value: impl Hash) -> u64 {
     foldhash::quality::FixedState::default().hash_one(value)
 }
 

@@ -2,6 +2,8 @@
 
 pub use crate::collective::reduce;
 pub use crate::device_mesh::{group_over, root, seen_from};
+pub use crate::members::fingerprint;
 pub use crate::world::{
-    Exchange, check_owner, check_same_world, is_recording, note_operator, rank_of,
+    Exchange, check_owner, check_same_world, is_recording, next_number, note_claim, note_operator,
+    note_read, rank_of,
 };

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use itertools::Itertools;
-use shardwise_dtensor::seam::{Gradient, from_source};
+use shardwise_dtensor::seam::{Gradient, from_source, mending_replicas, named};
 use shardwise_dtensor::{DTensor, Layout, Placement, is_grad_enabled};
 use shardwise_mesh::Backend;
 use shardwise_tensor::context::{self, CAUSE, Cause};
@@ -84,7 +84,8 @@ impl Param {
     /// A parameter with this value and layout. Of replicas that differ, the first one's values are
     /// kept when the parameter is placed, replicated or sharded along their axis.
     pub fn new(name: impl fmt::Display, value: &DTensor) -> Self {
-        Self::with_value(&name.to_string(), value.dtype(), Value::Held(value.detach()))
+        let name = name.to_string();
+        Self::with_value(&name, value.dtype(), Value::Held(named(value.detach(), &name)))
     }
 
     pub(crate) fn unread(name: &str, source: Source, layout: Layout, dtype: DType) -> Self {
@@ -98,7 +99,7 @@ impl Param {
             dtype,
             compute_dtype: Mutex::new((dtype, usize::MAX)),
             value: Mutex::new(value),
-            gradient: Gradient::wide(),
+            gradient: Gradient::of_parameter(name),
             first_run: OnceLock::new(),
             frozen: AtomicBool::new(!dtype.is_float()),
             revision: AtomicU64::new(0),
@@ -282,7 +283,7 @@ impl Param {
             *unread = layout.clone();
             return Ok(());
         }
-        self.store(from_first_replica(&self.slot.value()?, layout, axes)?);
+        self.store(named(from_first_replica(&self.slot.value()?, layout, axes)?, self.name()));
         Ok(())
     }
 
@@ -338,7 +339,10 @@ impl Slot {
         let tensor = match &*value {
             Value::Held(tensor) if !tensor.layout().is_pending() => return Ok(tensor.clone()),
             Value::Held(tensor) => not_recomputed(|| tensor.to_layout(&tensor.layout().reduced())),
-            Value::Unread(source, layout) => not_recomputed(|| source.read(layout, self.dtype)),
+            Value::Unread(source, layout) => not_recomputed(|| {
+                let _subject = context::subject(self.name.clone());
+                Ok(named(source.read(layout, self.dtype)?, &self.name))
+            }),
         };
         let tensor = tensor.map_err(|error| error.about(&self.name))?;
         *value = Value::Held(tensor.clone());
@@ -379,7 +383,7 @@ pub(crate) fn from_first_replica(
     if layout.mesh().world().backend() == Backend::Fake {
         return tensor.to_layout(layout);
     }
-    as_terms(tensor, axes)?.to_layout(layout)
+    mending_replicas(tensor, axes, |tensor| as_terms(&tensor, axes)?.to_layout(layout))
 }
 
 /// `tensor` as a pending sum on those of `axes` on which it is replicated: the first replica's

@@ -1,5 +1,6 @@
 //! A tensor's addresses and bytes.
 
+use crate::context::UNCOUNTED;
 use crate::{Device, Result, Tensor, ensure, tape};
 
 /// The first element of a contiguous tensor, in its device's address space.
@@ -35,6 +36,20 @@ pub fn bytes_mut(tensor: &mut Tensor) -> Result<&mut [u8]> {
     }
     // SAFETY: the elements are contiguous and initialised, and only `tensor` holds them.
     Ok(unsafe { std::slice::from_raw_parts_mut(as_mut_ptr(tensor)?, tensor.bytes()) })
+}
+
+/// A checksum of the elements in row-major order, wherever they lie. No recording sees it.
+pub fn checksum(tensor: &Tensor) -> Result<u32> {
+    let _uncounted = UNCOUNTED.set(true);
+    tape::unrecorded(|| Ok(crc32fast::hash(bytes(&tensor.to_device(Device::Cpu)?.contiguous()?)?)))
+}
+
+/// `tensor` with one index of each dim along which it is expanded.
+pub fn unexpanded(tensor: &Tensor) -> Tensor {
+    let mut few = tensor.clone();
+    let dims = few.shape.iter_mut().zip(&tensor.strides);
+    dims.filter(|(_, stride)| **stride == 0).for_each(|(size, _)| *size = (*size).min(1));
+    few
 }
 
 /// `tensor` for another rank to read. It keeps the values but not their place in a

@@ -29,5 +29,5 @@ pub mod program {
 pub mod raw {
     #[cfg(feature = "cuda")]
     pub use crate::cuda::{CollectiveLaunch, Event, Gpu, Library, Stream, compile_all};
-    pub use crate::raw::{as_mut_ptr, as_ptr, bytes, bytes_mut, lend};
+    pub use crate::raw::{as_mut_ptr, as_ptr, bytes, bytes_mut, checksum, lend, unexpanded};
 }

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
+use shardwise_mesh::DeviceMesh;
 use shardwise_tensor::context::{self, CAUSE, Cause, MODULE, NARROW, NO_GRAD, PHASE, Phase};
 use shardwise_tensor::{Call, Reduction, Result, ensure, usage};
 use smallvec::{SmallVec, smallvec};
@@ -12,6 +13,7 @@ use super::gradient::as_dtype;
 use super::graph::{Action, Edge, Node, Part};
 use super::order::Order;
 use super::sums::Sums;
+use crate::origin::Origin;
 use crate::tensor::other_mesh;
 use crate::{DTensor, lock, strict};
 
@@ -29,12 +31,14 @@ pub fn after_backward(callback: impl FnOnce() -> Result<()> + Send + 'static) ->
     Ok(())
 }
 
-pub(super) fn run(root: &Edge, gradient: &DTensor) -> Result<()> {
+pub(super) fn run(root: &Edge, result: &DTensor, gradient: &DTensor) -> Result<()> {
     let _modes = (PHASE.set(Phase::Backward), NO_GRAD.set(true));
     let afterwards = Arc::<Afterwards>::default();
     {
         let _afterwards = context::provide::<Afterwards>(afterwards.clone());
-        let mut frontier = Frontier { visits: BTreeMap::new(), order: Order::below(&root.node) };
+        let (mesh, origin) = (result.mesh().clone(), result.origin().and(gradient.origin()));
+        let mut frontier =
+            Frontier { visits: BTreeMap::new(), order: Order::below(&root.node), mesh, origin };
         frontier.reach(root, Some(gradient.detach()), None, &None)?;
         // All uses of a value have later turns than the node that made it, so they have all run.
         while let Some((_, visit)) = frontier.visits.pop_last() {
@@ -49,6 +53,9 @@ pub(super) fn run(root: &Edge, gradient: &DTensor) -> Result<()> {
 struct Frontier {
     visits: BTreeMap<(u64, *const Node), Visit>,
     order: Order,
+    /// Those of the result that backward began at.
+    mesh: DeviceMesh,
+    origin: Origin,
 }
 
 struct Visit {
@@ -59,6 +66,13 @@ struct Visit {
 }
 
 impl Frontier {
+    /// Gives a gradient the origin of the result, which covers all that it can depend on. Its own
+    /// would depend on the branches that a rank took.
+    fn stamped(&self, gradient: DTensor) -> DTensor {
+        let is_beside = *gradient.mesh() == self.mesh;
+        gradient.with_origin(if is_beside { self.origin } else { Origin::default() })
+    }
+
     /// Comes to the node of `edge`, with the gradient of its value, or of a `part` of that, or with none.
     fn reach(
         &mut self,
@@ -67,7 +81,7 @@ impl Frontier {
         part: Option<&Part>,
         terms: &Option<Terms>,
     ) -> Result<()> {
-        let node = &edge.node;
+        let (node, gradient) = (&edge.node, gradient.map(|gradient| self.stamped(gradient)));
         let visit =
             self.visits.entry((self.order.turn(node), Arc::as_ptr(node))).or_insert_with(|| {
                 Visit {
@@ -133,7 +147,7 @@ impl Visit {
         let mut gradients = Vec::with_capacity(node.outputs.len());
         for (sums, (layout, dtype)) in self.sums.into_iter().zip(&node.outputs) {
             gradients.push(match sums.settle(node, layout)? {
-                None if node.always => Some(DTensor::full_in(layout, 0, *dtype)?),
+                None if node.always => Some(frontier.stamped(DTensor::full_in(layout, 0, *dtype)?)),
                 gradient => gradient,
             });
         }

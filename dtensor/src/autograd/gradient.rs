@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex};
 use shardwise_mesh::seam::rank_of;
 use shardwise_tensor::{Binary, Call, DType, Reduction, Result, ensure};
 
+use crate::origin::Origin;
 use crate::{DTensor, Layout, lock};
 
 /// A place in which gradients add up, over any number of uses and backward calls. Clones share it.
@@ -16,6 +17,10 @@ pub struct Gradient(Arc<Mutex<State>>);
 struct State {
     sum: Option<DTensor>,
     is_wide: bool,
+    /// What tells its sum from other leaves' that came of the same losses.
+    leaf: Origin,
+    /// That of the last term.
+    latest: Origin,
     /// How many of its rank's backward calls had failed when its first term came.
     failures_before: Option<u64>,
 }
@@ -63,9 +68,14 @@ impl Gradient {
         sum.as_ref().is_some_and(|sum| Some(Failures::of(sum).0.load(Relaxed)) > *failures_before)
     }
 
-    /// One whose sum is f32 from its second term on, if they are in half precision.
-    pub fn wide() -> Self {
-        Self(Arc::new(Mutex::new(State { is_wide: true, ..State::default() })))
+    /// That of the parameter `name`. Its sum is f32 from the second term on, if they are in half precision.
+    pub fn of_parameter(name: &str) -> Self {
+        let leaf = Origin::default().with(name);
+        Self(Arc::new(Mutex::new(State { is_wide: true, leaf, ..State::default() })))
+    }
+
+    pub(super) fn of_leaf(leaf: &DTensor) -> Self {
+        Self(Arc::new(Mutex::new(State { leaf: *leaf.origin(), ..State::default() })))
     }
 
     /// Adds `gradient`. If it is cut like the sum so far, this doesn't communicate.
@@ -79,7 +89,14 @@ impl Gradient {
                 accumulate(&as_dtype(sum, dtype)?, &as_dtype(gradient, dtype)?)?
             }
         };
-        state.put(Some(sum));
+        // Ranks that took different branches may add more or fewer terms of one backward call.
+        let origin = match (&state.sum, gradient.origin()) {
+            (None, new) => state.leaf.and(new),
+            (Some(sum), new) if *new == state.latest || *new == Origin::default() => *sum.origin(),
+            (Some(sum), new) => sum.origin().and(new),
+        };
+        state.latest = *gradient.origin();
+        state.put(Some(sum.with_origin(origin)));
         Ok(())
     }
 }
@@ -119,5 +136,5 @@ pub(super) fn accumulate(sum: &DTensor, term: &DTensor) -> Result<DTensor> {
     let (a, b) = (sum.local_tensor(), term.local_tensor());
     let wider = if a.dtype().size() < b.dtype().size() { b.dtype() } else { a.dtype() };
     let piece = a.to_dtype(wider)?.binary(Binary::Add, &b.to_dtype(wider)?)?;
-    Ok(DTensor::with_dtype(piece, layout, sum.dtype()))
+    Ok(DTensor::with_dtype(piece, layout, sum.dtype()).with_origin(*sum.origin()))
 }

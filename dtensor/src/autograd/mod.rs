@@ -58,7 +58,7 @@ impl DTensor {
     #[track_caller]
     pub fn requires_grad(&self) -> Result<DTensor> {
         let _call = Call::enter("requires_grad");
-        self.leaf(Gradient::new(), Backward::new(&[]))
+        self.leaf(Gradient::of_leaf(self), Backward::new(&[]))
     }
 
     /// Whether a gradient would flow back through this tensor.
@@ -105,7 +105,7 @@ impl DTensor {
             )
         })?;
         check_owner(self.mesh().world())?;
-        engine::run(root, gradient).inspect_err(|_| gradient::Failures::note(self))
+        engine::run(root, self, gradient).inspect_err(|_| gradient::Failures::note(self))
     }
 
     /// Gives an operator's result its backward formula.

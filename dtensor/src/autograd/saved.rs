@@ -3,6 +3,7 @@
 use shardwise_tensor::seam::program::{self, Kept};
 use shardwise_tensor::{DType, Result};
 
+use crate::origin::Origin;
 use crate::{DTensor, Layout};
 
 /// A tensor that a [`Backward`](super::Backward) formula will need. Capture this rather than the
@@ -12,16 +13,19 @@ pub struct Saved(Value);
 
 enum Value {
     Here(DTensor),
-    Elsewhere(Box<(Kept, Layout, DType)>),
+    Elsewhere(Box<(Kept, Layout, DType, Origin)>),
 }
 
 impl Saved {
     /// Keeps `tensor` for backward.
     pub fn new(tensor: &DTensor) -> Self {
         Self(match Kept::new(tensor.local_tensor()) {
-            Some(piece) => {
-                Value::Elsewhere(Box::new((piece, tensor.layout().clone(), tensor.dtype())))
-            }
+            Some(piece) => Value::Elsewhere(Box::new((
+                piece,
+                tensor.layout().clone(),
+                tensor.dtype(),
+                *tensor.origin(),
+            ))),
             None => Value::Here(tensor.detach()),
         })
     }
@@ -30,7 +34,9 @@ impl Saved {
     pub fn load(self) -> Result<DTensor> {
         match self.0 {
             Value::Here(tensor) => Ok(tensor),
-            Value::Elsewhere(parts) => Ok(DTensor::with_dtype(parts.0.get()?, parts.1, parts.2)),
+            Value::Elsewhere(parts) => {
+                Ok(DTensor::with_dtype(parts.0.get()?, parts.1, parts.2).with_origin(parts.3))
+            }
         }
     }
 
@@ -48,5 +54,6 @@ pub fn from_source(
     let value = program::not_recomputed(&source)?;
     let piece =
         program::with_source(value.local_tensor(), move || Ok(source()?.local_tensor().clone()));
-    Ok(DTensor::with_dtype(piece, value.layout().clone(), value.dtype()))
+    Ok(DTensor::with_dtype(piece, value.layout().clone(), value.dtype())
+        .with_origin(*value.origin()))
 }

@@ -37,7 +37,10 @@ impl Sums {
         let Some(sum) = self.0.iter_mut().find(|sum| fits(sum)) else {
             let mut whole = Tensor::zeros(&layout.piece_shape(), piece.dtype(), piece.device())?;
             whole.write(&starts, piece)?;
-            self.0.push(DTensor::with_dtype(whole, layout, gradient.dtype()));
+            self.0.push(
+                DTensor::with_dtype(whole, layout, gradient.dtype())
+                    .with_origin(*gradient.origin()),
+            );
             return Ok(());
         };
         sum.update_local(|sum| {

@@ -16,7 +16,7 @@ use shardwise_mesh::DeviceMesh;
 use shardwise_tensor::{Call, Device, Reduction, Result, Tensor, ensure, usage};
 use smallvec::SmallVec;
 
-pub(crate) use axes::{Axes, ORIGIN};
+pub(crate) use axes::{Axes, Coordinate, ORIGIN};
 pub(crate) use dim::{Cut, Dim, Factor, Runs, positions};
 pub use placement::{Placement, Placements, Shard};
 

@@ -63,8 +63,7 @@ impl DTensor {
         let options = Attention { starts, ends, ..options };
         let (out, lse) =
             fused::attention(q.local_tensor(), k.local_tensor(), v.local_tensor(), &options)?;
-        let y = DTensor::new(out, q_layout.clone());
-        y.note("attention", &[&q, &k, &v]);
+        let y = DTensor::new(out, q_layout.clone()).made_by("attention", &[&q, &k, &v]);
 
         let backward = Backward::new(&[&q, &k, &v]);
         if !backward.is_needed() {
@@ -80,8 +79,7 @@ impl DTensor {
             // Ranks that share kv heads, or keys, each have a term of their gradient.
             let terms =
                 kv_layout.with_pending(q_layout.cut_axes() - kv_layout.cut_axes(), Reduction::Sum);
-            let dq = DTensor::new(dq, q_layout);
-            dq.note("attention_backward", &saved[..3]);
+            let dq = DTensor::new(dq, q_layout).made_by("attention_backward", &saved[..3]);
             Ok(vec![Some(dq), Some(DTensor::new(dk, terms.clone())), Some(DTensor::new(dv, terms))])
         }))
     }

@@ -3,6 +3,7 @@
 use shardwise_tensor::{Binary, Call, DType, Result, Scalar, ensure};
 
 use super::cast::{promote, promote_scalar};
+use crate::origin::bits;
 use crate::{DTensor, Rule};
 
 const ONE: Rule = Rule::new("...->...");
@@ -188,7 +189,9 @@ impl DTensor {
         };
         let rule = if linear { ONE.linear_in_each(&[0]) } else { ONE };
         let operands = rule.align(kernel.name(), &[self])?;
-        let y = operands.output(operands.piece(0).binary_scalar(kernel, number)?)?;
+        let y = operands
+            .output(operands.piece(0).binary_scalar(kernel, number)?)?
+            .depending_on(bits(number));
         let x = &operands.inputs()[0];
         Ok(match kernel {
             Binary::Add | Binary::Sub => y.with_slope(&[x], [], |_, [], g| Ok(g.clone())),

@@ -22,8 +22,8 @@ impl DTensor {
             true if !NARROW.get() => x.local_tensor().to_dtype(wider(x.dtype(), dtype))?,
             _ => x.local_tensor().to_dtype(dtype)?,
         };
-        let y = DTensor::with_dtype(piece, x.layout().clone(), dtype);
-        y.note("to_dtype", &[&x]);
+        let y = DTensor::with_dtype(piece, x.layout().clone(), dtype).with_origin(*x.origin());
+        y.note("to_dtype", &[&x], 0);
         // Backward gives every gradient the dtype of its value.
         Ok(Backward::new(&[&x])
             .keep_pending()

@@ -6,6 +6,7 @@ use shardwise_tensor::{Call, DType, Reduction, Result, Tensor, ensure};
 
 use super::matmul::product;
 use crate::layout::Shape;
+use crate::origin::note_lone_error;
 use crate::rule::letters_with;
 use crate::{DTensor, Layout, Operands, Rule};
 
@@ -128,6 +129,17 @@ impl DTensor {
         }))
     }
 
+    /// This rank's piece of these indices into `dim` of `table`, as positions in its piece of that.
+    pub(super) fn located_in(
+        &self,
+        table: &Layout,
+        dim: usize,
+        skipped: Option<i64>,
+    ) -> Result<Tensor> {
+        fused::locate(self.local_tensor(), &table.runs(dim), table.shape()[dim], skipped)
+            .inspect_err(|error| note_lone_error(self.mesh(), error))
+    }
+
     /// Zeros cut like `layout`, with `values` added where `indices` say, unless they say `skipped`:
     /// the adjoint of `read`.
     pub(super) fn scattered(
@@ -169,6 +181,5 @@ fn terms(ndim: usize, dim: usize, indices: &DTensor) -> (String, String, String)
 
 /// The indices (input 1) as positions in this rank's piece of the table (input 0).
 fn locate(operands: &Operands, dim: usize, skipped: Option<i64>) -> Result<Tensor> {
-    let table = operands.inputs()[0].layout();
-    fused::locate(operands.piece(1), &table.runs(dim), table.shape()[dim], skipped)
+    operands.inputs()[1].located_in(operands.inputs()[0].layout(), dim, skipped)
 }

@@ -149,12 +149,7 @@ impl DTensor {
         let (last, wide) = (self.ndim() - 1, self.dtype().accumulator());
         let (classes, piece) = (self.shape()[last], rows(self.local_tensor())?);
         let (on_target, everywhere) = (1.0 - options.smoothing, options.smoothing / classes as f64);
-        let here = fused::locate(
-            targets.local_tensor(),
-            &self.layout().runs(last),
-            classes,
-            Some(options.ignore_index),
-        )?;
+        let here = targets.located_in(self.layout(), last, Some(options.ignore_index))?;
         let count = here.numel();
 
         // A row's loss is its logsumexp less its credit, to which each rank adds its own classes.
@@ -177,7 +172,7 @@ impl DTensor {
 
         let per_row = |piece: Tensor| DTensor::new(piece, targets.layout().clone());
         let losses = per_row(lse.binary(Binary::Sub, &credit)?).masked_fill(ignored, 0)?;
-        losses.note("cross_entropy", &[self, targets]);
+        let losses = losses.made_by("cross_entropy", &[self, targets]);
         let saved = [self, &per_row(lse), &per_row(here), ignored];
         Ok(losses.with_gradient(&[self], saved, move |_, [logits, lse, here, ignored], g| {
             let column = |x: &DTensor| x.local_tensor().reshape(&[count, 1]);

@@ -75,8 +75,8 @@ impl Mask {
         let _call = Call::enter("Mask::documents");
         let ids = integers("document ids", ids, 2, "[batch, positions]")?;
         let ids = ids.implied(&ids.layout().reduced().with_whole(1))?;
-        let [starts, ends] =
-            runs(ids.local_tensor())?.map(|bounds| DTensor::new(bounds, ids.layout().clone()));
+        let [starts, ends] = runs(ids.local_tensor())?
+            .map(|bounds| DTensor::new(bounds, ids.layout().clone()).with_origin(*ids.origin()));
         Self { has_documents: true, ..self }.ranges(&starts, &ends)
     }
 
@@ -143,7 +143,7 @@ fn shifted_positions(queries: &Layout, offset: i128) -> Result<Tensor> {
     // Far beyond any number of keys, and far from overflow.
     let offset = offset.clamp(-1 << 62, 1 << 62) as i64;
     let line = queries.with_dims(smallvec![queries.dims()[2].clone()]);
-    let positions = DTensor::from_pieces(&line, DType::I64, |held| {
+    let positions = DTensor::of_pieces(&line, DType::I64, |held| {
         let shifted = held[0].iter().cloned().flatten().map(|position| position as i64 + offset);
         Tensor::from_vec(shifted.collect(), &line.piece_shape())
     })?;

@@ -41,9 +41,8 @@ impl DTensor {
             false => x.best_of_nominees(k, dim, largest)?,
         };
         let (from, layout) = (x.layout().clone(), x.layout().with_dim(dim, Dim::whole(k)));
-        let (values, indices) =
-            (DTensor::new(values, layout.clone()), DTensor::new(indices, layout));
-        values.note("topk", &[&x]);
+        let values = DTensor::new(values, layout.clone()).made_by("topk", &[&x]);
+        let indices = DTensor::new(indices, layout).with_origin(values.origin().with("indices"));
         let values = values.with_gradient(&[&x], [&indices], move |_, [indices], g| {
             DTensor::scattered(&from, g.dtype(), dim, indices, g, None)
         });

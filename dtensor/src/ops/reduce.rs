@@ -250,8 +250,8 @@ impl DTensor {
             let last = x.ndim() - 1;
             let piece =
                 x.local_tensor().transpose(dim, last)?.softmax(log)?.transpose(dim, last)?;
-            let y = DTensor::new(piece, x.layout().clone());
-            y.note(if log { "log_softmax" } else { "softmax" }, &[&x]);
+            let y = DTensor::new(piece, x.layout().clone())
+                .made_by(if log { "log_softmax" } else { "softmax" }, &[&x]);
             y
         } else {
             let wide = x.detach().to_accumulator()?;

@@ -124,7 +124,7 @@ impl DTensor {
             0 => Tensor::empty(&shape, piece.dtype(), piece.device())?,
             _ => piece.reshape(&shape)?,
         };
-        Ok(DTensor::with_dtype(piece, layout, self.dtype()))
+        Ok(DTensor::with_dtype(piece, layout, self.dtype()).with_origin(*self.origin()))
     }
 }
 

@@ -34,7 +34,9 @@ impl DTensor {
             dims.push(Dim::from_factors(parts.chain([Factor::new(length, &[])])));
             let layout = self.layout().with_dims(dims);
             let all = statistics(|| {
-                DTensor::new(summary, layout.clone()).implied(&layout.with_whole(last))
+                DTensor::new(summary, layout.clone())
+                    .with_origin(*self.origin())
+                    .implied(&layout.with_whole(last))
             })?;
             combine(all.local_tensor().reshape(&[rows, ranks, length])?)?
         } else {

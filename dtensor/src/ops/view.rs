@@ -81,8 +81,9 @@ impl DTensor {
         let (from, layout) = (x.layout().clone(), x.layout().with_dim(dim, part));
         let piece =
             x.local_tensor().narrow(dim, offset, layout.dims()[dim].len_at(layout.here()))?;
-        let y = DTensor::with_dtype(piece, layout, x.dtype());
-        y.note("narrow", &[&x]);
+        let y = DTensor::with_dtype(piece, layout, x.dtype())
+            .made_by("narrow", &[&x])
+            .depending_on((dim, start));
         Ok(Backward::new(&[&x]).attach_part(y, Part { of: from, dim, offset }))
     }
 
@@ -148,10 +149,9 @@ impl DTensor {
         output: DTensor,
         back: impl FnOnce(DTensor) -> Result<DTensor> + Send + 'static,
     ) -> DTensor {
-        output.note(name, &[self]);
         Backward::new(&[self])
             .keep_pending()
             .taking_any_cut()
-            .attach_one(output, |g| Ok(vec![Some(back(g)?)]))
+            .attach_one(output.made_by(name, &[self]), |g| Ok(vec![Some(back(g)?)]))
     }
 }

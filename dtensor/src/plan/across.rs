@@ -78,7 +78,8 @@ pub(crate) fn move_across(piece: &Tensor, from: &Layout, to: &Layout) -> Result<
     };
     let new_shape = target.coordinate().map_or(smallvec![0], |_| to.piece_shape());
     let shares = smallvec![Share { piece, routes, new_shape }];
-    let _whole = carrying(from.shape(), [(from, to)]);
+    // The slices of a submesh have origins of their own, and outsiders have none.
+    let _whole = carrying(from.shape(), 0, [(from, to)]);
     let packed =
         Packed::start(&world.group(&ranks)?, Collective::AllToAll, Reduction::Sum, shares)?;
     let arrived = packed.wait()?.remove(0);

@@ -119,7 +119,8 @@ pub(super) fn fingerprint<'a>(legs: impl IntoIterator<Item = (&'a Layout, &'a La
 /// Says that the collectives which follow carry pieces of a tensor through these changes of layout.
 pub(super) fn carrying<'a>(
     shape: &[usize],
+    origin: u64,
     legs: impl IntoIterator<Item = (&'a Layout, &'a Layout)>,
 ) -> Guard<Option<Arc<Whole>>> {
-    WHOLE.set(Some(Arc::new(Whole { shape: shape.into(), cuts: fingerprint(legs) })))
+    WHOLE.set(Some(Arc::new(Whole { shape: shape.into(), cuts: fingerprint(legs), origin })))
 }

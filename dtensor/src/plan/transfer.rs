@@ -2,7 +2,7 @@
 
 use itertools::Itertools;
 use shardwise_mesh::Collective;
-use shardwise_mesh::seam::group_over;
+use shardwise_mesh::seam::{fingerprint, group_over};
 use shardwise_tensor::{DType, Device, Result, Tensor};
 use smallvec::SmallVec;
 
@@ -10,6 +10,7 @@ use super::packing::{Packed, Share};
 use super::routes::{Routes, carrying};
 use super::{Action, Redistribution, Step, Steps, dry, region};
 use crate::layout::Layout;
+use crate::origin::Origin;
 
 /// One tensor on its way.
 pub(crate) struct Move {
@@ -18,11 +19,12 @@ pub(crate) struct Move {
     steps: Steps,
     /// What the piece is cast to once nothing is pending; it may be wider until then.
     dtype: DType,
+    origin: Origin,
 }
 
 impl Move {
-    pub fn new(piece: Tensor, dtype: DType, plan: Redistribution) -> Result<Self> {
-        let mut one = Self { piece, at: plan.from, steps: plan.steps, dtype };
+    pub fn new(piece: Tensor, dtype: DType, origin: Origin, plan: Redistribution) -> Result<Self> {
+        let mut one = Self { piece, at: plan.from, steps: plan.steps, dtype, origin };
         if one.at.mesh().coordinate().is_none()
             && let Some(last) = one.steps.drain(..).next_back()
         {
@@ -123,7 +125,9 @@ fn launch(moves: &[Move], indices: &[usize], leader: &Move) -> Result<Packed> {
     let group = group_over(leader.at.mesh(), &step.axes.to_list())?;
     let collective = step.collective().unwrap_or(Collective::AllToAll);
     let legs = indices.iter().map(|&index| (&moves[index].at, &moves[index].steps[0].to));
-    let _whole = carrying(leader.at.shape(), legs.clone());
+    let origins = indices.iter().map(|&index| moves[index].origin.shared_over(step.axes));
+    let origin = origins.fold(0, |earlier, next| fingerprint((earlier, next)));
+    let _whole = carrying(leader.at.shape(), origin, legs.clone());
     let is_dry = leader.at.device() == Device::Meta
         && indices.len() > 1
         && matches!(collective, Collective::AllGather | Collective::ReduceScatter);

@@ -146,11 +146,10 @@ impl Operands {
             && twin.local_tensor().shape().iter().eq(piece.shape())
         {
             let output = DTensor::with_dtype(piece, twin.layout().clone(), dtype);
-            output.note_at_least(self.name, &self.inputs, self.flops);
-            return Ok(output);
+            return Ok(output.made_with_flops(self.name, &self.inputs, self.flops));
         }
         let output = self.wrap(&self.output_labels::<1>()?[0], piece, dtype);
-        self.check(&output).map(|()| output)
+        self.check(&output).map(|()| output.made_with_flops(self.name, &self.inputs, self.flops))
     }
 
     /// Whether the first output is pending.
@@ -167,7 +166,10 @@ impl Operands {
             let dtype = piece.dtype();
             self.wrap(labels.next().map_or(&[], |next| next), piece, dtype)
         });
-        outputs.iter().try_for_each(|output| self.check(output)).map(|()| outputs)
+        outputs.iter().try_for_each(|output| self.check(output))?;
+        let mut index = 0..;
+        let made = |output: DTensor| output.made_with_flops(self.name, &self.inputs, self.flops);
+        Ok(outputs.map(|output| made(output).depending_on(index.next())))
     }
 
     fn output_labels<const N: usize>(&self) -> Result<&[Labels]> {
@@ -177,7 +179,7 @@ impl Operands {
         Ok(labels)
     }
 
-    /// Holds the kernel to the rule, and tells the recorder.
+    /// Holds the kernel to the rule.
     fn check(&self, output: &DTensor) -> Result<()> {
         let (got, layout) = (output.local_tensor().shape(), output.layout());
         let wanted = layout.dims().iter().map(|dim| dim.len_at(layout.here()));
@@ -188,7 +190,6 @@ impl Operands {
             self.inputs.iter().map(|input| input.summary()).format(" and "),
             layout.local_shape()
         );
-        output.note_at_least(self.name, &self.inputs, self.flops);
         Ok(())
     }
 

@@ -7,6 +7,7 @@ use shardwise_tensor::seam::raw::lend;
 use shardwise_tensor::{Device, Error, Result, Tensor};
 
 use super::interface::{Endpoint, Transfer};
+use crate::claims::Reads;
 use crate::collective::Signature;
 use crate::monitor::{Check, Checker, Membership, Post};
 
@@ -109,6 +110,10 @@ impl<T: Transport> Endpoint for Checked<T> {
 
     fn survivors(&self) -> Result<Vec<usize>> {
         self.checker.regroup()
+    }
+
+    fn compare_reads(&self, reads: Reads) -> Result<()> {
+        self.checker.monitor().compare_reads(reads)
     }
 
     fn shutdown(&self, failure: Option<&Error>) -> Result<()> {

@@ -6,6 +6,7 @@ use std::time::Duration;
 use shardwise_tensor::{Device, Error, Result, Tensor};
 
 use super::settings::Backend;
+use crate::claims::Reads;
 use crate::collective::Signature;
 use crate::monitor::{Checker, Membership};
 
@@ -48,6 +49,11 @@ pub(crate) trait Endpoint: Send + Sync {
 
     /// Agrees with the other live ranks on who is left.
     fn survivors(&self) -> Result<Vec<usize>>;
+
+    /// Hands in what the rank has read, before it shuts down in good order.
+    fn compare_reads(&self, _reads: Reads) -> Result<()> {
+        Ok(())
+    }
 
     /// Leaves the job, in good order or because of a `failure`. It is called once.
     fn shutdown(&self, failure: Option<&Error>) -> Result<()>;

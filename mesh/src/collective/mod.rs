@@ -4,4 +4,4 @@ mod kind;
 mod signature;
 
 pub use kind::{Collective, ReduceOp, reduce};
-pub(crate) use signature::{Pattern, Shape, Signature, Site, Split, Whole, rows};
+pub(crate) use signature::{Pattern, Shape, Signature, Split, Whole, rows};

@@ -1,16 +1,16 @@
 //! One member's call, in full: what it does, and what its peers must agree with.
 
-use std::borrow::Cow;
 use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
-use shardwise_tensor::{Call, DType, Device, Result, Tensor};
+use shardwise_tensor::{DType, Device, Result, Tensor};
 use smallvec::SmallVec;
 
 use super::kind::{Collective, ReduceOp};
+use crate::claims::{Journal, Site};
 
 pub(crate) type Shape = SmallVec<[usize; 4]>;
 
@@ -140,32 +140,14 @@ impl fmt::Display for Pattern {
     }
 }
 
-/// A line of the user's program, perhaps in another process.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub(crate) struct Site {
-    line: u32,
-    file: Cow<'static, str>,
-}
-
-impl Site {
-    pub fn current() -> Self {
-        let site = Call::current().map(|call| call.site());
-        site.map_or_else(Self::default, |site| Self { line: site.line(), file: site.file().into() })
-    }
-}
-
-impl fmt::Display for Site {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}:{}", self.file, self.line)
-    }
-}
-
 /// The distributed tensor that a call's input is a piece of.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(crate) struct Whole {
     pub shape: Shape,
     /// A fingerprint of its layouts before and after the call.
     pub cuts: u64,
+    /// A fingerprint of what it was computed from.
+    pub origin: u64,
 }
 
 /// One member's call.
@@ -181,8 +163,15 @@ pub(crate) struct Signature {
     /// The shape of what arrives here. It has no elements if nothing does.
     pub result: Shape,
     pub meta: bool,
+    /// Whether half precision is summed as it is, and not in f32.
+    pub narrow: bool,
     pub subject: Option<Arc<str>>,
     pub whole: Option<Whole>,
+    /// How many errors the rank has gone on after that others may not have had, and the last.
+    pub lone_errors: Option<(u64, Arc<str>)>,
+    /// It travels only in a dispute.
+    #[serde(skip)]
+    pub journal: Journal,
     /// The caller's name for the group. Like the site, it is reported but need not agree.
     pub group: Arc<str>,
     pub site: Site,
@@ -242,7 +231,21 @@ impl Signature {
             Pattern::ReduceScatter(..) => result.saturating_mul(members - 1),
             _ => result - self.received(me, me).len(),
         };
-        elements.saturating_mul(self.dtype.size())
+        elements.saturating_mul(self.wire_dtype(members).size())
+    }
+
+    /// The dtype in which values travel. A ring rounds at each step, so half precision is summed as
+    /// f32, unless there are only two terms, which are rounded once anyway.
+    pub fn wire_dtype(&self, members: usize) -> DType {
+        let (Pattern::AllReduce(op) | Pattern::ReduceScatter(op, _)) = self.pattern else {
+            return self.dtype;
+        };
+        match op {
+            _ if self.narrow || !self.dtype.is_float() => self.dtype,
+            ReduceOp::Max | ReduceOp::Min => self.dtype,
+            ReduceOp::Sum | ReduceOp::Product if members == 2 => self.dtype,
+            _ => self.dtype.accumulator(),
+        }
     }
 
     /// The shape of the tensor that the call is about.

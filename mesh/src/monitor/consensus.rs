@@ -19,7 +19,8 @@ use super::membership::Posted;
 use super::message::{Counts, GroupMessage, Message, Outbox, Waiter};
 use super::sequence::Sequence;
 use super::topology::{Neighbours, Tally, tree};
-use crate::collective::{Signature, Site};
+use crate::claims::{Journal, Site};
+use crate::collective::Signature;
 use crate::fault::Fault;
 use crate::members::GroupId;
 
@@ -115,7 +116,8 @@ impl Consensus {
                 from.into_iter().for_each(|from| tally.hear(from, digest));
                 self.verdicts.extend(group.advance(id, number, outbox));
             }
-            GroupMessage::Call { number, member, call, divergence } => {
+            GroupMessage::Call { number, member, mut call, claims, divergence } => {
+                Arc::make_mut(&mut call).journal = Journal::with_latest(claims);
                 let call = (member, call, divergence);
                 self.verdicts.extend(group.collect(id, number, from, call, outbox));
             }
@@ -211,7 +213,13 @@ impl GroupState {
         divergence.iter().for_each(|(at, site)| sequence.note_divergence(*at, rank, site));
         open.calls.insert(member, call.clone());
         let is_complete = open.calls.len() == ranks.len();
-        self.spread(id, from, GroupMessage::Call { number, member, call, divergence }, outbox);
+        let claims = call.journal.latest();
+        self.spread(
+            id,
+            from,
+            GroupMessage::Call { number, member, call, claims, divergence },
+            outbox,
+        );
         if !is_complete {
             return None;
         }

@@ -19,6 +19,8 @@ struct Terms<'a> {
     shape: Option<&'a [usize]>,
     dtype: shardwise_tensor::DType,
     meta: bool,
+    narrow: bool,
+    lone_errors: Option<u64>,
     subject: Option<&'a str>,
     whole: Option<&'a Whole>,
 }
@@ -33,7 +35,9 @@ fn terms(call: &Signature) -> Terms<'_> {
         _ => (pattern.kind(), Some(pattern), Some(&call.shape[..])),
     };
     let (subject, whole) = (call.subject.as_deref(), call.whole.as_ref());
-    Terms { kind, pattern, shape, dtype: call.dtype, meta: call.meta, subject, whole }
+    let (&Signature { dtype, meta, narrow, .. }, errors) = (call, call.lone_errors.as_ref());
+    let lone_errors = errors.map(|(count, _)| *count);
+    Terms { kind, pattern, shape, dtype, meta, narrow, lone_errors, subject, whole }
 }
 
 /// What passes between two members, where the terms leave that open.

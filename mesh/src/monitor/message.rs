@@ -6,7 +6,8 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::matching::Digest;
-use crate::collective::{Signature, Site};
+use crate::claims::{Claim, Reads, Site};
+use crate::collective::Signature;
 use crate::fault::Fault;
 use crate::members::{GroupId, Members};
 
@@ -16,8 +17,8 @@ pub(super) enum Message {
     Group(GroupId, GroupMessage),
     /// For every process. Each passes it on, the first time that it hears it.
     News(News),
-    /// Every rank on the sender's side of this edge of the job's tree has ended.
-    Done,
+    /// Every rank on the sender's side of this edge of the job's tree has ended, and read this.
+    Done(Reads),
     /// The sender's last message.
     Goodbye,
 }
@@ -27,7 +28,13 @@ pub(super) enum GroupMessage {
     /// The calls on the sender's side of the edge. While all is well, nothing else is sent.
     Digest { number: u64, digest: Digest },
     /// One member's call in full, after the digests did not fit.
-    Call { number: u64, member: usize, call: Arc<Signature>, divergence: Option<(u64, Site)> },
+    Call {
+        number: u64,
+        member: usize,
+        call: Arc<Signature>,
+        claims: Vec<Claim>,
+        divergence: Option<(u64, Site)>,
+    },
     /// The last rank of `chain` has been waiting for this round, and each one before it for the next.
     Probe { number: u64, waiter: Waiter, chain: Vec<usize> },
     /// What the first member chose to tell the group's traffic from that of others.

@@ -7,6 +7,7 @@ use super::consensus::Consensus;
 use super::matching::Digest;
 use super::message::{Message, News, Outbox, Stage, Status};
 use super::topology::{Tally, overlay, tree};
+use crate::claims::Reads;
 use crate::stopwatch::Stopwatch;
 
 /// How long the answers to an inquiry are waited for, and how much longer for each rank.
@@ -104,18 +105,18 @@ impl Peers {
     }
 
     /// Begins to part. Goodbyes are said once every process has done the same.
-    pub fn close(&mut self) {
+    pub fn close(&mut self, reads: &Reads) {
         (self.stage, self.closing.own) = (Stage::Closing, Some(Digest::default()));
-        self.advance_closing();
+        self.advance_closing(reads);
     }
 
-    pub fn hear_done(&mut self, from: usize) {
+    pub fn hear_done(&mut self, from: usize, reads: &Reads) {
         self.closing.hear(from, Digest::default());
-        self.advance_closing();
+        self.advance_closing(reads);
     }
 
-    fn advance_closing(&mut self) {
-        let tell = |to, _| self.outbox.send([to], &Message::Done);
+    fn advance_closing(&mut self, reads: &Reads) {
+        let tell = |to, _| self.outbox.send([to], &Message::Done(reads.clone()));
         if self.closing.advance(&tree(self.rank, self.size), tell).is_some() {
             self.outbox.say_goodbye();
         }

@@ -1,9 +1,12 @@
 //! The words for calls that disagree, are missing, or wait for each other.
 
+use std::cmp::Reverse;
 use std::collections::{HashMap, VecDeque};
+use std::sync::Arc;
 
 use itertools::Itertools;
 
+use crate::claims::drift;
 use crate::collective::Signature;
 use crate::members::{Members, name_ranks};
 
@@ -12,12 +15,39 @@ const MAX_LINES: usize = 12;
 
 /// The report on calls that do not fit, each given with its rank.
 pub(super) fn mismatch(place: &str, calls: &[(usize, &Signature)]) -> String {
-    let mut wholes = calls.iter().filter_map(|(_, call)| call.whole.as_ref());
-    let cut_differently =
-        wholes.clone().map(|whole| &whole.shape).all_equal() && !wholes.all_equal();
-    let cuts =
-        if cut_differently { "\n  they redistribute from or to different layouts" } else { "" };
-    format!("ranks disagree on {place}{}{cuts}", lines(calls))
+    let wholes = || calls.iter().filter_map(|(_, call)| call.whole.as_ref());
+    let mut report = format!("ranks disagree on {place}{}", lines(calls));
+    if let Some((rank, (_, error))) = odd_errors(calls) {
+        report +=
+            &format!("\n  rank {rank} went on after an error that others did not have: {error}");
+    } else if wholes().map(|whole| &whole.shape).all_equal() {
+        if !wholes().map(|whole| whole.cuts).all_equal() {
+            report += "\n  they redistribute from or to different layouts";
+        } else if let Some(why) = odd_origins(calls) {
+            report += &format!("\n  {why}");
+        }
+    }
+    if !calls.iter().map(|(_, call)| call.narrow).all_equal() {
+        report += "\n  only some of them have a narrow wire";
+    }
+    report
+}
+
+/// The rank with the most lone errors, if not all have as many.
+fn odd_errors<'a>(calls: &[(usize, &'a Signature)]) -> Option<(usize, &'a (u64, Arc<str>))> {
+    let counts = calls.iter().map(|(_, call)| call.lone_errors.as_ref().map(|errors| errors.0));
+    let (rank, call) = calls[counts.clone().position_max()?];
+    Some((rank, call.lone_errors.as_ref().filter(|_| !counts.clone().all_equal())?))
+}
+
+/// Names the fewest ranks whose tensor has one origin, and says how it differs from that of most.
+fn odd_origins(calls: &[(usize, &Signature)]) -> Option<String> {
+    let origins = calls.iter().filter_map(|call| Some((call.1.whole.as_ref()?.origin, *call)));
+    let camps = origins.into_group_map().into_values();
+    let camps = camps.sorted_by_key(|camp| (Reverse(camp.len()), camp[0].0)).collect_vec();
+    let [most, .., few] = &camps[..] else { return None };
+    let who = name_ranks(&few.iter().map(|(rank, _)| *rank).collect_vec());
+    Some(drift(&who, &few[0].1.journal.latest(), most[0].0, &most[0].1.journal.latest()))
 }
 
 /// The report on a rank that ended without making the call that others made.

@@ -11,7 +11,8 @@ use smallvec::SmallVec;
 
 use super::matching::{self, Digest};
 use super::report;
-use crate::collective::{Signature, Site};
+use crate::claims::Site;
+use crate::collective::Signature;
 use crate::fault::Fault;
 use crate::members::Members;
 use crate::sync::lock;

@@ -13,6 +13,7 @@ use super::membership::{Membership, Posted};
 use super::message::{GroupMessage, History, Message, News, Stage, Stall, Status, Waiter};
 use super::peers::Peers;
 use super::sequence::{Post, Sequence};
+use crate::claims::Reads;
 use crate::fault::Fault;
 use crate::members::Members;
 use crate::sync::lock;
@@ -79,6 +80,8 @@ pub(super) struct State {
     pub failure: Option<Fault>,
     /// The ranks that were left after each regrouping.
     pub survivors: Vec<Vec<usize>>,
+    /// What the ranks that have ended had read.
+    pub reads: Reads,
     /// Set if the other ranks are in other processes.
     pub peers: Option<Peers>,
 }
@@ -179,6 +182,13 @@ impl Monitor {
         });
     }
 
+    /// Holds what a local rank has read against what the ranks that ended before it had.
+    pub fn compare_reads(&self, reads: Reads) -> Result<()> {
+        let known = &mut lock(&self.state).reads;
+        known.merge(reads);
+        known.conflict.as_ref().map_or(Ok(()), |fault| Err(fault.to_error()))
+    }
+
     /// The local rank whose failure came first.
     pub fn first_to_fail(&self) -> Option<usize> {
         lock(&self.state).first_to_fail
@@ -187,7 +197,8 @@ impl Monitor {
     /// What has gone wrong in any process, so that each of them can report it.
     pub fn failure(&self) -> Option<Error> {
         let state = lock(&self.state);
-        self.halted.get().or(state.failure.as_ref()).or(state.lowest_fault()).map(Fault::to_error)
+        let fault = self.halted.get().or(state.failure.as_ref()).or(state.lowest_fault());
+        fault.or(state.reads.conflict.as_ref()).map(Fault::to_error)
     }
 
     /// Adds a member's next call to its round. Other processes hear of it once `after` has passed.
@@ -387,7 +398,10 @@ impl Monitor {
             Message::Group(id, message) => {
                 peers.consensus.hear(id, Some(from), message, &mut peers.outbox);
             }
-            Message::Done => peers.hear_done(from),
+            Message::Done(reads) => {
+                state.reads.merge(reads);
+                peers.hear_done(from, &state.reads);
+            }
             Message::Goodbye => drop(peers.outbox.part_from(from)),
             Message::News(news) => self.hear(state, Some(from), news),
         }
@@ -403,7 +417,7 @@ impl Monitor {
             let report = format!("rank {rank} was lost: {cause}");
             self.fail(state, &Fault::new(ErrorKind::PeerFailed, report), &[]);
             // The processes on this side of it need not wait for those behind it.
-            state.peers.iter_mut().for_each(|peers| peers.hear_done(rank));
+            state.peers.iter_mut().for_each(|peers| peers.hear_done(rank, &state.reads));
         }
     }
 }

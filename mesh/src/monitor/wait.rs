@@ -261,7 +261,7 @@ impl Monitor {
     /// likes, as it may on threads.
     pub fn close(&self, mut is_idle: impl FnMut() -> Result<bool>) -> Result<bool> {
         let (start, mut failed_since) = (Stopwatch::start(), None);
-        self.with_peers(|peers| peers.close());
+        self.update(|state| state.peers.as_mut().map(|peers| peers.close(&state.reads)));
         loop {
             self.poll_link()?;
             if self.with_peers(|peers| peers.outbox.is_closed()) != Some(false) && is_idle()? {

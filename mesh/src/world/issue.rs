@@ -9,7 +9,8 @@ use shardwise_tensor::{Result, Tensor};
 
 use super::handle::Handle;
 use super::rank::World;
-use crate::collective::{Pattern, Shape, Signature, Site, Whole};
+use crate::claims::Site;
+use crate::collective::{Pattern, Shape, Signature, Whole};
 use crate::monitor::Membership;
 
 /// All of a collective but its input. Its arguments are valid.
@@ -43,8 +44,15 @@ impl CollectiveCall {
             shape: input.shape().into(),
             result,
             meta: input.is_meta(),
+            narrow: labels.narrow && input.dtype() != input.dtype().accumulator(),
+            lone_errors: world.state().lone_errors(),
+            journal: world.journal().clone(),
             subject: labels.subject,
-            whole: labels.whole.map(|whole| Whole { shape: whole.shape.clone(), cuts: whole.cuts }),
+            whole: labels.whole.map(|whole| Whole {
+                shape: whole.shape.clone(),
+                cuts: whole.cuts,
+                origin: whole.origin,
+            }),
             group: membership.name.clone(),
             site: Site::current(),
         };

@@ -9,8 +9,10 @@
 //! | `fake` | worlds that no launch made |
 //! | `handle`, `issue` | a collective that is under way, and the one function that starts one |
 //! | `group`, `calls` | groups, and the arguments of their collectives |
+//! | `agreement` | what members take to be the same on all of them |
 //! | `exchange` | small values and errors that ranks share on the host |
 
+mod agreement;
 mod calls;
 mod exchange;
 mod fake;
@@ -20,6 +22,7 @@ mod issue;
 mod rank;
 mod seam;
 
+pub use agreement::{next_number, note_claim, note_read};
 pub use exchange::Exchange;
 pub use fake::FakeWorld;
 pub use group::Group;

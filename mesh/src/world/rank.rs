@@ -10,6 +10,7 @@ use shardwise_tensor::{Call, Device, Error, ErrorKind, Memory, Result, Tensor, e
 
 use crate::abort::Abort;
 use crate::backend::{Backend, Endpoint, Job, Transfer};
+use crate::claims::Journal;
 use crate::collective::{Pattern, Signature};
 use crate::members::Members;
 use crate::monitor::Membership;
@@ -35,6 +36,7 @@ struct Inner {
     is_launched: bool,
     job: Mutex<Option<SharedJob>>,
     recorder: Recorder,
+    journal: Journal,
     everyone: OnceLock<Arc<Membership>>,
     /// How shutting down went.
     ended: OnceLock<Result<()>>,
@@ -86,6 +88,7 @@ impl World {
             is_launched: job.is_some(),
             job: Mutex::new(job),
             recorder: Recorder::default(),
+            journal: Journal::default(),
             everyone: OnceLock::new(),
             ended: OnceLock::new(),
         }));
@@ -210,6 +213,8 @@ impl World {
             self.backend() != Backend::Nccl,
             "a failure ends a job on the nccl backend; restart it from a checkpoint"
         );
+        self.0.journal.clear();
+        self.0.state.forget_lone_errors();
         self.0.endpoint.survivors()
     }
 
@@ -233,6 +238,10 @@ impl World {
     #[inline]
     pub(super) fn recorder(&self) -> &Recorder {
         &self.0.recorder
+    }
+
+    pub(super) fn journal(&self) -> &Journal {
+        &self.0.journal
     }
 
     /// This rank's view of the group of all ranks.
@@ -300,7 +309,11 @@ impl World {
 impl Inner {
     fn end(&self, failure: Option<&Error>) -> Result<()> {
         let end = || {
-            let ended = self.endpoint.shutdown(failure);
+            let compared = match failure {
+                None => self.endpoint.compare_reads(self.journal.reads(self.rank)),
+                Some(_) => Ok(()),
+            };
+            let ended = compared.and(self.endpoint.shutdown(failure));
             let closed = lock(&self.job).take().map_or(Ok(()), SharedJob::release);
             ended.and(closed).map_err(|error| error.on_rank(self.rank))
         };

@@ -1,11 +1,12 @@
 //! One stored tensor, which lies whole in one file or in blocks over several.
 
 use std::iter::once;
+use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use itertools::Itertools;
 use safetensors::Dtype;
-use shardwise_tensor::{DType, Device, Result, ensure, usage};
+use shardwise_tensor::{DType, Device, Error, Result, ensure, usage};
 
 use super::files::Block;
 use super::read;
@@ -79,6 +80,25 @@ impl Entry {
             }
         }
         Ok(true)
+    }
+
+    /// A checksum of a few stretches of it, by which ranks that read different parts can tell that
+    /// they have the same file.
+    pub(crate) fn sample(&self) -> Result<u32> {
+        const STRETCH: u64 = 256;
+        let mut checksum = crc32fast::Hasher::new();
+        let (first, last) = (&self.blocks[0], &self.blocks[self.blocks.len() - 1]);
+        for (block, halves) in [(first, 0), (first, 1), (last, 2)] {
+            let length = (block.shape.iter().product::<usize>() * block.dtype.bitsize() / 8) as u64;
+            let mut bytes = vec![0; length.min(STRETCH) as usize];
+            let offset = block.offset + length.saturating_sub(STRETCH) * halves / 2;
+            block
+                .open()?
+                .read_exact_at(&mut bytes, offset)
+                .map_err(|error| Error::io(block.path(), error))?;
+            checksum.update(&bytes);
+        }
+        Ok(checksum.finalize())
     }
 
     /// Refuses to be the source of a parameter that it doesn't fit.

@@ -6,7 +6,9 @@ mod read;
 
 use std::sync::Arc;
 
-use shardwise_dtensor::{DTensor, Generator, Layout};
+use itertools::Itertools;
+use shardwise_dtensor::seam::{draw, with_claim};
+use shardwise_dtensor::{DTensor, Layout};
 use shardwise_tensor::seam::fused::RandomKey;
 use shardwise_tensor::{DType, Distribution, Result, Tensor, ensure, usage};
 
@@ -79,12 +81,20 @@ impl Source {
 
     /// Makes this rank's piece, without communication.
     pub fn read(&self, layout: &Layout, dtype: DType) -> Result<DTensor> {
+        let entries = match self {
+            Self::Stored { entry, .. } | Self::Rows { entry, .. } => std::slice::from_ref(entry),
+            Self::Slices { entries, .. } => entries,
+            _ => return self.piece(layout, dtype),
+        };
+        let samples = || entries.iter().map(|entry| entry.sample()).try_collect::<_, Vec<_>, _>();
+        with_claim(self.piece(layout, dtype)?, "stored weights", samples)
+    }
+
+    fn piece(&self, layout: &Layout, dtype: DType) -> Result<DTensor> {
         let device = layout.mesh().device();
         match self {
             Self::Constant(value) => DTensor::full_in(layout, *value, dtype),
-            Self::Random(distribution, key) => {
-                Generator::resume(key.seed, key.stream).sample(*distribution, layout, dtype)
-            }
+            Self::Random(distribution, key) => draw(*key, *distribution, layout, dtype),
             Self::Stored { entry, transposed } => DTensor::from_pieces(layout, dtype, |held| {
                 read::piece(entry, held, *transposed, dtype, device)
             }),

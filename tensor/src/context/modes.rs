@@ -63,6 +63,8 @@ pub struct Whole {
     pub shape: SmallVec<[usize; 4]>,
     /// A fingerprint of its layouts before and after the call.
     pub cuts: u64,
+    /// A fingerprint of what it was computed from.
+    pub origin: u64,
 }
 
 /// What work is for. Recordings and reports show it, and a replayed call gets it back.

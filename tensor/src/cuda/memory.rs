@@ -80,6 +80,8 @@ impl Gpu {
         from: CUdeviceptr,
         bytes: usize,
     ) -> Result<()> {
+        // A copy to pageable memory would wait within the driver, and hold its lock meanwhile.
+        self.stream.synchronize()?;
         // SAFETY: as the caller promises. The copy has ended by the time this returns.
         unsafe { call!(cuMemcpyDtoHAsync_v2(to.cast(), from, bytes, self.stream.bound()?))? };
         self.stream.synchronize()

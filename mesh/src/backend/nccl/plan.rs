@@ -54,9 +54,10 @@ enum Form {
 /// The calls of this member, and their buffers.
 pub(super) fn plan(check: &Check, input: &Tensor) -> Result<(Vec<Call>, Buffers)> {
     let (me, members, signature) = (check.index(), check.ranks().len(), check.signature());
+    let wire = signature.wire_dtype(members);
     let (mut calls, buffers) = match &signature.pattern {
-        Pattern::AllReduce(op) => all_reduce(input, *op, members)?,
-        Pattern::ReduceScatter(op, split) => reduce_scatter(input, *op, split, me, members)?,
+        Pattern::AllReduce(op) => all_reduce(input, *op, wire)?,
+        Pattern::ReduceScatter(op, split) => reduce_scatter(input, *op, split, me, members, wire)?,
         _ => exchange(input, signature, me, members)?,
     };
     // The other end of an empty call drops it too.
@@ -64,8 +65,8 @@ pub(super) fn plan(check: &Check, input: &Tensor) -> Result<(Vec<Call>, Buffers)
     Ok((calls, buffers))
 }
 
-fn all_reduce(input: &Tensor, op: ReduceOp, members: usize) -> Result<(Vec<Call>, Buffers)> {
-    let form = Form::of(op, input.dtype(), members);
+fn all_reduce(input: &Tensor, op: ReduceOp, wire: DType) -> Result<(Vec<Call>, Buffers)> {
+    let form = Form::of(op, input.dtype(), wire);
     let source = form.encode(input)?;
     // Any other form is a copy of our own, which can be reduced in place.
     let target = if form == Form::Plain { like(&source, source.numel())? } else { source.clone() };
@@ -80,8 +81,9 @@ fn reduce_scatter(
     split: &Split,
     me: usize,
     members: usize,
+    wire: DType,
 ) -> Result<(Vec<Call>, Buffers)> {
-    let form = Form::of(op, input.dtype(), members);
+    let form = Form::of(op, input.dtype(), wire);
     let (source, op) = (form.encode(input)?, op.reduction());
     let row = source.numel() / split.total(members).max(1);
     let buffers = Buffers { target: like(&source, split.count(me) * row)?, source, form };
@@ -160,14 +162,12 @@ impl Buffers {
 }
 
 impl Form {
-    fn of(op: ReduceOp, dtype: DType, members: usize) -> Self {
+    fn of(op: ReduceOp, dtype: DType, wire: DType) -> Self {
         match op {
             _ if !dtype.is_float() => Self::Plain,
             ReduceOp::Max => Self::Flagged(Binary::Ne),
             ReduceOp::Min => Self::Flagged(Binary::Eq),
-            // Two values are rounded once anyway.
-            ReduceOp::Sum | ReduceOp::Product if members == 2 => Self::Plain,
-            _ if dtype.accumulator() == dtype => Self::Plain,
+            _ if wire == dtype => Self::Plain,
             _ => Self::Wide,
         }
     }
