@@ -78,7 +78,13 @@ fn a_rank_that_returns_fails_or_is_lost_is_named_by_all_wherever_it_is_in_the_tr
                     (false, _) => world.all().barrier()?.wait(),
                     (_, 0) => Ok(()),
                     (_, 1) => Err(usage!("full")),
-                    _ => Ok(drop(process.network.lock().unwrap().take())),
+                    _ => process
+                        .network
+                        .lock()
+                        .unwrap()
+                        .take()
+                        .map(drop)
+                        .ok_or_else(|| usage!("no network")),
                 }
             });
             drop(results.remove(culprit));
