@@ -41,6 +41,8 @@ mod watch;
 pub(crate) use checker::{Check, Checker};
 pub(crate) use membership::Membership;
 pub(crate) use sequence::{Post, Round, Sequence};
-pub(crate) use state::{Link, Monitor};
+#[cfg(any(feature = "cuda", feature = "mpi"))]
+pub(crate) use state::Link;
+pub(crate) use state::Monitor;
 #[cfg(feature = "cuda")]
 pub(crate) use topology::overlay;
