@@ -31,7 +31,7 @@
 //! | train, save and resume it | [`Optimizer`], [`AdamW`], [`Schedule`], [`Save`], [`Checkpoint`] |
 //! | see and test what it sends | [`World::record`], [`strict`], [`verify`], [`Redistribution`] |
 //! | work on one rank's piece | [`local_map`], [`collective`], [`Tensor`], [`Group`] |
-//! | add an operator, a style or a wrapper | [`Rule`], [`DTensor::with_gradient`], [`testing`], [`Style`], [`Wrapper`] |
+//! | add an operator, a style, a wrapper or an optimizer | [`Rule`], [`DTensor::with_gradient`], [`testing`], [`Style`], [`Wrapper`], [`Formula`] |
 //! | run a Hugging Face checkpoint | [`models`] |
 //!
 //! | feature | adds |
@@ -63,12 +63,12 @@ pub use shardwise_mesh::{
 pub use shardwise_models as models;
 pub use shardwise_parallel::{
     AdamW, Checkpoint, Clip, ColwiseParallel, DataParallel, Embedding, ExpertParallel,
-    ExpertTensorParallel, Experts, Export, FullyShard, Init, Inner, LayerKind, LayerNorm, Level,
-    Linear, MixedPrecision, Module, Optimizer, OptimizerState, OutputFolder, Param, ParamGroup,
-    Plan, PrepareModuleInput, PrepareModuleOutput, ReplicateOptions, Restore, RmsNorm,
-    RowwiseParallel, Save, Schedule, Scope, SequenceParallel, Sgd, Site, Style, Submodule, Visitor,
-    Weights, Wrapper, clip_grad_norm, fully_shard, move_module, move_optimizer, parallelize_module,
-    reduce_gradients, replicate, replicate_with,
+    ExpertTensorParallel, Experts, Export, Formula, FullyShard, Init, Inner, LayerKind, LayerNorm,
+    Level, Linear, MixedPrecision, Module, Optim, Optimizer, OptimizerState, OutputFolder, Param,
+    ParamGroup, Plan, PrepareModuleInput, PrepareModuleOutput, ReplicateOptions, Restore, RmsNorm,
+    RowwiseParallel, Save, Schedule, Scope, SequenceParallel, Sgd, Site, State, Style, Submodule,
+    Update, Visitor, Weights, Wrapper, clip_grad_norm, fully_shard, move_module, move_optimizer,
+    parallelize_module, reduce_gradients, replicate, replicate_with,
 };
 pub use shardwise_tensor::{
     Binary, DType, Device, Distribution, Element, Error, ErrorKind, Memory, Reduction, Result,

@@ -3,11 +3,10 @@
 use shardwise::{Error, ErrorKind};
 
 /// What the library says, and what stands for it here.
-const OPTIONS: [(&str, &str); 7] = [
+const OPTIONS: [(&str, &str); 6] = [
     ("Export::overwrite", "--overwrite"),
     ("Parallelism::compute_dtype", "--compute-dtype"),
     ("Train::clip", "--clip"),
-    ("Train::loss_scaling", "f16 in --dtype or --compute-dtype"),
     ("Train::weight_decay", "--weight-decay"),
     ("the dtype of Pretrained::load", "--dtype"),
     (", and integers need Weights::dtype", ""),

@@ -93,8 +93,7 @@ impl Args {
             .learning_rate(self.lr)
             .warmup(self.warmup)
             .weight_decay(self.weight_decay)
-            .clip(self.clip)
-            .loss_scaling(self.compute_dtype == Some(DType::F16));
+            .clip(self.clip);
         if self.schedule == Decay::Cosine {
             options = options.cosine(self.min_lr.unwrap_or(0.0));
         } else {

@@ -69,4 +69,4 @@ pub use parallelism::Parallelism;
 pub use pretrained::Pretrained;
 #[cfg(feature = "tokenizer")]
 pub use tokenizer::{TextStream, Tokenizer};
-pub use train::{Progress, Step, Train, Trainer, Training, read_tokens};
+pub use train::{LossScale, Progress, Step, Train, Trainer, Training, read_tokens};

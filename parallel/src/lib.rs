@@ -4,6 +4,7 @@
 //! |---|---|
 //! | `pattern` | dotted paths with wildcards |
 //! | `source`, `param`, `weights` | seeds and files, the [`Param`]s whose values come from them, and their names |
+//! | `naming` | lists of parameters, in an order and under a name that ranks share |
 //! | `scope`, `module` | the [`Wrapper`]s around a `forward`, and the tree of [`Module`]s, of which wrappers are part |
 //! | `layers` | the built-in layers |
 //! | `experts` | a mixture of [`Experts`], and its styles |
@@ -21,6 +22,7 @@ mod data;
 mod experts;
 mod layers;
 mod module;
+mod naming;
 mod optim;
 mod param;
 mod pattern;
@@ -40,8 +42,8 @@ pub use experts::{ExpertParallel, ExpertTensorParallel, Experts};
 pub use layers::{Embedding, LayerNorm, Linear, RmsNorm};
 pub use module::{LayerKind, Module, Submodule, Visitor};
 pub use optim::{
-    AdamW, Clip, Optimizer, OptimizerState, ParamGroup, Schedule, Sgd, clip_grad_norm,
-    reduce_gradients,
+    AdamW, Clip, Formula, Optim, Optimizer, OptimizerState, ParamGroup, Schedule, Sgd, State,
+    Update, clip_grad_norm, reduce_gradients,
 };
 pub use param::Param;
 pub use scope::{Inner, Level, Scope, Wrapper};

@@ -10,7 +10,7 @@ use shardwise_dtensor::{DTensor, Layout, Placement, is_grad_enabled};
 use shardwise_mesh::Backend;
 use shardwise_tensor::context::{self, CAUSE, Cause};
 use shardwise_tensor::seam::program::not_recomputed;
-use shardwise_tensor::{Call, DType, Result, ensure};
+use shardwise_tensor::{Call, DType, Result, Tensor, ensure};
 
 use crate::lock;
 use crate::source::Source;
@@ -58,8 +58,11 @@ pub(crate) struct Slot {
     compute_dtype: Mutex<DType>,
     value: Mutex<Value>,
     pub gradient: Gradient,
+    /// The norm that clipping found for the gradient and its companions.
+    measured_norm: Mutex<Option<Arc<Tensor>>>,
     frozen: AtomicBool,
     revision: AtomicU64,
+    serial: u64,
 }
 
 enum Value {
@@ -88,6 +91,7 @@ impl Param {
     }
 
     fn with_value(name: &str, dtype: DType, value: Value) -> Self {
+        static MADE: AtomicU64 = AtomicU64::new(0);
         let slot = Slot {
             name: name.into(),
             shape: value.layout().shape().to_vec(),
@@ -95,8 +99,10 @@ impl Param {
             compute_dtype: Mutex::new(dtype),
             value: Mutex::new(value),
             gradient: Gradient::new(),
+            measured_norm: Mutex::default(),
             frozen: AtomicBool::new(!dtype.is_float()),
             revision: AtomicU64::new(0),
+            serial: MADE.fetch_add(1, Ordering::Relaxed),
         };
         Self { slot: Arc::new(slot), supplier: Arc::default() }
     }
@@ -127,6 +133,11 @@ impl Param {
     /// The dtype in which it is stored.
     pub fn dtype(&self) -> DType {
         self.slot.dtype
+    }
+
+    /// The dtype in which forward uses it.
+    pub fn compute_dtype(&self) -> DType {
+        self.slot.compute_dtype()
     }
 
     /// The layout in which it is stored.
@@ -193,7 +204,7 @@ impl Param {
             "{self:?} can't have the gradient {gradient:?}: they need one shape and one dtype"
         );
         let gradient = gradient.detach().to_layout(&self.layout().reduced())?;
-        self.gradient().clear();
+        self.zero_grad();
         self.gradient().replace(Some(gradient));
         Ok(())
     }
@@ -201,6 +212,7 @@ impl Param {
     /// Forgets the gradient.
     pub fn zero_grad(&self) {
         self.gradient().clear();
+        self.set_measured_norm(None);
     }
 
     /// Stops it from getting gradients.
@@ -262,6 +274,19 @@ impl Param {
     /// How often its value has been set or updated.
     pub(crate) fn revision(&self) -> u64 {
         self.slot.revision.load(Ordering::Relaxed)
+    }
+
+    /// A parameter that was made later has a higher one.
+    pub(crate) fn serial(&self) -> u64 {
+        self.slot.serial
+    }
+
+    pub(crate) fn measured_norm(&self) -> Option<Arc<Tensor>> {
+        lock(&self.slot.measured_norm).clone()
+    }
+
+    pub(crate) fn set_measured_norm(&self, norm: Option<Arc<Tensor>>) {
+        *lock(&self.slot.measured_norm) = norm;
     }
 
     /// Stores the value and the gradient in `layout`. Replicas along `axes` take the first one's

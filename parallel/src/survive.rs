@@ -7,10 +7,11 @@ use itertools::Itertools;
 use shardwise_dtensor::{DTensor, Layout, Placement};
 use shardwise_mesh::{Backend, DeviceMesh};
 use shardwise_tensor::context;
-use shardwise_tensor::{Call, Result, usage};
+use shardwise_tensor::{Call, DType, Result, Tensor, usage};
 
+use crate::optim::Declared;
 use crate::param::from_first_replica;
-use crate::{Module, Optimizer, Param};
+use crate::{Module, Optimizer, OptimizerState, Param, naming};
 
 /// Moves the parameters of `module` to `mesh`, whose ranks must all call this. No other rank takes
 /// part, so it works after a failure, for a mesh of the
@@ -62,21 +63,27 @@ pub fn move_module(module: &mut (impl Module + ?Sized), mesh: &DeviceMesh) -> Re
 #[track_caller]
 pub fn move_optimizer(optimizer: &mut (impl Optimizer + ?Sized)) -> Result<()> {
     let _call = Call::enter("move_optimizer");
-    for param in optimizer.parameters() {
-        let _subject = context::subject(param.name());
-        let (layout, mut state) = (param.layout(), optimizer.state(&param)?);
-        if layout.mesh().world().backend() != Backend::Fake {
-            let steps = vec![state.steps as i64];
-            let steps = DTensor::from_vec(steps, [1], layout.mesh(), Placement::Replicate)?;
-            state.steps = carried(&steps, steps.layout())?.item::<i64>()? as u64;
+    let (params, (formula, members)) = (optimizer.parameters(), optimizer.parts_mut());
+    for (label, param) in naming::by_name(&params) {
+        let (_subject, mesh) = (context::subject(label), param.layout().mesh().clone());
+        let kept = members.kept(param)?;
+        // A shape-only count can't be read, and nothing depends on it.
+        let mut steps = u64::from(!kept.is_empty());
+        if mesh.world().backend() != Backend::Fake && mesh.coordinate().is_some() {
+            let (layout, own) =
+                (Layout::new([1], &mesh, Placement::Replicate)?, members.steps(param)?);
+            let own = DTensor::from_pieces(&layout, DType::I64, |_| {
+                Tensor::from_slice(&[own as i64], &[1])
+            })?;
+            steps = carried(&own, &layout)?.item::<i64>()? as u64;
         }
-        let mut own = std::mem::take(&mut state.tensors);
-        for name in optimizer.state_names(&param).into_iter().filter(|_| state.steps > 0) {
-            let absent = || DTensor::full_in(&layout, 0, param.dtype().accumulator());
-            let tensor = own.remove(name).map_or_else(absent, Ok)?;
-            state.tensors.insert(name, carried(&tensor, &layout)?);
-        }
-        optimizer.set_state(&param, state)?;
+        let carry = |state: Declared| {
+            let tensor = kept.get(state.name).cloned().map_or_else(|| state.fresh(), Ok)?;
+            Ok((state.name, carried(&tensor, &state.layout)?))
+        };
+        let declared = members.declared(formula, param)?.into_iter().filter(|_| steps > 0);
+        let tensors = declared.map(carry).collect::<Result<_>>()?;
+        members.set_state(formula, param, OptimizerState { steps, tensors })?;
     }
     Ok(())
 }

@@ -109,11 +109,12 @@ fn optimizer(width: usize) -> Result<()> {
     let (bytes, all) = (16 * grads[0].bytes(), Vec::from_iter(&grads));
     time("gradient norm", bytes, || fused::sum_of_squares(&all, F32))?;
     let mut states = Vec::from_iter(grads.iter().map(|grad| [(); 3].map(|()| grad.clone())));
-    let step = AdamWStep { betas: [0.9, 0.999], eps: 1e-8, grad_scale: 1.0 };
+    let numbers = Tensor::from_slice(&[1e-3, 0.1, 9.0, 1.0_f64], &[1, 4])?;
+    let step = AdamWStep { betas: [0.9, 0.999], eps: 1e-8, numbers };
     time("adamw", 7 * bytes, || {
         let updates = states.iter_mut().zip(&grads).map(|(state, grad)| {
             let state = state.each_mut();
-            AdamWUpdate { state, rounded: None, grad, lr: 1e-3, weight_decay: 0.01, count: 9 }
+            AdamWUpdate { state, rounded: None, grad, row: 0 }
         });
         fused::adamw(&mut updates.collect::<Vec<_>>(), &step)
     })

@@ -133,17 +133,11 @@ fn main() -> Result<()> {
     time("transpose", x.bytes(), "B", || x.transpose(0, 1)?.contiguous())?;
     time("cast to bf16", x.bytes(), "B", || x.to_dtype(BF16))?;
     let mut state = [x.clone(), x.clone(), x.unary(Unary::Abs)?];
-    let step = AdamWStep { betas: [0.9, 0.99], eps: 1e-8, grad_scale: 1.0 };
+    let numbers = Tensor::from_slice(&[1e-3, 0.1, 9.0, 1.0_f64], &[1, 4])?;
+    let step = AdamWStep { betas: [0.9, 0.99], eps: 1e-8, numbers };
     time("adamw", x.bytes(), "B", || {
         fused::adamw(
-            &mut [AdamWUpdate {
-                state: state.each_mut(),
-                rounded: None,
-                grad: &x,
-                lr: 1e-3,
-                weight_decay: 0.1,
-                count: 9,
-            }],
+            &mut [AdamWUpdate { state: state.each_mut(), rounded: None, grad: &x, row: 0 }],
             &step,
         )
     })

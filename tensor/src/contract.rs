@@ -146,7 +146,7 @@ fn fits(kernel: &Kernel, writes: &[&Tensor], reads: &[&Tensor]) -> bool {
             };
             all_dense()
                 && writes.len() == each * grads.len()
-                && is(factors, DType::F64, &[5 + 3 * grads.len()])
+                && is(factors, DType::F64, &[4 + 4 * grads.len()])
                 && writes.chunks(each).zip(grads).all(updates)
         }
         _ => false,

@@ -104,9 +104,9 @@ pub enum Kernel {
     /// Updates `[value, first moment, second moment]` of each of some parameters from
     /// `[factors, gradients..]`. All are contiguous, and the gradients share a dtype.
     ///
-    /// The `F64` factors start with five for all: eps, the factor on the gradients, `1 - beta1`,
-    /// `beta2` and `1 - beta2`. Three for each follow: the step size, the factor on the root of the
-    /// second moment, and that on the value.
+    /// The `F64` factors start with four for all: eps, `1 - beta1`, `beta2` and `1 - beta2`. Four
+    /// for each follow: the step size, and the factors on the root of the second moment, on the
+    /// value and on the gradient. If the last is NaN, nothing of that parameter is written.
     AdamW {
         /// Whether each has a fourth tensor, which gets the new value in the gradient's dtype.
         rounds: bool,

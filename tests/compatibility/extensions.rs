@@ -2,7 +2,7 @@
 
 use shardwise::prelude::*;
 use shardwise::testing::LayoutCheck;
-use shardwise::{Binary, ErrorKind, OptimizerState, Rule, Site, Style, reduce_gradients};
+use shardwise::{Binary, ErrorKind, Formula, Optim, Rule, Site, State, Style, Update};
 
 use crate::support::{Scratch, assert_close, on_mesh};
 
@@ -36,53 +36,17 @@ impl Style for ByFeatures {
     }
 }
 
-/// Adagrad for one parameter.
-struct Adagrad {
-    param: Param,
-    rate: f64,
-    steps: u64,
-    squares: Option<DTensor>,
-}
+struct Adagrad;
 
-impl Optimizer for Adagrad {
-    fn parameters(&self) -> Vec<Param> {
-        vec![self.param.clone()]
+impl Formula for Adagrad {
+    fn state(&self, _: &Param) -> Vec<State> {
+        vec![State::new("squares")]
     }
 
-    fn learning_rate(&self) -> f64 {
-        self.rate
-    }
-
-    fn set_learning_rate(&mut self, rate: f64) {
-        self.rate = rate;
-    }
-
-    fn step_scaled(&mut self, scale: f64) -> Result<()> {
-        reduce_gradients(&self.parameters())?;
-        let Some(gradient) = self.param.grad()? else { return Ok(()) };
-        let gradient = (gradient * scale)?;
-        let squares = match &self.squares {
-            Some(earlier) => (earlier + square(&gradient)?)?,
-            None => square(&gradient)?,
-        };
-        let change = gradient.div(squares.sqrt()?.add(1e-8)?)?.mul(self.rate)?;
-        (self.squares, self.steps) = (Some(squares), self.steps + 1);
-        self.param.update(|value| {
-            *value = value.sub(change)?;
-            Ok(())
-        })
-    }
-
-    fn state_names(&self, _: &Param) -> Vec<&'static str> {
-        vec!["squares"]
-    }
-
-    fn state(&self, _: &Param) -> Result<OptimizerState> {
-        Ok(OptimizerState::new(self.steps, self.squares.clone().map(|sum| ("squares", sum))))
-    }
-
-    fn set_state(&mut self, _: &Param, mut state: OptimizerState) -> Result<()> {
-        (self.steps, self.squares) = (state.steps, state.tensors.remove("squares"));
+    fn update(&self, p: &mut Update) -> Result<()> {
+        p.state[0] = (&p.state[0] + square(&p.gradient)?)?;
+        let change = p.gradient.div(p.state[0].sqrt()?.add(1e-8)?)?.mul(&p.learning_rate)?;
+        p.value = p.value.sub(change)?;
         Ok(())
     }
 }
@@ -92,8 +56,7 @@ fn fit(mesh: &DeviceMesh, folder: &Scratch, steps: usize) -> Result<Vec<f32>> {
     let gain = Weights::random(mesh, 0).param("gain", [5], Init::Ones)?;
     let mut model = Gain { gain: gain.clone(), scope: Scope::new() };
     parallelize_module(&mut model, mesh, &Plan::new().with("", ByFeatures))?;
-    let mut optimizer: Box<dyn Optimizer> =
-        Box::new(Adagrad { param: gain, rate: 0.3, steps: 0, squares: None });
+    let mut optimizer: Box<dyn Optimizer> = Box::new(Optim::from_formula(Adagrad, [gain], 0.3));
     if let Some(saved) = Checkpoint::find(mesh, folder.path())? {
         saved.restore().module("model", &model).optimizer("adagrad", &mut *optimizer).run()?;
     }

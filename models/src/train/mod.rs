@@ -1,4 +1,4 @@
-//! Fine-tuning: `trainer` is one step, `run` the loop around it, `data` the stream of tokens and
+//! Fine-tuning: `trainer` is one step, `scale` its loss scale, `run` the loop around it, `data` the stream of tokens and
 //! the place in it, `resume` and `settings` its checkpoints, and `export` the way back to
 //! transformers.
 
@@ -6,18 +6,20 @@ mod data;
 mod export;
 mod resume;
 mod run;
+mod scale;
 mod settings;
 mod trainer;
 
 use std::path::PathBuf;
 
 use shardwise_mesh::Abort;
-use shardwise_parallel::{Module, Schedule};
+use shardwise_parallel::{Module, Param, Schedule};
 use shardwise_tensor::{DType, Result, ensure};
 
 use crate::{Config, LanguageModel, Pretrained};
 pub use data::read_tokens;
 pub use run::{Progress, Training};
+pub use scale::LossScale;
 pub use trainer::{Step, Trainer};
 
 /// The options of a training run, with AdamW.
@@ -117,8 +119,8 @@ impl Train {
         Self { clip: limit, ..self }
     }
 
-    /// Multiplies the loss before backward, so that small gradients don't vanish in f16. This is
-    /// always done for f16 weights; ask for it if only the computation is in f16.
+    /// Has the loss [scaled](LossScale) in any case. It always is if a parameter is stored or used
+    /// in f16, so this is for a wrapper of your own that computes in f16.
     pub fn loss_scaling(self, loss_scaling: bool) -> Self {
         Self { loss_scaling, ..self }
     }
@@ -207,7 +209,8 @@ impl Train {
     }
 
     fn scales_loss(&self, model: &LanguageModel) -> bool {
-        self.loss_scaling || model.parameters().iter().any(|param| param.dtype() == DType::F16)
+        let has_f16 = |param: &Param| [param.dtype(), param.compute_dtype()].contains(&DType::F16);
+        self.loss_scaling || model.parameters().iter().any(has_f16)
     }
 
     fn schedule(&self, last_step: u64) -> Schedule {

@@ -13,6 +13,9 @@ use super::{Train, Trainer};
 use crate::LanguageModel;
 use crate::lineage::Lineage;
 
+/// The value that a run has if it scales its loss.
+const LOSS_SCALE: &str = "loss_scale";
+
 /// Where a run starts and ends.
 pub(super) struct Start {
     /// The steps and the tokens that are behind it.
@@ -85,8 +88,12 @@ impl Train {
         (step, used): (u64, &[u32]),
     ) -> Result<()> {
         let lineage = model.lineage().clone();
-        Save::new(model.mesh())
-            .module("model", model)
+        let save = Save::new(model.mesh());
+        let save = trainer
+            .loss_scale()
+            .into_iter()
+            .fold(save, |save, scale| save.value(LOSS_SCALE, scale));
+        save.module("model", model)
             .optimizer("optimizer", trainer.optimizer())
             .value("step", &step)
             .value("data", &Position::after(used))
@@ -161,6 +168,9 @@ fn restore(
 ) -> Result<Lineage> {
     let mut lineage = lineage_of(saved)?;
     saved.restore().module("model", model).optimizer("optimizer", trainer.optimizer()).run()?;
+    if let Some(scale) = trainer.loss_scale().filter(|_| saved.has_value(LOSS_SCALE)) {
+        *scale = saved.value(LOSS_SCALE)?;
+    }
     lineage.add(model.fingerprint()?);
     let Some(given) = given.filter(|given| !lineage.own.contains(given)) else {
         return Ok(lineage);

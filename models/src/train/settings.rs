@@ -30,6 +30,9 @@ const FIRST_KEYS: [(&str, &str); 7] = [
     ("number of experts for a token", "experts_per_token"),
 ];
 
+/// Checkpoints may have this key, whose setting a resume is free to change.
+const RETIRED_KEY: &str = "loss_scaling";
+
 pub(super) struct Settings {
     of_model: Vec<Setting>,
     of_run: Vec<Setting>,
@@ -60,7 +63,6 @@ impl Settings {
         ];
         let of_run = vec![
             new("compute_dtype", "compute dtype", "Parallelism::compute_dtype", &compute_dtype),
-            new("loss_scaling", "loss scaling", "Train::loss_scaling", &options.scales_loss(model)),
             new("weight_decay", "weight decay", "Train::weight_decay", &options.weight_decay),
             new("clip", "limit on the gradient norm", "Train::clip", &options.clip),
         ];
@@ -77,6 +79,7 @@ impl Settings {
             let moved = stored.remove(first).map(|value| (key.to_owned(), value));
             stored.extend(moved);
         }
+        stored.remove(RETIRED_KEY);
         let folder = folder.display();
         let of_model = self.of_model.iter().map(|setting| (setting, "is of another model"));
         let of_run = self.of_run.iter().map(|setting| (setting, "was trained with other options"));

@@ -4,11 +4,8 @@ use shardwise_dtensor::DTensor;
 use shardwise_parallel::{AdamW, Clip, Module, Optimizer};
 use shardwise_tensor::{Call, DType, Result};
 
-use super::Train;
+use super::{LossScale, Train};
 use crate::LanguageModel;
-
-/// Large enough to lift most gradients into the range of f16, and halved whenever one overflows.
-const FIRST_LOSS_SCALE: f64 = 4096.0;
 
 /// A model with its optimizer, for a loop of one's own. It runs on the fake backend too.
 #[derive(Debug)]
@@ -16,7 +13,7 @@ pub struct Trainer<'a> {
     model: &'a LanguageModel,
     optimizer: AdamW,
     clip: Clip,
-    loss_scale: f64,
+    loss_scale: Option<LossScale>,
 }
 
 /// What a step measured. Reading a value takes all ranks.
@@ -37,7 +34,7 @@ impl<'a> Trainer<'a> {
             model,
             optimizer: AdamW::new(params, options.learning_rate).weight_decay(options.weight_decay),
             clip: Clip::l2(options.clip),
-            loss_scale: if scales { FIRST_LOSS_SCALE } else { 1.0 },
+            loss_scale: scales.then_some(LossScale::FIRST),
         })
     }
 
@@ -46,21 +43,38 @@ impl<'a> Trainer<'a> {
         &mut self.optimizer
     }
 
-    /// Forward, backward, clipping and the update, on ids from [`LanguageModel::batch`].
+    /// The loss scale, if the loss is scaled, to be saved or restored.
+    pub fn loss_scale(&mut self) -> Option<&mut LossScale> {
+        self.loss_scale.as_mut()
+    }
+
+    /// Forward, backward, clipping and the update, on ids from [`LanguageModel::batch`]. If scaled
+    /// gradients overflow, it is taken again with half the scale.
     #[track_caller]
     pub fn step(&mut self, inputs: &DTensor, targets: &DTensor) -> Result<Step> {
         let _call = Call::enter("Trainer::step");
+        let Some(mut scale) = self.loss_scale else { return self.attempt(inputs, targets, 1.0) };
         loop {
-            let (loss, scale) = (self.model.loss(inputs, targets)?, self.loss_scale);
+            let step = self.attempt(inputs, targets, scale.factor())?;
+            if step.grad_norm.local_tensor().is_meta() || number(&step.grad_norm)?.is_finite() {
+                self.loss_scale = Some(scale.after_step());
+                return Ok(step);
+            }
+            // If no scale helps, the batch is at fault, and the next one starts where this one did.
+            let Some(halved) = scale.halved() else { return Ok(step) };
+            scale = halved;
+        }
+    }
+
+    /// It leaves no gradient behind, also if it fails.
+    fn attempt(&mut self, inputs: &DTensor, targets: &DTensor, scale: f64) -> Result<Step> {
+        let step = self.model.loss(inputs, targets).and_then(|loss| {
             loss.backward_with(&DTensor::full_in(&loss.layout().reduced(), scale, loss.dtype())?)?;
             let grad_norm = self.optimizer.clip_and_step_with(self.clip.loss_scale(scale))?;
-            self.optimizer.zero_grad();
-            let may_have_overflowed = scale > 1.0 && !grad_norm.local_tensor().is_meta();
-            if !may_have_overflowed || number(&grad_norm)?.is_finite() {
-                return Ok(Step { loss: loss.detach(), grad_norm });
-            }
-            self.loss_scale /= 2.0;
-        }
+            Ok(Step { loss: loss.detach(), grad_norm })
+        });
+        self.optimizer.zero_grad();
+        step
     }
 }
 

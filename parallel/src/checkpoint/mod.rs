@@ -4,6 +4,7 @@
 //! |---|---|
 //! | `save`, `restore`, `export` | the three things that users do |
 //! | `index` | the file that says which piece is where, and its validation |
+//! | `value` | small values within the index |
 //! | `write`, `read` | safetensors files, block by block under checksums |
 //! | `folder` | what may be written or deleted, and in which order, so that a kill loses nothing |
 //! | `lock`, `output` | keeping other jobs out of a folder, for a save or for a whole run |
@@ -22,17 +23,20 @@ mod read;
 mod restore;
 mod save;
 mod team;
+mod value;
 mod write;
 
+use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
+use itertools::Itertools;
 use serde::de::DeserializeOwned;
 use shardwise_dtensor::Generator;
 use shardwise_mesh::DeviceMesh;
 use shardwise_tensor::{Call, DType, Error, Result, usage};
 
 use crate::pattern::{self, join};
-use crate::{Module, Param};
+use crate::{Module, Optimizer, Param};
 pub use export::Export;
 use index::{Index, Position};
 pub use output::OutputFolder;
@@ -113,8 +117,9 @@ impl Checkpoint {
     pub fn value<T: DeserializeOwned>(&self, name: &str) -> Result<T> {
         let (_call, values) = (Call::enter("Checkpoint::value"), &self.index.values);
         let value = values.get(name).ok_or_else(|| self.lacks(name, values.keys()))?;
-        T::deserialize(value)
-            .map_err(|cause| usage!("{name:?} in {}: {cause}", self.folder.display()))
+        let about =
+            |error: Error| error.about(format_args!("{name:?} in {}", self.folder.display()));
+        value::decode(value).map_err(about)
     }
 
     /// Whether [`Save::value`] stored anything under `name`.
@@ -153,14 +158,28 @@ fn keyed(name: &str, module: &(impl Module + ?Sized)) -> impl Iterator<Item = (S
     module.named_parameters().into_iter().map(move |(path, param)| (join(name, path), param))
 }
 
-/// What the names of an optimizer's entries for `param` start with.
-fn state_key(optimizer: &str, param: &Param, params: &[(String, Param)]) -> Result<String> {
-    let (key, _) = params.iter().find(|(_, other)| other.same(param)).ok_or_else(|| {
-        usage!(
-            "{optimizer:?} updates {param:?}, which is in none of the modules given; add its module"
-        )
-    })?;
-    Ok(join(optimizer, key))
+/// The names of each parameter, in ascending order. One that several modules share has several.
+struct Names<'a>(HashMap<usize, Vec<&'a str>>);
+
+impl<'a> Names<'a> {
+    fn of(params: &'a [(String, Param)]) -> Self {
+        let names = params.iter().map(|(name, param)| (param.id().addr(), &name[..]));
+        Self(names.sorted().into_group_map())
+    }
+
+    /// The parameters of the optimizer `name`, each with what the names of its entries may start
+    /// with, in the order of those.
+    fn states(&self, name: &str, optimizer: &dyn Optimizer) -> Result<Vec<(Vec<String>, Param)>> {
+        let keyed = |param: Param| {
+            let names = self.0.get(&param.id().addr()).ok_or_else(|| {
+                usage!("{name:?} updates {param:?}, which is in none of the modules given; add its module")
+            })?;
+            Ok((names.iter().map(|path| join(name, path)).collect_vec(), param))
+        };
+        let mut all = optimizer.parameters().into_iter().map(keyed).collect::<Result<Vec<_>>>()?;
+        all.sort_by(|a, b| a.0.cmp(&b.0));
+        Ok(all)
+    }
 }
 
 /// The entry that counts a parameter's updates.

@@ -8,7 +8,8 @@ use shardwise_tensor::{Call, DType, Result, ensure, usage};
 
 use super::excerpt::{self, Needs};
 use super::read::Reader;
-use super::{Checkpoint, STEPS, index, keyed, state_key};
+use super::{Checkpoint, Names, STEPS, index, keyed};
+use crate::optim::Declared;
 use crate::pattern::join;
 use crate::{Module, Optimizer, OptimizerState, Param};
 
@@ -96,7 +97,8 @@ impl<'a> Restore<'a> {
             });
             Ok((name.clone(), tensor.map_err(|error| error.about(format_args!("{name:?}")))?))
         };
-        let loaded: BTreeMap<_, _> = team.agree(wanted.iter().map(read).collect())?;
+        let loaded = wanted.iter().map(read).collect::<Result<BTreeMap<_, _>>>();
+        let loaded = team.agree(loaded.and_then(|all| self.check_ties(&all).map(|()| all)))?;
 
         for (name, param) in &self.params {
             param.set_value(&loaded[name])?;
@@ -107,17 +109,19 @@ impl<'a> Restore<'a> {
         for Pending { optimizer, param, key, steps, parts } in pending {
             let tensors = parts.into_iter().map(|part| (part, loaded[&join(&key, part)].clone()));
             let state = OptimizerState { steps, tensors: tensors.collect() };
-            self.optimizers[optimizer].1.set_state(&param, state)?;
+            let (formula, members) = self.optimizers[optimizer].1.parts_mut();
+            members.set_state(formula, &param, state)?;
         }
         Ok(())
     }
 
     /// What this rank is to read, all of which the checkpoint has.
     fn plan(&self) -> Result<(Vec<Wanted>, Vec<Pending>)> {
-        let like =
-            |name, param: &Param, dtype| Wanted { name, layout: param.layout().reduced(), dtype };
-        let params =
-            self.params.iter().map(|(name, param)| like(name.clone(), param, param.dtype()));
+        let params = self.params.iter().map(|(name, param)| Wanted {
+            name: name.clone(),
+            layout: param.layout().reduced(),
+            dtype: param.dtype(),
+        });
         let tensors = self.tensors.iter().map(|(name, tensor)| Wanted {
             name: name.clone(),
             layout: tensor.layout().clone(),
@@ -126,15 +130,19 @@ impl<'a> Restore<'a> {
         let (mut wanted, mut pending) = (params.chain(tensors).collect_vec(), Vec::new());
         wanted.iter().try_for_each(|wanted| self.check(wanted))?;
 
+        let names = Names::of(&self.params);
         for (at, (name, optimizer)) in self.optimizers.iter().enumerate() {
-            for param in optimizer.parameters() {
-                let key = state_key(name, &param, &self.params)?;
-                let steps = self.checkpoint.value(&join(&key, STEPS))?;
-                let parts = if steps > 0 { optimizer.state_names(&param) } else { Vec::new() };
-                for part in &parts {
-                    let state = like(join(&key, part), &param, param.dtype().accumulator());
+            let (formula, members) = optimizer.parts();
+            for (mut keys, param) in names.states(name, &**optimizer)? {
+                let is_stored = |key: &String| self.checkpoint.has_value(&join(key, STEPS));
+                let key = keys.swap_remove(keys.iter().position(is_stored).unwrap_or(0));
+                let (steps, mut parts) = (self.checkpoint.value(&join(&key, STEPS))?, Vec::new());
+                let declared = members.declared(formula, &param)?.into_iter().filter(|_| steps > 0);
+                for Declared { name: part, layout, dtype, .. } in declared {
+                    let state = Wanted { name: join(&key, part), layout, dtype };
                     self.check(&state)?;
                     wanted.push(state);
+                    parts.push(part);
                 }
                 pending.push(Pending { optimizer: at, param, key, steps, parts });
             }
@@ -164,16 +172,34 @@ impl<'a> Restore<'a> {
         Ok(())
     }
 
+    /// Refuses a parameter that several modules share, if its names hold different values.
+    fn check_ties(&self, loaded: &BTreeMap<String, DTensor>) -> Result<()> {
+        for names in Names::of(&self.params).0.into_values().sorted() {
+            for (one, other) in names.into_iter().tuple_windows() {
+                let [a, b] = [one, other].map(|name| loaded[name].local_tensor());
+                ensure!(
+                    a.is_meta() || a.to_bytes()? == b.to_bytes()?,
+                    "{one:?} and {other:?} are one parameter here, but differ in the checkpoint in \
+                     {}; untie them, or load only one",
+                    self.checkpoint.folder.display()
+                );
+            }
+        }
+        Ok(())
+    }
+
     /// Refuses a tensor that is stored under one of the ranks' wholes, and that no rank loads.
     fn check_extras(&self, lists: &[(Vec<String>, Needs)]) -> Result<()> {
-        let wholes = lists.iter().flat_map(|(wholes, _)| wholes).unique().collect_vec();
+        let wholes = lists.iter().flat_map(|(wholes, _)| wholes).map(String::as_str);
+        let wholes: HashSet<_> = wholes.collect();
         let loaded: HashSet<_> =
             lists.iter().flat_map(|(_, needs)| needs).map(|(name, _)| name).collect();
-        let is_under = |name: &str, whole: &str| {
-            whole.is_empty() || name.strip_prefix(whole).is_some_and(|rest| rest.starts_with('.'))
+        let is_under_a_whole = |name: &str| {
+            let ends = name.match_indices('.').map(|(at, _)| at).chain([0, name.len()]);
+            ends.map(|end| &name[..end]).any(|start| wholes.contains(start))
         };
         let mut extras = (self.checkpoint.index.tensors.keys())
-            .filter(|name| !loaded.contains(name) && wholes.iter().any(|w| is_under(name, w)));
+            .filter(|name| !loaded.contains(name) && is_under_a_whole(name));
         let Some(first) = extras.next() else { return Ok(()) };
         let more = match extras.count() {
             0 => String::new(),

@@ -11,21 +11,21 @@ use std::path::Path;
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-use shardwise_dtensor::{DTensor, Generator};
+use shardwise_dtensor::{DTensor, Generator, Placement};
 use shardwise_mesh::{DeviceMesh, World};
-use shardwise_tensor::{Call, DType, Error, Result, ensure, usage};
+use shardwise_tensor::{Call, DType, Error, Result, context, ensure, usage};
 
 use super::folder::{self, Folder};
 use super::index::{self, DataFile, Index, Piece, Position, Runs, Stored};
 use super::team::Team;
 use super::write::Writer;
-use super::{STEPS, keep, keyed, state_key};
+use super::{Names, STEPS, keep, keyed, value};
 use crate::pattern::join;
 use crate::{Module, Optimizer, Param};
 
 /// A list of what to save. [`Checkpoint`](super::Checkpoint) has an example.
 ///
-/// Ranks may list different things. What several list under one name must be the same thing.
+/// Ranks may list different things, in any order. What several list under one name must be the same thing.
 #[must_use]
 pub struct Save<'a> {
     mesh: DeviceMesh,
@@ -51,7 +51,7 @@ struct Claim {
     shape: Vec<usize>,
     /// `None` if the rank holds no element.
     runs: Option<Vec<Runs>>,
-    /// Of the piece, if its mesh leaves out some ranks. Nothing has kept their copies alike.
+    /// Of the piece, if other ranks may hold it too. One copy is written, so all must be alike.
     crc32: Option<u32>,
 }
 
@@ -89,9 +89,10 @@ impl<'a> Save<'a> {
         self.value(name, &Position { seed: generator.seed(), stream: generator.stream() })
     }
 
-    /// Adds something small that JSON can hold, such as the step or the position in the data.
+    /// Adds something small that JSON can hold, such as the step or the position in the data. Its
+    /// numbers may also be infinite or NaN.
     pub fn value(mut self, name: &str, value: &(impl Serialize + ?Sized)) -> Self {
-        let json = serde_json::to_value(value).map_err(|cause| usage!("{name:?}: {cause}"));
+        let json = value::encode(value).map_err(|error| error.about(format_args!("{name:?}")));
         self.values.push((name.to_owned(), json));
         self
     }
@@ -113,7 +114,7 @@ impl<'a> Save<'a> {
         let (_call, path) = (Call::enter("Save::write"), folder.as_ref());
         let (team, mut index, mut taken) = (Team::of(&self.mesh)?, Index::new(), None);
         let (id, mode, share) = team.deal(self.offer(team.size()), |offers| {
-            let shares = deal(offers, &mut index)?;
+            let shares = deal(offers, self.mesh.ranks(), &mut index)?;
             let folder = taken.insert(take(path, self.mesh.world())?);
             if !path.join(index::NAME).exists() {
                 folder.replace(folder::FIRST_SAVE, &[])?;
@@ -143,16 +144,21 @@ impl<'a> Save<'a> {
 
     /// Lists all tensors in `self.tensors`, and describes them in that order.
     fn offer(&mut self, ranks: usize) -> Result<Offer> {
-        for (name, param) in &self.params {
+        // A value that is pending, or state whose parameter has moved, takes a collective.
+        for (name, param) in self.params.iter().sorted_by_key(|(name, _)| name) {
+            let _subject = context::subject(name.as_str());
             self.tensors.push((name.clone(), param.value()?));
         }
-        for (name, optimizer) in &self.optimizers {
-            for param in optimizer.parameters() {
-                let (key, state) =
-                    (state_key(name, &param, &self.params)?, optimizer.state(&param)?);
-                self.values.push((join(&key, STEPS), Ok(state.steps.into())));
+        let names = Names::of(&self.params);
+        for (name, optimizer) in self.optimizers.iter().sorted_by_key(|(name, _)| name) {
+            for (keys, param) in names.states(name, *optimizer)? {
+                if param.layout().mesh().coordinate().is_none() {
+                    continue;
+                }
+                let (key, state) = (&keys[0], optimizer.state(&param)?);
+                self.values.push((join(key, STEPS), Ok(state.steps.into())));
                 self.tensors
-                    .extend(state.tensors.into_iter().map(|(part, t)| (join(&key, part), t)));
+                    .extend(state.tensors.into_iter().map(|(part, t)| (join(key, part), t)));
             }
         }
         for (label, _) in self.kept.iter() {
@@ -175,7 +181,10 @@ impl<'a> Save<'a> {
                 "{name:?} is {layout}, so its ranks hold terms and not values; redistribute it first"
             );
             let holds = layout.mesh().coordinate().is_some() && piece.numel() > 0;
-            let bytes = (holds && layout.mesh().size() < ranks).then(|| piece.to_bytes());
+            let axes = layout.placements().into_iter().zip(layout.mesh().sizes());
+            let cuts = axes.filter(|(on, _)| *on != Placement::Replicate).map(|(_, size)| size);
+            let is_shared = layout.mesh().size() != ranks || cuts.product::<usize>() < ranks;
+            let bytes = (holds && is_shared && ranks > 1).then(|| piece.to_bytes());
             Ok(Claim {
                 name: name.clone(),
                 dtype: tensor.dtype(),
@@ -193,7 +202,7 @@ impl<'a> Save<'a> {
 
 /// Enters the values and the tensors' shapes in `index`, and gives for each rank the positions of
 /// the claims that it is to write. A piece goes to the holder that has least to write so far.
-fn deal(offers: Vec<Offer>, index: &mut Index) -> Result<Vec<Vec<usize>>> {
+fn deal(offers: Vec<Offer>, ranks: &[usize], index: &mut Index) -> Result<Vec<Vec<usize>>> {
     let mut holders = BTreeMap::<_, Vec<_>>::new();
     for (rank, offer) in offers.iter().enumerate() {
         for (name, value) in &offer.values {
@@ -227,11 +236,14 @@ fn deal(offers: Vec<Offer>, index: &mut Index) -> Result<Vec<Vec<usize>>> {
     }
     let (mut shares, mut loads) = (vec![Vec::new(); offers.len()], vec![0; offers.len()]);
     for ((Reverse(bytes), name, _), holders) in holders {
-        ensure!(
-            holders.iter().map(|(.., crc32)| crc32).all_equal(),
-            "ranks hold different values as {name:?}; give each its own name, or join them with \
-             from_local"
-        );
+        if let Some((one, other)) = holders.iter().tuple_windows().find(|(a, b)| a.2 != b.2) {
+            return Err(usage!(
+                "ranks {} and {} hold different values as {name:?}; if they are not meant to be \
+                 replicas, give each its own name, or join them with from_local",
+                ranks[one.0],
+                ranks[other.0]
+            ));
+        }
         if let Some(&(rank, at, _)) = holders.iter().min_by_key(|(rank, ..)| loads[*rank]) {
             shares[rank].push(at);
             loads[rank] += bytes;

@@ -2,14 +2,12 @@
 
 use std::sync::Arc;
 
-use itertools::Itertools;
 use shardwise_dtensor::{Layout, Placement};
 use shardwise_tensor::Result;
-use shardwise_tensor::context::{self, Guard};
+use shardwise_tensor::context::Guard;
 
-use crate::Param;
 use crate::param::Slot;
-use crate::source::fingerprint;
+use crate::{Param, naming};
 
 pub(super) struct Member {
     path: String,
@@ -35,13 +33,5 @@ impl Member {
 pub(super) fn subject<'a>(
     members: impl IntoIterator<Item = &'a Member>,
 ) -> Guard<Option<Arc<str>>> {
-    let paths = members.into_iter().map(|member| &member.path).collect_vec();
-    let all = paths.iter().join(", ");
-    context::subject(match paths[..] {
-        [first, _, _, _, ..] => {
-            let (more, mark) = (paths.len() - 1, fingerprint(all.bytes()) as u32);
-            format!("{first} and {more} more (#{mark:08x})")
-        }
-        _ => all,
-    })
+    naming::subject(members.into_iter().map(|member| &member.path[..]))
 }

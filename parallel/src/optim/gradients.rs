@@ -1,5 +1,7 @@
 //! Between backward and the update: reducing what is still pending, and clipping.
 
+use std::sync::Arc;
+
 use itertools::Itertools;
 use shardwise_dtensor::{DTensor, Layout, Placement, Redistribute};
 use shardwise_mesh::DeviceMesh;
@@ -8,7 +10,7 @@ use shardwise_tensor::context::{CAUSE, Cause};
 use shardwise_tensor::seam::fused::{self};
 use shardwise_tensor::{Binary, Call, DType, Reduction, Result, Tensor, Unary, ensure};
 
-use crate::Param;
+use crate::{Param, naming};
 
 /// What PyTorch adds to the norm before it divides by it.
 const EPS: f64 = 1e-6;
@@ -18,16 +20,23 @@ const EPS: f64 = 1e-6;
 #[track_caller]
 pub fn reduce_gradients(params: &[Param]) -> Result<()> {
     let (_call, _cause) = (Call::enter("reduce_gradients"), CAUSE.set(Cause::Gradient));
-    let (mut moves, mut moved) = (Redistribute::new(), Vec::new());
-    for (param, gradient) in gradients(params) {
-        let layout = param.layout().reduced();
-        if *gradient.layout() != layout {
-            moves = moves.with(&gradient, &layout);
-            moved.push(param);
+    let mut unreduced = trained(params);
+    unreduced.retain(|one| *one.gradient.layout() != one.param.layout().reduced());
+    // Ranks that share one mesh may differ in what they have on others.
+    let meshes = unreduced.iter().map(|one| one.gradient.mesh()).unique();
+    let mut by_mesh = unreduced.iter().into_group_map_by(|one| one.gradient.mesh());
+    let start = |together: Vec<&Trained>| {
+        let _subject = naming::subject(together.iter().map(|one| &one.label[..]));
+        let moves = together.iter().fold(Redistribute::new(), |moves, one| {
+            moves.with(&one.gradient, &one.param.layout().reduced())
+        });
+        Ok((together.iter().map(|one| one.param.clone()).collect_vec(), moves.start()?))
+    };
+    let started = meshes.filter_map(|mesh| by_mesh.remove(mesh)).map(start);
+    for (params, moves) in started.collect::<Result<Vec<_>>>()? {
+        for (param, gradient) in params.into_iter().zip(moves.wait()?) {
+            param.gradient().replace(Some(gradient));
         }
-    }
-    for (param, gradient) in moved.into_iter().zip(moves.start()?.wait()?) {
-        param.gradient().replace(Some(gradient));
     }
     Ok(())
 }
@@ -53,20 +62,22 @@ impl From<f64> for Clip {
 ///
 /// The norm takes one collective, over any mix of layouts and meshes. Replicas count once, as do
 /// the slices of a submesh, and a NaN anywhere makes it NaN on every rank. No value is read, so the
-/// host doesn't wait. All ranks of the parameters' meshes must call it.
+/// host doesn't wait. If the norm is not finite, optimizers leave these parameters alone until their
+/// gradients are cleared or set. All ranks of the parameters' meshes must call it.
 #[track_caller]
 pub fn clip_grad_norm(params: &[Param], clip: impl Into<Clip>) -> Result<DTensor> {
     let (_call, clip) = (Call::enter("clip_grad_norm"), clip.into());
     let norm = clip.measure(params)?;
+    let (trained, measured) = (trained(params), Arc::new(norm.local_tensor().clone()));
+    for Trained { param, gradient, .. } in &trained {
+        // A rank outside the mesh has no values, and may not have the norm.
+        param.set_measured_norm(gradient.mesh().coordinate().map(|_| measured.clone()));
+    }
     if clip.limit == f64::INFINITY && clip.loss_scale == 1.0 {
         return Ok(norm);
     }
-    let factor = (norm.local_tensor().binary_scalar(Binary::Add, EPS.into())?)
-        .unary(Unary::Reciprocal)?
-        .binary_scalar(Binary::Mul, clip.limit.into())?
-        .binary_scalar(Binary::Minimum, 1.0.into())?
-        .binary_scalar(Binary::Div, clip.loss_scale.into())?;
-    for (param, mut gradient) in gradients(params) {
+    let factor = clip.factor(&measured)?;
+    for Trained { param, mut gradient, .. } in trained {
         gradient.update_local(|piece| {
             let wide = piece.dtype().accumulator();
             *piece = piece
@@ -98,8 +109,11 @@ impl Clip {
     }
 
     /// What gradients of this norm are multiplied by.
-    pub(super) fn factor(self, norm: f64) -> f64 {
-        (self.limit / (norm + EPS)).min(1.0) / self.loss_scale
+    pub(super) fn factor(self, norm: &Tensor) -> Result<Tensor> {
+        (norm.binary_scalar(Binary::Add, EPS.into())?.unary(Unary::Reciprocal)?)
+            .binary_scalar(Binary::Mul, self.limit.into())?
+            .binary_scalar(Binary::Minimum, 1.0.into())?
+            .binary_scalar(Binary::Div, self.loss_scale.into())
     }
 
     /// The norm of the gradients, which this reduces first.
@@ -117,7 +131,8 @@ impl Clip {
         let any_f64 = params.iter().any(|param| param.dtype() == DType::F64);
         let dtype = if any_f64 { DType::F64 } else { DType::F32 };
         let mut pieces = vec![Tensor::zeros(&[0], dtype, mesh.device())?];
-        for (_, gradient) in gradients(params) {
+        let trained = trained(params);
+        for Trained { gradient, .. } in &trained {
             if gradient.layout().is_first_replica() && counted.contains(gradient.mesh()) {
                 pieces.push(gradient.local_tensor().clone());
             }
@@ -125,6 +140,9 @@ impl Clip {
 
         let mine = self.term(&pieces, dtype)?;
         let pending = Layout::new([], &mesh, Placement::Partial(op))?;
+        // Of the parameters on smaller meshes, ranks may have different ones.
+        let shared = trained.iter().filter(|one| one.gradient.mesh().size() == mesh.size());
+        let _subject = naming::subject(shared.map(|one| &one.label[..]));
         let _cause = CAUSE.set(Cause::Statistic);
         let total = DTensor::from_local_in(&mine.reshape(&[])?, &pending)?;
         let total = total.to_layout(&pending.reduced())?;
@@ -145,10 +163,20 @@ impl Clip {
     }
 }
 
-/// The gradients that an update would use, each once.
-fn gradients(params: &[Param]) -> impl Iterator<Item = (&Param, DTensor)> {
-    let trained = params.iter().filter(|param| !param.is_frozen()).unique_by(|param| param.id());
-    trained.filter_map(|param| Some((param, param.gradient().get()?)))
+/// A parameter that an update would change.
+pub(super) struct Trained<'a> {
+    pub label: String,
+    pub param: &'a Param,
+    pub gradient: DTensor,
+}
+
+/// Each of them once, in an order that does not depend on that of `params`.
+pub(super) fn trained(params: &[Param]) -> Vec<Trained<'_>> {
+    let named = naming::by_name(params.iter().filter(|param| !param.is_frozen())).into_iter();
+    let with = |(label, param): (_, _)| {
+        Some(Trained { label, param, gradient: Param::gradient(param).get()? })
+    };
+    named.filter_map(with).collect()
 }
 
 /// The least mesh through this rank that holds a slice of each of `meshes`.

@@ -1,16 +1,19 @@
 //! An optimizer's parameters, with their groups and state: all of a step but the formula.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 
 use itertools::Itertools;
-use shardwise_dtensor::DTensor;
-use shardwise_tensor::{Result, Tensor, ensure, usage};
+use shardwise_dtensor::no_grad;
+use shardwise_tensor::context::{self, UNCOUNTED};
+use shardwise_tensor::{Binary, DType, Device, Result, Tensor, ensure, usage};
 
-use super::{OptimizerState, reduce_gradients};
+use super::batch::{Batch, Entry};
+use super::counts::{Counts, Row};
+use super::formula::{Declared, Formula};
+use super::gradients::{Trained, reduce_gradients, trained};
+use super::member::{self, Member, Tensors};
 use crate::Param;
-
-/// The f32 value of a half-precision parameter, in which updates too small for it add up.
-const MASTER: &str = "master";
 
 /// Parameters that an optimizer treats differently from the rest.
 ///
@@ -57,194 +60,182 @@ impl ParamGroup {
     }
 }
 
+/// What an [`Optimizer`](super::Optimizer) keeps for one parameter.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct OptimizerState {
+    /// How many times the parameter has been updated.
+    pub steps: u64,
+    /// The state that the formula declares, and for a half-precision parameter `master`. There is
+    /// none before the first update.
+    pub tensors: Tensors,
+}
+
+/// The part that all optimizers share.
 #[derive(Debug)]
-pub(super) struct Members {
+pub struct Members {
     list: Vec<Member>,
     /// Positions in `list`, by the address of each parameter's slot.
     positions: HashMap<usize, usize>,
-    pub lr: f64,
-    pub weight_decay: f64,
-}
-
-#[derive(Debug)]
-struct Member {
-    param: Param,
-    options: Options,
-    state: OptimizerState,
-    /// The parameter's revision that the master value stands for. After a change from elsewhere,
-    /// the master would undo that change.
-    revision: u64,
-}
-
-/// One rank's part of one parameter's update.
-pub(super) struct Update {
-    /// In the accumulator dtype, as the state is.
-    pub value: Tensor,
-    /// A half-precision parameter itself, which is to be the new `value`, rounded.
-    pub rounded: Option<Tensor>,
-    /// In the parameter's dtype.
-    pub gradient: Tensor,
-    /// In the order of the names given to [`Members::step`].
-    pub state: Vec<Tensor>,
-    pub lr: f64,
-    pub weight_decay: f64,
-    /// Counting from 1.
-    pub step: u64,
+    counts: Counts,
+    pub(super) lr: f64,
+    pub(super) weight_decay: f64,
 }
 
 impl Members {
-    pub fn new(params: impl IntoIterator<Item = Param>, lr: f64, weight_decay: f64) -> Self {
-        let mut members = Self { list: Vec::new(), positions: HashMap::new(), lr, weight_decay };
+    pub(super) fn new(params: impl IntoIterator<Item = Param>, lr: f64) -> Self {
+        let (list, positions, counts) = Default::default();
+        let mut members = Self { list, positions, counts, lr, weight_decay: 0.0 };
         members.add(ParamGroup::new(params));
         members
     }
 
-    pub fn add(&mut self, group: ParamGroup) {
+    pub(super) fn add(&mut self, group: ParamGroup) {
         for param in group.params {
-            let at = *self.positions.entry(address(&param)).or_insert(self.list.len());
+            let at = *self.positions.entry(param.id().addr()).or_insert(self.list.len());
             if at == self.list.len() {
-                let (options, state) = Default::default();
-                self.list.push(Member { param, options, state, revision: 0 });
+                self.list.push(Member::new(param));
             }
-            let options = &mut self.list[at].options;
-            options.lr_scale = group.options.lr_scale.or(options.lr_scale);
-            options.weight_decay = group.options.weight_decay.or(options.weight_decay);
+            let member = &mut self.list[at];
+            member.lr_scale = group.options.lr_scale.or(member.lr_scale);
+            member.weight_decay = group.options.weight_decay.or(member.weight_decay);
         }
     }
 
-    pub fn parameters(&self) -> Vec<Param> {
+    pub(super) fn parameters(&self) -> Vec<Param> {
         self.list.iter().map(|member| member.param.clone()).collect()
     }
 
-    /// Runs `formula` on all parameters that have a gradient. The state `names` start as zeros.
-    pub fn step(
-        &mut self,
-        names: &[&'static str],
-        formula: impl FnOnce(&mut [Update]) -> Result<()>,
-    ) -> Result<()> {
+    /// Refuses a step that must not be taken.
+    pub(super) fn check(&self, formula: &dyn Formula) -> Result<()> {
         ensure!(!self.list.is_empty(), "the optimizer has no parameters");
-        let rates = self.list.iter().map(|Member { options, .. }| {
-            let lr = self.lr * options.lr_scale.unwrap_or(1.0);
-            let decay = options.weight_decay.unwrap_or(self.weight_decay);
-            check_rate("the learning rate", lr)?;
-            check_rate("the weight decay", decay).map(|()| (lr, decay))
-        });
-        let rates: Vec<_> = rates.try_collect()?;
-        reduce_gradients(&self.parameters())?;
-        let (mut members, mut updates) = (Vec::new(), Vec::new());
-        let lent = self.list.iter_mut().zip(rates).try_for_each(|(member, rates)| {
-            if let Some(gradient) = member.param.gradient().get()
-                && !member.param.is_frozen()
-            {
-                let update = member.lend(gradient.local_tensor(), rates, names);
-                updates.push(update.map_err(|error| error.about(member.param.name()))?);
-                members.push(member);
-            }
-            Ok(())
-        });
-        // Whatever fails, each parameter gets its tensors back.
-        let mut outcome = lent.and_then(|()| formula(&mut updates));
-        let stepped = outcome.is_ok();
-        for (member, update) in members.into_iter().zip(updates) {
-            member.state.steps += u64::from(stepped);
-            outcome = outcome.and(member.take_back(update, names));
-        }
-        outcome
-    }
-
-    pub fn state(&self, param: &Param) -> Result<OptimizerState> {
-        let member = &self.list[self.position(param)?];
-        let mut state = member.state.clone();
-        if let Some(master) = state.tensors.get_mut(MASTER)
-            && member.revision != param.revision()
-        {
-            *master = widened(param)?;
-        }
-        Ok(state)
-    }
-
-    pub fn set_state(&mut self, param: &Param, state: OptimizerState) -> Result<()> {
-        let (at, dtype) = (self.position(param)?, param.dtype().accumulator());
-        for (name, tensor) in &state.tensors {
+        formula.check()?;
+        for member in &self.list {
+            let (Row { rate, weight_decay, .. }, param) = (self.row(member), &member.param);
+            check_rate("the learning rate", rate)?;
+            check_rate("the weight decay", weight_decay)?;
             ensure!(
-                tensor.shape() == param.shape() && tensor.dtype() == dtype,
-                "{name} of {param:?} must be {dtype}{:?}, not {tensor:?}",
-                param.shape()
+                param.is_frozen() || !param.gradient().is_incomplete(),
+                "a backward call has failed, so the gradient of {} may be incomplete; call \
+                 zero_grad, and take the batch again or skip it",
+                param.name()
             );
         }
-        (self.list[at].state, self.list[at].revision) = (state, param.revision());
         Ok(())
     }
 
+    /// Runs `formula` on all parameters that have a gradient, which is multiplied by `factor`. None
+    /// is updated if that is NaN, nor one whose gradient was clipped to a norm that is not finite.
+    pub(super) fn step(&mut self, formula: &dyn Formula, factor: Option<Tensor>) -> Result<()> {
+        let (params, device) = (self.parameters(), self.device());
+        reduce_gradients(&params)?;
+        let mut rows = self.list.iter().map(|member| self.row(member)).collect_vec();
+        let is_clipped = factor.is_some();
+        let mut factors = Factors::new(factor, device)?;
+        let entry = |Trained { label, param, gradient }| {
+            let (row, norm) = (self.position(param)?, param.measured_norm());
+            let declared = self.declared(formula, param)?;
+            rows[row].factor = norm.as_ref().map_or(Ok(0), |norm| factors.guarded_by(norm))?;
+            let (weight_decay, is_measured) =
+                (rows[row].weight_decay, is_clipped || norm.is_some());
+            Ok(Entry { row, label, gradient, declared, weight_decay, is_measured })
+        };
+        let entries = &trained(&params).into_iter().map(entry).collect::<Result<Vec<_>>>()?;
+
+        let numbers = &self.counts.numbers(&rows, &factors.list, device)?;
+        let mut batch = Batch { members: &mut self.list, entries, numbers, done: 0 };
+        let outcome = no_grad(|| formula.update_all(&mut batch));
+        let done = entries[..batch.done].iter().map(|entry| entry.row);
+        outcome.and(self.counts.advance(numbers, done, device))
+    }
+
+    /// The tensors that there are for `param` once it has been updated.
+    pub(crate) fn declared(&self, formula: &dyn Formula, param: &Param) -> Result<Vec<Declared>> {
+        let declared = self.list[self.position(param)?].declare(formula.state(param));
+        declared.map_err(|error| error.about(param.name()))
+    }
+
+    pub(super) fn state(&self, formula: &dyn Formula, param: &Param) -> Result<OptimizerState> {
+        let _subject = context::subject(param.name());
+        let (member, steps) = (&self.list[self.position(param)?], self.steps(param)?);
+        let declared = self.declared(formula, param)?.into_iter().filter(|_| steps > 0);
+        let tensors = declared.map(|state| Ok((state.name, member.current(&state)?)));
+        let tensors = tensors.collect::<Result<_>>().map_err(|error| error.about(param.name()))?;
+        Ok(OptimizerState { steps, tensors })
+    }
+
+    pub(crate) fn steps(&self, param: &Param) -> Result<u64> {
+        self.counts.get(self.position(param)?)
+    }
+
+    /// Its tensors as they were left, on whatever mesh that was.
+    pub(crate) fn kept(&self, param: &Param) -> Result<&Tensors> {
+        Ok(self.list[self.position(param)?].kept())
+    }
+
+    pub(crate) fn set_state(
+        &mut self,
+        formula: &dyn Formula,
+        param: &Param,
+        state: OptimizerState,
+    ) -> Result<()> {
+        for declared in self.declared(formula, param)? {
+            let tensor = state.tensors.get(declared.name);
+            tensor.into_iter().try_for_each(|tensor| member::check(&declared, tensor))?;
+        }
+        let row = self.position(param)?;
+        self.counts.set(row, state.steps, self.list.len(), self.device())?;
+        self.list[row].keep(state.tensors);
+        Ok(())
+    }
+
+    fn row(&self, member: &Member) -> Row {
+        Row {
+            rate: self.lr * member.lr_scale.unwrap_or(1.0),
+            weight_decay: member.weight_decay.unwrap_or(self.weight_decay),
+            factor: 0,
+        }
+    }
+
+    fn device(&self) -> Device {
+        self.list[0].param.layout().mesh().device()
+    }
+
     fn position(&self, param: &Param) -> Result<usize> {
-        let found = self.positions.get(&address(param)).copied();
+        let found = self.positions.get(&param.id().addr()).copied();
         found.ok_or_else(|| usage!("{param:?} is not one of the optimizer's parameters"))
     }
 }
 
-impl Member {
-    /// Takes the value and the state out of their `DTensor`s, so that each piece has one owner.
-    fn lend(
-        &mut self,
-        gradient: &Tensor,
-        (lr, weight_decay): (f64, f64),
-        names: &[&'static str],
-    ) -> Result<Update> {
-        let (param, kept) = (&self.param, &mut self.state.tensors);
-        let (layout, wide) = (param.layout().reduced(), param.dtype().accumulator());
-        if self.revision != param.revision() {
-            kept.remove(MASTER);
-        }
-        let piece = |name| {
-            let tensor = match kept.get(name) {
-                Some(tensor) => tensor.to_layout(&layout)?,
-                None if name == MASTER => widened(param)?,
-                None => DTensor::full_in(&layout, 0.0, wide)?,
-            };
-            Ok(tensor.local_tensor().clone())
-        };
-        let mut state: Vec<_> = with_master(names, param).into_iter().map(piece).try_collect()?;
-        let stored = param.lend()?.local_tensor().clone();
-        kept.retain(|name, _| *name != MASTER && !names.contains(name));
-        let (value, rounded) = match state.split_off(names.len()).pop() {
-            Some(master) => (master, Some(stored)),
-            None => (stored, None),
-        };
-        let (gradient, step) = (gradient.clone(), self.state.steps + 1);
-        Ok(Update { value, rounded, gradient, state, lr, weight_decay, step })
+/// The factors on a step's gradients: first the step's own, then one for each measured norm.
+struct Factors {
+    list: Vec<Tensor>,
+    by_norm: HashMap<*const Tensor, usize>,
+}
+
+impl Factors {
+    fn new(own: Option<Tensor>, device: Device) -> Result<Self> {
+        let _uncounted = UNCOUNTED.set(true);
+        let own = own.map_or_else(|| Tensor::full(&[], 1, DType::F64, device), Ok)?;
+        Ok(Self { list: vec![own], by_norm: HashMap::new() })
     }
 
-    fn take_back(&mut self, update: Update, names: &[&'static str]) -> Result<()> {
-        let (Update { value, rounded, state, .. }, layout) = (update, self.param.layout());
-        let whole = |piece: Tensor| DTensor::from_pieces(&layout, piece.dtype(), |_| Ok(piece));
-        let (stored, master) = match rounded {
-            Some(rounded) => (rounded, Some((MASTER, value))),
-            None => (value, None),
-        };
-        self.param.set_value(&whole(stored)?)?;
-        self.revision = self.param.revision();
-        for (name, piece) in names.iter().copied().zip(state).chain(master) {
-            self.state.tensors.insert(name, whole(piece)?);
+    /// The place of the factor that is the step's own, or NaN if `norm` is not finite.
+    fn guarded_by(&mut self, norm: &Arc<Tensor>) -> Result<usize> {
+        let at = *self.by_norm.entry(Arc::as_ptr(norm)).or_insert(self.list.len());
+        if at == self.list.len() {
+            self.list.push(unless_infinite(&self.list[0], &norm.to_dtype(DType::F64)?)?);
         }
-        Ok(())
+        Ok(at)
     }
 }
 
-/// `names`, and last the master value if `param` needs one.
-pub(super) fn with_master(names: &[&'static str], param: &Param) -> Vec<&'static str> {
-    let is_half = param.dtype() != param.dtype().accumulator();
-    names.iter().copied().chain(is_half.then_some(MASTER)).collect()
+/// `factor`, or NaN if `norm` is not finite.
+pub(super) fn unless_infinite(factor: &Tensor, norm: &Tensor) -> Result<Tensor> {
+    factor.binary(Binary::Add, &norm.binary(Binary::Sub, norm)?)
 }
 
 pub(super) fn check_rate(what: &str, value: f64) -> Result<()> {
     ensure!(value.is_finite() && value >= 0.0, "{what} must be a number from 0 up, not {value}");
     Ok(())
-}
-
-fn widened(param: &Param) -> Result<DTensor> {
-    param.value()?.to_dtype(param.dtype().accumulator())
-}
-
-fn address(param: &Param) -> usize {
-    param.id().addr()
 }

@@ -1,30 +1,91 @@
 //! Optimizers, whose state is cut as their parameters are, so that a step is each rank's own work.
 //!
-//! `gradients` finishes and measures the gradients, `members` walks the parameters and keeps their
-//! state, and `adamw` and `sgd` are the formulas.
+//! | module | job |
+//! |---|---|
+//! | `formula` | what an optimizer's author writes; `adamw` and `sgd` are ours |
+//! | `gradients` | finishes and measures the gradients |
+//! | `member`, `counts` | a parameter's state and master value, and the steps that each has taken |
+//! | `batch` | takes a step's parameters through a formula |
+//! | `members` | groups, and the course of a step |
+//! | `schedule` | learning rates |
 
 mod adamw;
+mod batch;
+mod counts;
+mod formula;
 mod gradients;
+mod member;
 mod members;
 mod schedule;
 mod sgd;
-
-use std::collections::BTreeMap;
 
 use shardwise_dtensor::DTensor;
 use shardwise_tensor::{Call, DType, Result};
 
 use crate::Param;
 pub use adamw::AdamW;
+pub(crate) use formula::Declared;
+pub use formula::{Formula, State, Update};
 pub use gradients::{Clip, clip_grad_norm, reduce_gradients};
-pub use members::ParamGroup;
+use members::{Members, unless_infinite};
+pub use members::{OptimizerState, ParamGroup};
 pub use schedule::Schedule;
 pub use sgd::Sgd;
+
+/// An [`Optimizer`] that follows a [`Formula`], as [`AdamW`] and [`Sgd`] do.
+#[derive(Debug)]
+#[must_use]
+pub struct Optim<F> {
+    formula: F,
+    members: Members,
+}
+
+impl<F: Formula> Optim<F> {
+    /// With no weight decay.
+    pub fn from_formula(
+        formula: F,
+        params: impl IntoIterator<Item = Param>,
+        learning_rate: f64,
+    ) -> Self {
+        Self { formula, members: Members::new(params, learning_rate) }
+    }
+
+    /// The weight decay of the parameters whose group sets none. With AdamW, each step shrinks a
+    /// parameter by this share of the learning rate.
+    pub fn weight_decay(mut self, weight_decay: f64) -> Self {
+        self.members.weight_decay = weight_decay;
+        self
+    }
+
+    /// Gives some parameters options of their own.
+    pub fn group(mut self, group: ParamGroup) -> Self {
+        self.members.add(group);
+        self
+    }
+}
+
+/// What an [`Optimizer`] is made of. Other crates can't name it, so they write a [`Formula`].
+pub trait FromFormula {
+    fn parts(&self) -> (&dyn Formula, &Members);
+    fn parts_mut(&mut self) -> (&dyn Formula, &mut Members);
+}
+
+impl<F: Formula> FromFormula for Optim<F> {
+    fn parts(&self) -> (&dyn Formula, &Members) {
+        (&self.formula, &self.members)
+    }
+
+    fn parts_mut(&mut self) -> (&dyn Formula, &mut Members) {
+        (&self.formula, &mut self.members)
+    }
+}
+
+impl<F: Formula> Optimizer for Optim<F> {}
 
 /// Something that updates parameters from their gradients. All ranks must step together.
 ///
 /// A parameter that is frozen or has no gradient is left alone. An optimizer may be made before or
-/// after its parameters are sharded.
+/// after its parameters are sharded. For one of your own, write a [`Formula`].
 ///
 /// ```
 /// # use shardwise_dtensor::DTensor;
@@ -43,40 +104,45 @@ pub use sgd::Sgd;
 /// })?;
 /// # Ok::<(), shardwise_tensor::Error>(())
 /// ```
-pub trait Optimizer {
+pub trait Optimizer: FromFormula {
     /// The parameters that it updates, each once.
-    fn parameters(&self) -> Vec<Param>;
+    fn parameters(&self) -> Vec<Param> {
+        self.parts().1.parameters()
+    }
 
     /// The learning rate, before any group's scale.
-    fn learning_rate(&self) -> f64;
+    fn learning_rate(&self) -> f64 {
+        self.parts().1.lr
+    }
 
     /// Sets the learning rate of the steps that follow.
-    fn set_learning_rate(&mut self, learning_rate: f64);
+    fn set_learning_rate(&mut self, learning_rate: f64) {
+        self.parts_mut().1.lr = learning_rate;
+    }
 
-    /// [`step`](Self::step), as if each gradient had been multiplied by `scale`.
-    fn step_scaled(&mut self, scale: f64) -> Result<()>;
-
-    /// The names of the tensors that it keeps for `param` once it has updated it.
-    fn state_names(&self, param: &Param) -> Vec<&'static str>;
-
-    /// What it keeps for `param`, for a checkpoint.
-    fn state(&self, param: &Param) -> Result<OptimizerState>;
-
-    /// Replaces what it keeps for `param`, whose value has been restored already.
-    fn set_state(&mut self, param: &Param, state: OptimizerState) -> Result<()>;
+    /// What it keeps for `param`. All ranks of the parameter's mesh must call it.
+    #[track_caller]
+    fn state(&self, param: &Param) -> Result<OptimizerState> {
+        let (_call, (formula, members)) = (Call::enter("Optimizer::state"), self.parts());
+        members.state(formula, param)
+    }
 
     /// Updates the parameters. Gradients that are still pending are reduced first, together.
+    ///
+    /// It leaves alone the parameters for which [`clip_grad_norm`] found a norm that is not finite.
+    /// After a backward call has failed, it is refused until [`zero_grad`](Self::zero_grad).
     #[track_caller]
     fn step(&mut self) -> Result<()> {
-        let _call = Call::enter("step");
-        self.step_scaled(1.0)
+        let (_call, (formula, members)) = (Call::enter("step"), self.parts_mut());
+        members.check(formula)?;
+        members.step(formula, None)
     }
 
     /// Steps with gradients whose 2-norm is clipped to `limit`, and gives the norm before clipping.
     ///
     /// It is [`clip_grad_norm`] and [`step`](Self::step) with one pass fewer: the update takes the
-    /// factor along, and the gradients stay as they are. For that the host waits for the norm,
-    /// unless it is shape-only. If the norm is not finite, nothing is updated.
+    /// factor along, and the gradients stay as they are. If the norm is not finite, nothing is
+    /// updated. The host first waits for the device, so that a failure there changes no weight.
     #[track_caller]
     fn clip_and_step(&mut self, limit: f64) -> Result<DTensor> {
         self.clip_and_step_with(Clip::l2(limit))
@@ -85,36 +151,17 @@ pub trait Optimizer {
     /// [`clip_and_step`](Self::clip_and_step) with another norm, or a scaled loss.
     #[track_caller]
     fn clip_and_step_with(&mut self, clip: Clip) -> Result<DTensor> {
-        let _call = Call::enter("clip_and_step");
-        let norm = clip.measure(&self.parameters())?;
-        let value = norm.full_tensor()?.to_dtype(DType::F64)?;
-        let value = if value.is_meta() { 0.0 } else { value.to_vec::<f64>()?[0] };
-        if value.is_finite() {
-            self.step_scaled(clip.factor(value))?;
-        }
+        let (_call, (formula, members)) = (Call::enter("clip_and_step"), self.parts_mut());
+        members.check(formula)?;
+        let norm = clip.measure(&members.parameters())?;
+        norm.mesh().world().synchronize()?;
+        let wide = norm.local_tensor().to_dtype(DType::F64)?;
+        members.step(formula, Some(unless_infinite(&clip.factor(&wide)?, &wide)?))?;
         Ok(norm)
     }
 
     /// Forgets the gradients of its parameters.
     fn zero_grad(&self) {
         self.parameters().iter().for_each(Param::zero_grad);
-    }
-}
-
-/// What an [`Optimizer`] keeps for one parameter.
-#[derive(Clone, Debug, Default)]
-#[non_exhaustive]
-pub struct OptimizerState {
-    /// How many times the parameter has been updated.
-    pub steps: u64,
-    /// Tensors of the parameter's shape, in its accumulator dtype. There are none before the first
-    /// update.
-    pub tensors: BTreeMap<&'static str, DTensor>,
-}
-
-impl OptimizerState {
-    /// The state after `steps` updates.
-    pub fn new(steps: u64, tensors: impl IntoIterator<Item = (&'static str, DTensor)>) -> Self {
-        Self { steps, tensors: tensors.into_iter().collect() }
     }
 }

@@ -143,8 +143,8 @@ pub(super) unsafe fn adamw<R: Float>(
     shared: &[f64],
     own: &[f64],
 ) {
-    let [eps, scale, take1, keep2, take2] = std::array::from_fn(|i| R::of(shared[i]));
-    let [step_size, unbias, decay] = std::array::from_fn(|i| R::of(own[i]));
+    let [eps, take1, keep2, take2] = std::array::from_fn(|i| R::of(shared[i]));
+    let [step_size, unbias, decay, scale] = std::array::from_fn(|i| R::of(own[i]));
     let update = |param: &mut [R], first: &mut [R], second: &mut [R], grad: &[R]| {
         let elements = param.iter_mut().zip(first).zip(second).zip(grad);
         vectorized!(for (((p, m), v), &g) in elements {

@@ -102,9 +102,12 @@ impl Kernels for Cpu {
                 }
                 (Kernel::AdamW { .. }, _, [factors, grads @ ..]) => {
                     let mut scratch = Vec::new();
-                    let (shared, each) = Line::of(factors).read::<f64>(&mut scratch).split_at(5);
+                    let (shared, each) = Line::of(factors).read::<f64>(&mut scratch).split_at(4);
                     let states = writes.chunks(writes.len() / grads.len());
-                    for ((state, grad), own) in states.zip(grads).zip(each.chunks(3)) {
+                    for ((state, grad), own) in states.zip(grads).zip(each.chunks(4)) {
+                        if own[3].is_nan() {
+                            continue;
+                        }
                         in_float!(
                             grad.dtype,
                             adamw([state[0], state[1], state[2]], grad, shared, own)

@@ -47,18 +47,12 @@ fn work() -> Result<Tensor> {
         let (out, lse) = fused::attention(&heads, &heads, &heads, &how)?;
         fused::attention_backward(&heads, &heads, &heads, &out, &lse, &out, &how)?;
     }
-    let step = AdamWStep { betas: [0.9, 0.99], eps: 1e-8, grad_scale: 1.0 };
+    let numbers = Tensor::from_slice(&[1e-3, 0.1, 9.0, 1.0_f64], &[1, 4])?;
+    let step = AdamWStep { betas: [0.9, 0.99], eps: 1e-8, numbers };
     let (mut param, zeros) = (x.clone(), Tensor::zeros(x.shape(), F32, IDLE_GPU)?);
     let mut state = [(); 3].map(|()| zeros.clone());
     fused::adamw(
-        &mut [AdamWUpdate {
-            state: state.each_mut(),
-            rounded: Some(&mut param),
-            grad: &y,
-            lr: 1e-3,
-            weight_decay: 0.1,
-            count: 9,
-        }],
+        &mut [AdamWUpdate { state: state.each_mut(), rounded: Some(&mut param), grad: &y, row: 0 }],
         &step,
     )?;
     fused::sample(&param, &[Sampling { temperature: 1.0, top_p: 0.5, key }; 6])?;

@@ -7,21 +7,20 @@ use crate::oracle::*;
 
 on_each_device!(
     adamw_follows_pytorch,
+    a_factor_of_nan_skips_its_parameter_alone,
     squares_add_up_over_any_tensors,
     a_refused_step_changes_nothing
 );
 
-const STEP: AdamWStep = AdamWStep { betas: [0.9, 0.95], eps: 1e-3, grad_scale: 0.5 };
+/// A third step, with these rates and factors on the gradients.
+fn step(rows: impl IntoIterator<Item = (f64, f64)>) -> Result<AdamWStep> {
+    let numbers = Vec::from_iter(rows.into_iter().flat_map(|(lr, scale)| [lr, 0.3, 3.0, scale]));
+    let numbers = Tensor::from_slice(&numbers, &[numbers.len() / 4, 4])?;
+    Ok(AdamWStep { betas: [0.9, 0.95], eps: 1e-3, numbers })
+}
 
 fn update<'a>(state: &'a mut [Tensor; 3], grad: &'a Tensor) -> AdamWUpdate<'a> {
-    AdamWUpdate {
-        state: state.each_mut(),
-        rounded: None,
-        grad,
-        lr: 0.1,
-        weight_decay: 0.3,
-        count: 3,
-    }
+    AdamWUpdate { state: state.each_mut(), rounded: None, grad, row: 0 }
 }
 
 /// A large tensor of each dtype, and more small ones of one dtype than a GPU takes in a launch.
@@ -40,12 +39,11 @@ fn adamw_follows_pytorch(device: Device) -> Result<()> {
         let rounded = (dtype != wide).then(|| any(dtype)).transpose()?;
         all.push((before.each_ref().map(array), before.clone(), before, rounded, any(dtype)?, lr));
     }
-    let updates = all.iter_mut().map(|(_, _, state, rounded, grad, lr)| AdamWUpdate {
-        rounded: rounded.as_mut(),
-        lr: *lr,
-        ..update(state, grad)
+    let step = step(all.iter().map(|(.., lr)| (*lr, 0.5)))?;
+    let updates = all.iter_mut().enumerate().map(|(row, (_, _, state, rounded, grad, _))| {
+        AdamWUpdate { rounded: rounded.as_mut(), row, ..update(state, grad) }
     });
-    fused::adamw(&mut updates.collect::<Vec<_>>(), &STEP)?;
+    fused::adamw(&mut updates.collect::<Vec<_>>(), &step)?;
     for ([p, m, v], before, after, rounded, grad, lr) in all {
         let g = array(&grad) * 0.5;
         let (m, v) = (m * 0.9 + &g * 0.1, v * 0.95 + g.pow2() * 0.05);
@@ -56,6 +54,25 @@ fn adamw_follows_pytorch(device: Device) -> Result<()> {
         assert_close(&after[2], &v, 4.0);
         assert_close(&before[0], &p, 0.0);
         rounded.iter().for_each(|rounded| assert_close(rounded, &array(&after[0]), 0.0));
+    }
+    Ok(())
+}
+
+fn a_factor_of_nan_skips_its_parameter_alone(device: Device) -> Result<()> {
+    let ones = |dtype| Tensor::full(&[70], 1, dtype, device);
+    for dtype in [DType::BF16, DType::F32] {
+        let (grad, wide, half) = (ones(dtype)?, ones(DType::F32)?, ones(DType::BF16)?);
+        let mut all = [(); 2].map(|()| ([(); 3].map(|()| wide.clone()), half.clone()));
+        let updates = all.iter_mut().enumerate().map(|(row, (state, rounded))| AdamWUpdate {
+            rounded: Some(rounded),
+            row,
+            ..update(state, &grad)
+        });
+        fused::adamw(&mut updates.collect::<Vec<_>>(), &step([(0.1, f64::NAN), (0.1, 0.5)])?)?;
+        let [(skipped, kept), (stepped, rounded)] = all;
+        skipped.iter().chain([&kept]).for_each(|x| assert_close(x, &array(&wide), 0.0));
+        assert!(stepped[0].to_vec::<f32>()?[69] < 0.9);
+        assert_close(&rounded, &array(&stepped[0]), 0.0);
     }
     Ok(())
 }
@@ -76,7 +93,7 @@ fn a_refused_step_changes_nothing(device: Device) -> Result<()> {
     let [mut good, mut bad] = [(); 2].map(|()| [(); 3].map(|()| ones.clone()));
     let short = ones.narrow(0, 0, 2)?;
     let mut updates = [update(&mut good, &ones), update(&mut bad, &short)];
-    assert_refused(fused::adamw(&mut updates, &STEP), "the value must be f32[2]");
+    assert_refused(fused::adamw(&mut updates, &step([(0.1, 0.5)])?), "the value must be f32[2]");
     assert_eq!(good[0].to_vec::<f32>()?, [1.0; 3]);
     Ok(())
 }

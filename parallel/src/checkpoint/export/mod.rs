@@ -1,22 +1,25 @@
-//! Whole weights in safetensors files, for other programs to load: `shards` is those files, and
-//! `install` how they take the place of earlier ones.
+//! Whole weights in safetensors files, for other programs to load: `shards` is those files,
+//! `route` how tensors get to them, and `install` how they take the place of earlier ones.
 
 mod install;
+mod route;
 mod shards;
 
 use std::cmp::Reverse;
+use std::collections::{HashMap, HashSet};
 use std::fs;
 use std::path::{Path, PathBuf};
 
 use itertools::Itertools;
 use rustix::fs::{Access, access};
-use shardwise_dtensor::{DTensor, Placement, no_grad};
+use shardwise_dtensor::{DTensor, no_grad};
 use shardwise_mesh::DeviceMesh;
-use shardwise_tensor::{Call, Error, Result, ensure, usage};
+use shardwise_tensor::{Call, Error, Result, context, ensure, usage};
 
 use super::folder::{self, Folder};
 use super::team::Team;
 use install::Changes;
+use route::Route;
 use shards::{Earlier, Filling, INDEX, Part, Shards, WEIGHTS};
 
 /// A folder in the manner of Hugging Face: `model.safetensors` or several files with an index, and
@@ -57,6 +60,19 @@ struct Entry {
     names: Vec<String>,
     shape: Vec<usize>,
     tensor: DTensor,
+}
+
+impl Entry {
+    /// What all ranks must agree on. It must have a name.
+    fn summary(&self) -> String {
+        format!(
+            "{:?} as {}{:?} {}",
+            self.names[0],
+            self.tensor.dtype(),
+            self.tensor.shape(),
+            self.tensor.layout()
+        )
+    }
 }
 
 impl Export {
@@ -123,7 +139,7 @@ impl Export {
         })
     }
 
-    /// Writes the folder. All ranks of the mesh must call it, with the same tensors.
+    /// Writes the folder. All ranks of the mesh must call it, with the same tensors in any order.
     ///
     /// An earlier export is replaced, and stays whole until the new one is. Each file keeps the
     /// mode of the one that it replaces. Any other file that is in the way is an error.
@@ -131,15 +147,15 @@ impl Export {
     pub fn write(self, folder: impl AsRef<Path>) -> Result<()> {
         let (_call, team) = (Call::enter("Export::write"), Team::of(&self.mesh)?);
         let (path, shards) = (folder.as_ref(), self.shards());
+        let routes = self.routes(&team)?;
         let mut output =
             team.agree((team.index == 0).then(|| self.stage(&shards, path)).transpose())?;
 
-        let first =
-            DeviceMesh::with_ranks(self.mesh.world(), [("writer", 1)], [self.mesh.ranks()[0]])?;
         // After a failure the writer goes on receiving, so that all ranks hear of it below.
         let mut outcome = Ok(());
-        for Entry { tensor, .. } in self.in_order() {
-            let whole = no_grad(|| tensor.to_mesh(&first, Placement::Replicate))?;
+        for (Entry { names, tensor, .. }, route) in routes {
+            let _subject = context::subject(names[0].as_str());
+            let whole = no_grad(|| route.follow(tensor, &self.mesh))?;
             if let Some((filling, ..)) = &mut output {
                 outcome = outcome.and_then(|()| filling.append(&whole.local_tensor().to_bytes()?));
             }
@@ -149,6 +165,33 @@ impl Export {
             outcome.and_then(|()| self.mesh.world().synchronize())?;
             install::commit(&folder, path, &changes)
         })
+    }
+
+    /// The entries in the writer's order, if all ranks have the same ones.
+    fn routes(&self, team: &Team) -> Result<Vec<(&Entry, Route)>> {
+        let entries = || self.in_order().filter(|entry| !entry.names.is_empty());
+        let listed = team.lead(|| Ok(entries().map(Entry::summary).collect_vec()))?;
+        let (rank, writer) = (self.mesh.world().rank(), self.mesh.ranks()[0]);
+        let matched = || {
+            self.check_names()?;
+            let mut own: HashMap<_, _> = entries().map(|entry| (entry.summary(), entry)).collect();
+            let route = |summary: &String| {
+                let lacks = || usage!("rank {writer} exports {summary}, and rank {rank} does not");
+                let entry = own.remove(summary).ok_or_else(lacks)?;
+                let route = Route::of(&entry.tensor, &self.mesh);
+                Ok((entry, route.map_err(|error| error.about(summary))?))
+            };
+            let routes = listed.iter().map(route).collect::<Result<_>>()?;
+            own.into_keys().min().map_or(Ok(routes), |summary| {
+                Err(usage!("rank {rank} exports {summary}, and rank {writer} does not"))
+            })
+        };
+        team.agree(matched())
+    }
+
+    fn check_names(&self) -> Result<()> {
+        let twice = self.entries.iter().flat_map(|entry| &entry.names).duplicates().next();
+        twice.map_or(Ok(()), |name| Err(usage!("two tensors are to be exported as {name:?}")))
     }
 
     /// Larger elements come first, which keeps each entry aligned.
@@ -190,9 +233,7 @@ impl Export {
 
     /// What is to happen to the files in `path`, if it may.
     fn changes(&self, shards: &Shards, path: &Path) -> Result<Changes> {
-        if let Some(name) = self.entries.iter().flat_map(|entry| &entry.names).duplicates().next() {
-            return Err(usage!("two tensors are to be exported as {name:?}"));
-        }
+        self.check_names()?;
         let Earlier { weights, small_files } = Earlier::of(path);
         let stale = match &self.replaces {
             Replaces::Anything(stale) if !weights.is_empty() => stale.iter(),
@@ -213,8 +254,10 @@ impl Export {
              use Export::overwrite",
             path.display()
         );
-        let exported =
-            small_files.iter().flat_map(|files| weights.iter().chain(files)).collect_vec();
+        let exported = small_files
+            .iter()
+            .flat_map(|files| weights.iter().chain(files))
+            .collect::<HashSet<_>>();
         let removed = weights.iter().chain(small_files.iter().flatten()).chain(stale);
         let added = self.file_names().chain(shards.names());
         let changes =
@@ -234,7 +277,7 @@ impl Export {
             ensure!(!facts.is_dir(), "won't replace {}, which is a folder", file.display());
             ensure!(
                 matches!(self.replaces, Replaces::Anything(_))
-                    || exported.contains(&name)
+                    || exported.contains(name)
                     || self.files.iter().any(is_same),
                 "won't replace {}, which no export wrote; choose another folder, or use \
                  Export::overwrite",

@@ -38,13 +38,15 @@ struct Parameter {
 };
 typedef List<Parameter, 64> Parameters;
 
-// One parameter's numbers for this step. They lie in device memory, as `Kernels::adamw` lists them.
+// One parameter's numbers for this step. They lie in device memory, as `Kernel::AdamW` lists them.
 struct AdamW {
-    R eps, grad_scale, take1, keep2, take2, size, unbias, decay;
+    R eps, take1, keep2, take2, size, unbias, decay, grad_scale;
 
     DEVICE AdamW(const F64* all, I64 parameter)
-        : eps(all[0]), grad_scale(all[1]), take1(all[2]), keep2(all[3]), take2(all[4]), size(all[5 + 3 * parameter]),
-          unbias(all[6 + 3 * parameter]), decay(all[7 + 3 * parameter]) {}
+        : eps(all[0]), take1(all[1]), keep2(all[2]), take2(all[3]), size(all[4 + 4 * parameter]),
+          unbias(all[5 + 4 * parameter]), decay(all[6 + 4 * parameter]), grad_scale(all[7 + 4 * parameter]) {}
+
+    DEVICE bool is_skipped() const { return grad_scale != grad_scale; }
 
     DEVICE void update(R& value, R& mean, R& square, R grad) const {
         grad *= grad_scale;

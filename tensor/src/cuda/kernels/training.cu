@@ -18,6 +18,7 @@ KERNEL adamw(const F64* factors, I64 done, Parameters list) {
         const Parameters::Place place = list.find(chunk);
         const Parameter p = list.items[place.item];
         const AdamW step(factors, done + place.item);
+        if (step.is_skipped()) continue;
         FOR_LANES(within, place.len) {
             const I64 i = place.start + within;
             step.update(p.value[i], p.first[i], p.second[i], load(p.grad[i]));

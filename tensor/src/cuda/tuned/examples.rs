@@ -137,13 +137,14 @@ pub(super) fn results(kernel: Tuned, dtype: DType, device: Device) -> Result<Vec
             };
             let mut all = [tensors(17_003)?, tensors(5)?];
             let mut rounded = all.each_ref().map(|(_, grad)| grad.clone());
-            let updates = all.iter_mut().zip(&mut rounded).zip(1..).map(
-                |(((state, grad), rounded), count)| {
+            let updates =
+                all.iter_mut().zip(&mut rounded).zip(0..).map(|(((state, grad), rounded), row)| {
                     let (state, rounded) = (state.each_mut(), Some(rounded));
-                    AdamWUpdate { state, rounded, grad, lr: 0.1, weight_decay: 0.2, count }
-                },
-            );
-            let step = AdamWStep { betas: [0.9, 0.95], eps: 1e-3, grad_scale: 0.5 };
+                    AdamWUpdate { state, rounded, grad, row }
+                });
+            let numbers =
+                Tensor::from_slice(&[0.1, 0.2, 1.0, 0.5, 0.1, 0.2, 2.0, 0.5_f64], &[2, 4])?;
+            let step = AdamWStep { betas: [0.9, 0.95], eps: 1e-3, numbers };
             fused::adamw(&mut updates.collect::<Vec<_>>(), &step)?;
             all.into_iter().flat_map(|(state, _)| state).chain(rounded).collect()
         }

@@ -21,6 +21,7 @@ KERNEL_OF(THREADS, 4) tuned_adamw(const F64* factors, I64 done, Parameters list)
         const Parameters::Place place = list.find(chunk);
         const Parameter& p = list.items[place.item];
         const AdamW step(factors, done + place.item);
+        if (step.is_skipped()) continue;
         sweep<MIXED, 1>(place.len, [&](I64 i, I64 left, Four value, Four mean, Four square, Four grad) {
             UNROLLED(j, MIXED) step.update(value[j], mean[j], square[j], grad[j]);
             i += place.start;

@@ -1,0 +1,104 @@
+//! What an optimizer keeps for one parameter: its formula's state, and the master value.
+
+use std::collections::BTreeMap;
+
+use itertools::Itertools;
+use shardwise_dtensor::DTensor;
+use shardwise_tensor::{Result, ensure};
+
+use super::formula::{Declared, State};
+use crate::Param;
+
+/// The f32 value of a half-precision parameter, in which updates too small for it add up.
+const MASTER: &str = "master";
+
+pub(super) type Tensors = BTreeMap<&'static str, DTensor>;
+
+#[derive(Debug)]
+pub(super) struct Member {
+    pub param: Param,
+    pub lr_scale: Option<f64>,
+    pub weight_decay: Option<f64>,
+    tensors: Tensors,
+    /// The parameter's revision that the master value is known to round to.
+    revision: Option<u64>,
+}
+
+impl Member {
+    pub fn new(param: Param) -> Self {
+        Self { param, lr_scale: None, weight_decay: None, tensors: Tensors::new(), revision: None }
+    }
+
+    pub fn has_master(&self) -> bool {
+        self.param.dtype() != self.param.dtype().accumulator()
+    }
+
+    /// What a formula declares, and last the master value if there is one.
+    pub fn declare(&self, mut states: Vec<State>) -> Result<Vec<Declared>> {
+        let has_master = self.has_master();
+        states.push(State::new(MASTER));
+        let mut declared: Vec<_> = states.into_iter().map(|s| s.of(&self.param)).try_collect()?;
+        ensure!(
+            declared.iter().map(|state| state.name).all_unique(),
+            "an optimizer's state needs different names, none of them {MASTER:?}"
+        );
+        declared.truncate(declared.len() - usize::from(!has_master));
+        Ok(declared)
+    }
+
+    /// The tensor as the next update would find it.
+    pub fn current(&self, state: &Declared) -> Result<DTensor> {
+        let kept = self.tensors.get(state.name).map(|tensor| {
+            check(state, tensor)?;
+            tensor.to_layout(&state.layout)
+        });
+        match kept.transpose()? {
+            Some(master) if state.name == MASTER => self.after_writes(master),
+            Some(tensor) => Ok(tensor),
+            None if state.name == MASTER => self.param.value()?.to_dtype(state.dtype),
+            None => state.fresh(),
+        }
+    }
+
+    /// An element that was changed from elsewhere has a new master value. The others keep theirs.
+    fn after_writes(&self, master: DTensor) -> Result<DTensor> {
+        if self.revision == Some(self.param.revision()) {
+            return Ok(master);
+        }
+        let value = self.param.value()?;
+        let is_as_left = master.to_dtype(value.dtype())?.eq(&value)?;
+        is_as_left.where_else(&master, value.to_dtype(master.dtype())?)
+    }
+
+    /// The tensors as they were left, whatever has happened to the parameter since.
+    pub fn kept(&self) -> &Tensors {
+        &self.tensors
+    }
+
+    /// Keeps tensors from elsewhere.
+    pub fn keep(&mut self, tensors: Tensors) {
+        (self.tensors, self.revision) = (tensors, None);
+    }
+
+    /// Stores the outcome of an update: the parameter's value, and a tensor for each of `declared`.
+    pub fn store(
+        &mut self,
+        value: &DTensor,
+        declared: &[Declared],
+        tensors: Vec<DTensor>,
+    ) -> Result<()> {
+        self.param.set_value(value)?;
+        self.tensors = declared.iter().map(|state| state.name).zip(tensors).collect();
+        self.revision = Some(self.param.revision());
+        Ok(())
+    }
+}
+
+pub(super) fn check(state: &Declared, tensor: &DTensor) -> Result<()> {
+    let (name, shape, dtype) = (state.name, state.layout.shape(), state.dtype);
+    ensure!(
+        tensor.shape() == shape && tensor.dtype() == dtype,
+        "the optimizer's {name} must be {dtype}{shape:?}, not {tensor:?}"
+    );
+    Ok(())
+}
