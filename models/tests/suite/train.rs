@@ -7,7 +7,8 @@ use serde::Deserialize;
 use serde_json::json;
 use shardwise_mesh::{Abort, DeviceMesh, World};
 use shardwise_models::{
-    LanguageModel, Parallelism, Pretrained, Progress, Train, Trainer, Training, read_tokens,
+    LanguageModel, LossScale, Parallelism, Pretrained, Progress, Train, Trainer, Training,
+    read_tokens,
 };
 use shardwise_parallel::{Checkpoint, Module, Optimizer, Weights, reduce_gradients};
 use shardwise_tensor::{DType, Result};
@@ -228,6 +229,24 @@ fn an_f16_step_whose_gradients_overflow_is_taken_again_at_a_lower_scale() -> Res
     };
     let ((wide, once), (half, again)) = (norm(DType::F32)?[0], norm(DType::F16)?[0]);
     assert!(again > once && (half / wide - 1.0).abs() < 0.01, "{half} for {wide}");
+    Ok(())
+}
+
+#[test]
+fn f16_compute_scales_the_loss_by_a_factor_that_grows_and_resumes() -> Result<()> {
+    let config = llama_with(json!({"num_hidden_layers": 1}))?;
+    let (tokens, folder) =
+        (Vec::from_iter((0..13).cycle().take(1000)), tempfile::tempdir().unwrap());
+    let scale_after = |shape, steps| {
+        on_mesh(shape, |mesh| {
+            let mut model = LanguageModel::new(&config, &Weights::random(mesh, 0))?;
+            model.parallelize(&Parallelism::training().compute_dtype(DType::F16))?;
+            Train::new(1, 8).steps(steps).checkpoint(folder.path()).run(&model, &tokens, drop)?;
+            Checkpoint::open(mesh, &folder)?.value::<LossScale>("loss_scale")
+        })
+    };
+    assert_eq!(scale_after("tp=1", 98)?[0].factor(), 4096.0);
+    assert_eq!(scale_after("fsdp=2", 100)?[0].factor(), 8192.0);
     Ok(())
 }
 

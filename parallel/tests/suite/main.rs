@@ -2,8 +2,10 @@
 
 mod checkpoint;
 mod checkpoint_faults;
+mod checkpoint_lists;
 mod data_parallel;
 mod experts;
+mod formulas;
 mod fully_shard;
 mod modules;
 mod optim;
