@@ -59,6 +59,7 @@ impl Formula for Adafactor {
 struct Mlp {
     up: Linear,
     down: Linear,
+    scope: Scope,
 }
 
 const STEPS: u64 = 12;
@@ -78,6 +79,7 @@ fn train<F: Formula>(
         let mut model = Mlp {
             up: Linear::new(weights.at("up"), 5, 7)?,
             down: Linear::new(weights.at("down"), 7, 3)?,
+            scope: Scope::new(),
         };
         let plan = Plan::new().with("up", ColwiseParallel::new());
         let plan = plan.with("down", RowwiseParallel::new());
@@ -96,7 +98,7 @@ fn train<F: Formula>(
         let x = DTensor::randn([11, 5], &mesh, "S(0),R", &Generator::new(&mesh, 1)?)?;
         let mut losses = Vec::new();
         for _ in start..end {
-            let y = model.down.forward(&model.up.forward(&x)?.tanh()?)?;
+            let y = model.scope.run(&x, |x| model.down.forward(&model.up.forward(x)?.tanh()?))?;
             let loss = y.sub(x.narrow(1, 0, 3)?)?.pow(2)?.mean(..)?;
             loss.backward()?;
             optimizer.clip_and_step(1.0)?;

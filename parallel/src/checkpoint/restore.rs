@@ -9,7 +9,7 @@ use shardwise_tensor::{Call, DType, Result, ensure, usage};
 use super::excerpt::{self, Needs};
 use super::read::Reader;
 use super::{Checkpoint, Names, STEPS, index, keyed};
-use crate::optim::Declared;
+use crate::optim::{Declared, MASTER};
 use crate::pattern::join;
 use crate::{Module, Optimizer, OptimizerState, Param};
 
@@ -140,6 +140,10 @@ impl<'a> Restore<'a> {
                 let declared = members.declared(formula, &param)?.into_iter().filter(|_| steps > 0);
                 for Declared { name: part, layout, dtype, .. } in declared {
                     let state = Wanted { name: join(&key, part), layout, dtype };
+                    // The value stands in for it. Users' optimizers of the first release had none.
+                    if part == MASTER && !self.checkpoint.index.tensors.contains_key(&state.name) {
+                        continue;
+                    }
                     self.check(&state)?;
                     wanted.push(state);
                     parts.push(part);

@@ -10,7 +10,7 @@ use super::formula::{Declared, State};
 use crate::Param;
 
 /// The f32 value of a half-precision parameter, in which updates too small for it add up.
-const MASTER: &str = "master";
+pub(crate) const MASTER: &str = "master";
 
 pub(super) type Tensors = BTreeMap<&'static str, DTensor>;
 

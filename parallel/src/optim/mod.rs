@@ -27,6 +27,7 @@ pub use adamw::AdamW;
 pub(crate) use formula::Declared;
 pub use formula::{Formula, State, Update};
 pub use gradients::{Clip, clip_grad_norm, reduce_gradients};
+pub(crate) use member::MASTER;
 use members::{Members, unless_infinite};
 pub use members::{OptimizerState, ParamGroup};
 pub use schedule::Schedule;

@@ -57,6 +57,25 @@ fn a_write_keeps_the_master_values_of_the_elements_that_it_leaves() -> Result<()
 }
 
 #[test]
+fn state_that_was_saved_without_a_master_value_loads() -> Result<()> {
+    let folder = tempfile::tempdir().unwrap();
+    on_mesh("a=2", |mesh| {
+        let (param, mean) = (half(mesh)?, counting(5, &[2], mesh, "S(0)")?);
+        let save = Save::new(mesh).module("m", &param).tensor("o.m.momentum_buffer", &mean);
+        save.value("o.m.steps", &3).write(&folder)?;
+        let mut sgd = Sgd::new([param.clone()], 0.1).momentum(0.9);
+        Checkpoint::open(mesh, &folder)?
+            .restore()
+            .module("m", &param)
+            .optimizer("o", &mut sgd)
+            .run()?;
+        assert_eq!(snapshot(&sgd, &param)?, (3, vec![vec![2., 3.], vec![2., 3.], vec![5., 6.]]));
+        Ok(())
+    })
+    .map(drop)
+}
+
+#[test]
 fn a_norm_that_is_not_finite_is_as_if_the_step_had_not_been() -> Result<()> {
     on_mesh("a=3", |mesh| {
         for (make, limit) in iproduct!(optimizers(), [1.0, f64::INFINITY]) {
