@@ -20,7 +20,8 @@ pub(crate) fn by_name<'a>(params: impl IntoIterator<Item = &'a Param>) -> Vec<(S
     for namesakes in all.chunk_by_mut(|a, b| a.0 == b.0).filter(|all| all.len() > 1) {
         let mut counts = HashMap::new();
         for (label, param) in namesakes.iter_mut().sorted_by_key(|(_, param)| param.serial()) {
-            let count = counts.entry(param.layout().mesh().clone()).or_insert(0);
+            let mesh = param.layout().mesh().clone();
+            let count = counts.entry((mesh.shape().to_string(), mesh.ranks()[0])).or_insert(0);
             *count += 1;
             if *count > 1 {
                 *label = format!("{label} (number {count})");

@@ -23,19 +23,18 @@ pub fn reduce_gradients(params: &[Param]) -> Result<()> {
     let mut unreduced = trained(params);
     unreduced.retain(|one| *one.gradient.layout() != one.param.layout().reduced());
     // Ranks that share one mesh may differ in what they have on others.
-    let meshes = unreduced.iter().map(|one| one.gradient.mesh()).unique();
-    let mut by_mesh = unreduced.iter().into_group_map_by(|one| one.gradient.mesh());
-    let start = |together: Vec<&Trained>| {
+    let start = |mesh| {
+        let together = unreduced.iter().filter(|one| one.gradient.mesh() == mesh).collect_vec();
         let _subject = naming::subject(together.iter().map(|one| &one.label[..]));
         let moves = together.iter().fold(Redistribute::new(), |moves, one| {
             moves.with(&one.gradient, &one.param.layout().reduced())
         });
-        Ok((together.iter().map(|one| one.param.clone()).collect_vec(), moves.start()?))
+        Ok((together, moves.start()?))
     };
-    let started = meshes.filter_map(|mesh| by_mesh.remove(mesh)).map(start);
-    for (params, moves) in started.collect::<Result<Vec<_>>>()? {
-        for (param, gradient) in params.into_iter().zip(moves.wait()?) {
-            param.gradient().replace(Some(gradient));
+    let started = unreduced.iter().map(|one| one.gradient.mesh()).unique().map(start);
+    for (together, moves) in started.collect::<Result<Vec<_>>>()? {
+        for (one, gradient) in together.into_iter().zip(moves.wait()?) {
+            one.param.gradient().replace(Some(gradient));
         }
     }
     Ok(())

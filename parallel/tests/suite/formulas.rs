@@ -11,8 +11,10 @@ use shardwise_tensor::{DType, ErrorKind, Result, usage};
 
 use crate::checkpoint::{assert_says, counting, on_mesh};
 
+type Make = fn(&[Param]) -> Box<dyn Optimizer>;
+
 /// One with a kernel of its own, and one without.
-fn optimizers() -> [fn(&[Param]) -> Box<dyn Optimizer>; 2] {
+fn optimizers() -> [Make; 2] {
     [
         |params| Box::new(AdamW::new(params.to_vec(), 1e-3).weight_decay(0.0)),
         |params| Box::new(Sgd::new(params.to_vec(), 1e-4).momentum(0.9)),
