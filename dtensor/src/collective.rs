@@ -3,7 +3,10 @@
 //! Each works along dim 0, takes lengths that may be known only at run time, and has its mirror
 //! image as its backward.
 
-use shardwise_mesh::{Backend, Group, Handle, ReduceOp};
+use std::collections::HashSet;
+
+use shardwise_mesh::seam::Exchange;
+use shardwise_mesh::{Group, Handle, ReduceOp};
 use shardwise_tensor::{Call, Result, Tensor, ensure};
 
 use crate::local::in_step;
@@ -69,14 +72,7 @@ pub fn exchange_counts(group: &Group, counts: &[usize]) -> Result<Vec<usize>> {
         "{} counts can't be divided among {members} members",
         counts.len()
     );
-    let sent =
-        Tensor::from_vec(counts.iter().map(|&count| count as i64).collect(), &[counts.len()])?;
-    let received = group.all_to_all(&sent.to_device(group.world().device())?)?.wait()?;
-    if group.world().backend() == Backend::Fake {
-        let each = counts.len() / members;
-        return Ok(counts[group.index().unwrap_or(0) * each..][..each].repeat(members));
-    }
-    Ok(received.to_vec::<i64>()?.into_iter().map(|count| count as usize).collect())
+    Exchange::new(group.clone())?.all_to_all(counts)
 }
 
 fn mirrored(
@@ -92,7 +88,21 @@ fn mirrored(
     }
     piece.check_local()?;
     let (output, group) = (beside(piece, forward(group, piece.local_tensor())?)?, group.clone());
-    Ok(in_step(piece, output, true, move |gradient| {
-        beside(&gradient, backward(&group, gradient.local_tensor())?)
+    Ok(in_step(piece, output, true, move |gradient, terms| {
+        let (gradient, terms) = match terms {
+            None => (gradient, None),
+            Some(terms) => {
+                ensure!(
+                    !group.ranks().iter().any(|&rank| terms.is_in_another_slice(rank)),
+                    "the result of a collective over {group} went into a tensor on a submesh, so the \
+                     other slices' gradients may be copies or terms; make it on the whole mesh"
+                );
+                let members: HashSet<_> = group.ranks().iter().collect();
+                let (gradient, terms) =
+                    terms.before_sum(gradient, |rank| members.contains(&rank))?;
+                (gradient, Some(terms))
+            }
+        };
+        Ok((Some(beside(&gradient, backward(&group, gradient.local_tensor())?)?), terms))
     }))
 }

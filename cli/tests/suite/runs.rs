@@ -34,8 +34,8 @@ impl Runs {
     }
 
     /// The same on data that lasts, once it has taken a step.
-    fn start(&self, line: &str) -> Job {
-        Job::start(&mut self.train(&format!("--data long.json {line}")))
+    fn start(&self, line: &str) -> Running {
+        Running::start(&mut self.train(&format!("--data long.json {line}")))
     }
 
     fn shell(&self, line: &str) {
@@ -63,12 +63,12 @@ impl Runs {
     }
 }
 
-struct Job {
+struct Running {
     child: Child,
     lines: Lines<BufReader<ChildStderr>>,
 }
 
-impl Job {
+impl Running {
     fn start(command: &mut Command) -> Self {
         let mut child = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
         let mut job = Self { lines: BufReader::new(child.stderr.take().unwrap()).lines(), child };
@@ -93,7 +93,7 @@ impl Job {
     }
 }
 
-impl Drop for Job {
+impl Drop for Running {
     fn drop(&mut self) {
         self.child.kill().and_then(|()| self.child.wait()).unwrap();
     }
@@ -307,7 +307,7 @@ fn a_second_signal_exits_at_once() {
 fn a_job_that_was_suspended_past_its_timeout_goes_on() {
     let runs = Runs::new();
     let mut command = runs.train("--data long.json --mesh dp=2,tp=3");
-    let mut job = Job::start(command.env("SHARDWISE_TIMEOUT", "3"));
+    let mut job = Running::start(command.env("SHARDWISE_TIMEOUT", "3"));
     job.signal("STOP");
     std::thread::sleep(Duration::from_millis(3200));
     job.signal("CONT");

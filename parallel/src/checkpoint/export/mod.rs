@@ -14,10 +14,11 @@ use itertools::Itertools;
 use rustix::fs::{Access, access};
 use shardwise_dtensor::{DTensor, no_grad};
 use shardwise_mesh::DeviceMesh;
+use shardwise_mesh::seam::Exchange;
 use shardwise_tensor::{Call, Error, Result, context, ensure, usage};
 
 use super::folder::{self, Folder};
-use super::team::Team;
+use super::team;
 use install::Changes;
 use route::Route;
 use shards::{Earlier, Filling, INDEX, Part, Shards, WEIGHTS};
@@ -130,7 +131,7 @@ impl Export {
     #[track_caller]
     pub fn prepare(&self, folder: impl AsRef<Path>) -> Result<()> {
         let (_call, path) = (Call::enter("Export::prepare"), folder.as_ref());
-        Team::of(&self.mesh)?.lead(|| {
+        team::of(&self.mesh)?.lead(|| {
             let (shards, folder) = (self.shards(), Folder::take(path, self.mesh.world())?);
             self.changes(&shards, &Self::location(path))?;
             let small = self.files.iter().map(|(_, bytes)| bytes.len() as u64);
@@ -145,11 +146,11 @@ impl Export {
     /// mode of the one that it replaces. Any other file that is in the way is an error.
     #[track_caller]
     pub fn write(self, folder: impl AsRef<Path>) -> Result<()> {
-        let (_call, team) = (Call::enter("Export::write"), Team::of(&self.mesh)?);
+        let (_call, team) = (Call::enter("Export::write"), team::of(&self.mesh)?);
         let (path, shards) = (folder.as_ref(), self.shards());
         let routes = self.routes(&team)?;
         let mut output =
-            team.agree((team.index == 0).then(|| self.stage(&shards, path)).transpose())?;
+            team.agree((team.index() == 0).then(|| self.stage(&shards, path)).transpose())?;
 
         // After a failure the writer goes on receiving, so that all ranks hear of it below.
         let mut outcome = Ok(());
@@ -168,7 +169,7 @@ impl Export {
     }
 
     /// The entries in the writer's order, if all ranks have the same ones.
-    fn routes(&self, team: &Team) -> Result<Vec<(&Entry, Route)>> {
+    fn routes(&self, team: &Exchange) -> Result<Vec<(&Entry, Route)>> {
         let entries = || self.in_order().filter(|entry| !entry.names.is_empty());
         let listed = team.lead(|| Ok(entries().map(Entry::summary).collect_vec()))?;
         let (rank, writer) = (self.mesh.world().rank(), self.mesh.ranks()[0]);
