@@ -67,9 +67,9 @@ pub use shardwise_parallel::{
     Level, Linear, MixedPrecision, Module, NarrowWire, Optim, Optimizer, OptimizerState,
     OutputFolder, Param, ParamGroup, Plan, PrepareModuleInput, PrepareModuleOutput,
     ReplicateOptions, Restore, RmsNorm, RowwiseParallel, Save, Schedule, Scope, SequenceParallel,
-    Sgd, Site, State, Style, Submodule, Update, Visitor, Weights, Wrapper, clip_grad_norm,
-    fully_shard, move_module, move_optimizer, parallelize_module, reduce_gradients, replicate,
-    replicate_with,
+    Sgd, Site, State, Style, Submodule, Update, Visitor, Weights, Wrapper, check_replicas,
+    clip_grad_norm, fully_shard, move_module, move_optimizer, parallelize_module, reduce_gradients,
+    replicate, replicate_with,
 };
 pub use shardwise_tensor::{
     Binary, DType, Device, Distribution, Element, Error, ErrorKind, Memory, Reduction, Result,

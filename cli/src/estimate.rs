@@ -46,6 +46,9 @@ pub struct Args {
     /// Compute in this dtype, such as bf16, over weights in their own
     #[arg(long, value_name = "DTYPE")]
     compute_dtype: Option<DType>,
+    /// Sum half precision over ranks as it is: half the bytes, but more rounding
+    #[arg(long)]
+    narrow_wire: bool,
     #[command(flatten)]
     rates: Rates,
 }
@@ -95,7 +98,10 @@ pub fn run(args: Args, global: &Global) -> Result<()> {
         }
         None => (Estimate::training(args.batch, args.seq_len), Parallelism::training()),
     };
-    let parallelism = args.compute_dtype.into_iter().fold(parallelism, Parallelism::compute_dtype);
+    let parallelism = args
+        .compute_dtype
+        .into_iter()
+        .fold(parallelism.narrow_wire(args.narrow_wire), Parallelism::compute_dtype);
     let estimate = estimate.dtype(args.dtype).parallelism(parallelism).hardware(hardware.clone());
     match args.ranks.zip(args.memory) {
         Some((ranks, memory)) => {

@@ -37,6 +37,9 @@ pub struct Args {
     /// What the weights are converted to: f32, bf16, f16 or f64
     #[arg(long, default_value = "f32")]
     dtype: DType,
+    /// Sum half precision over ranks as it is: half the bytes, but more rounding
+    #[arg(long)]
+    narrow_wire: bool,
     /// Sample at this temperature [default: 0, which is greedy, or 1 with --top-p]
     #[arg(long, value_name = "T", allow_negative_numbers = true)]
     temperature: Option<f64>,
@@ -94,7 +97,8 @@ impl Args {
 pub fn run(args: Args, global: &Global) -> Result<()> {
     let (source, options) = (hub::source(&args.model, args.revision.as_deref())?, args.options());
     // All that can be refused is, before the weights are downloaded.
-    let (config, parallelism) = (source.config()?, Parallelism::inference());
+    let (config, parallelism) =
+        (source.config()?, Parallelism::inference().narrow_wire(args.narrow_wire));
     parallelism.check(&config, &args.mesh)?;
     let tokenizer = args.prompt.as_ref().map(|_| source.tokenizer()).transpose()?;
     let prompt = match (&tokenizer, &args.prompt) {

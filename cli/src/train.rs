@@ -63,6 +63,9 @@ pub struct Args {
     /// Compute in this dtype, while weights and gradients keep theirs
     #[arg(long, value_name = "DTYPE")]
     compute_dtype: Option<DType>,
+    /// Sum half precision over ranks as it is: half the bytes, but more rounding
+    #[arg(long)]
+    narrow_wire: bool,
     /// Resume from this folder if it holds a checkpoint, and save there
     #[arg(long, value_name = "DIR")]
     checkpoint: Option<PathBuf>,
@@ -163,8 +166,10 @@ pub fn run(args: Args, global: &Global) -> Result<()> {
     args.check_outputs(global.trace.as_deref())?;
     let unnamed = args.unnamed_export()?;
     let config = source.config()?;
-    let parallelism =
-        args.compute_dtype.into_iter().fold(Parallelism::training(), Parallelism::compute_dtype);
+    let parallelism = args
+        .compute_dtype
+        .into_iter()
+        .fold(Parallelism::training().narrow_wire(args.narrow_wire), Parallelism::compute_dtype);
     parallelism.check(&config, &args.mesh)?;
     let options = args.options(&config)?;
     let data = Data::read(&args.data, &source, (&options, &config), args.resumes())?;

@@ -12,8 +12,10 @@ use shardwise_tensor::{Error, ErrorKind, Result, Scalar};
 
 use crate::layout::{Axes, Layout};
 
+/// What a tensor was computed from. The default is that of a constant.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub(crate) struct Origin {
+#[must_use]
+pub struct Origin {
     /// Of all that went into it and is the same on the whole mesh.
     values: u64,
     /// Of the pieces that went into it and are the same only along that axis.
@@ -23,7 +25,7 @@ pub(crate) struct Origin {
     /// Two ranks that are known to have given different pieces as replicas.
     strays: Option<[u32; 2]>,
     /// On a rank's own mesh, which piece of a distributed tensor it came from. Replicas have the same.
-    pub piece: Option<u32>,
+    pub(crate) piece: Option<u32>,
 }
 
 fn mix(first: u64, second: u64) -> u64 {
@@ -57,7 +59,7 @@ impl Origin {
     }
 
     /// Claims that all ranks of `mesh` have the `what` with this fingerprint.
-    pub fn of_whole(
+    pub(crate) fn of_whole(
         mesh: &DeviceMesh,
         what: &'static str,
         values: impl FnOnce() -> Result<u64>,
@@ -66,7 +68,7 @@ impl Origin {
     }
 
     /// Claims that the ranks of `mesh` which differ only along `axes` have it.
-    pub fn of_replica(
+    pub(crate) fn of_replica(
         mesh: &DeviceMesh,
         axes: Axes,
         what: &'static str,
@@ -85,7 +87,7 @@ impl Origin {
     }
 
     /// That of the next tensor which the ranks of `mesh` make by a collective.
-    pub fn next_on(mesh: &DeviceMesh) -> Result<Self> {
+    pub(crate) fn next_on(mesh: &DeviceMesh) -> Result<Self> {
         if !has_peers(mesh) {
             return Ok(Self::default());
         }
@@ -94,7 +96,7 @@ impl Origin {
     }
 
     /// That of this rank's piece of a tensor in `layout`.
-    pub fn of_piece(layout: &Layout) -> Self {
+    pub(crate) fn of_piece(layout: &Layout) -> Self {
         let (sizes, here) = (layout.mesh().sizes(), layout.here());
         // Each axis has bits of its own, so that `and` can join two of these.
         let place = |place: u32, axis: usize| {
@@ -105,17 +107,22 @@ impl Origin {
     }
 
     /// Marks a tensor of which these two ranks hold different replicas.
-    pub fn astray(self, ranks: [usize; 2]) -> Self {
+    pub(crate) fn astray(self, ranks: [usize; 2]) -> Self {
         Self { strays: Some(ranks.map(|rank| rank as u32)), ..self }
     }
 
     /// What is left of it on a part of its mesh, whose axes are others.
-    pub fn on_part(self) -> Self {
+    pub(crate) fn on_part(self) -> Self {
         Self { along: [0; MAX_AXES], piece: None, ..self }
     }
 
+    /// What is the same on all ranks of the mesh.
+    pub fn shared(&self) -> u64 {
+        self.values
+    }
+
     /// What is the same on the ranks that differ only along `axes`.
-    pub fn shared_over(&self, axes: Axes) -> u64 {
+    pub(crate) fn shared_over(&self, axes: Axes) -> u64 {
         let mut axes = axes.iter();
         match (axes.next(), axes.next()) {
             (Some(only), None) => mix(self.values, self.along[only].into()),
@@ -124,7 +131,7 @@ impl Origin {
     }
 
     /// Notes that the host reads the tensor, or refuses if its replicas are known to differ.
-    pub fn read_on(&self, mesh: &DeviceMesh) -> Result<()> {
+    pub(crate) fn read_on(&self, mesh: &DeviceMesh) -> Result<()> {
         if let Some([first, other]) = self.strays {
             let report = format!(
                 "this comes of pieces that were given to from_local as replicas, but rank {other}'s has \

@@ -31,20 +31,19 @@ pub fn with_claim<T: Hash>(
     Ok(tensor.with_origin(origin))
 }
 
-/// `tensor`, as one that depends on `other`, if that is on its mesh.
-pub fn depending_on(tensor: DTensor, other: &DTensor) -> DTensor {
-    let origin = tensor.origin().and(other.origin());
-    if tensor.mesh() == other.mesh() { tensor.with_origin(origin) } else { tensor }
-}
-
-/// `tensor`, as one that ranks can't mistake for another of a different `name`.
-pub fn named(tensor: DTensor, name: &str) -> DTensor {
+/// `tensor`, as one that ranks can't mistake for another with a different `name`, or other detail.
+pub fn named(tensor: DTensor, name: impl Hash) -> DTensor {
     tensor.depending_on(name)
 }
 
-/// `tensor` with another piece, which stands for the same values, and without history.
-pub fn with_piece(tensor: &DTensor, piece: Tensor) -> DTensor {
-    DTensor::new(piece, tensor.layout().clone()).with_origin(*tensor.origin())
+/// The tensor in `layout` of which this rank has `piece`, which it computed as its replicas did theirs.
+pub fn computed(piece: Tensor, layout: &Layout, origin: Origin) -> DTensor {
+    DTensor::new(piece, layout.clone()).with_origin(origin)
+}
+
+/// What `tensor` was computed from.
+pub fn origin_of(tensor: &DTensor) -> Origin {
+    *tensor.origin()
 }
 
 /// What `mend` makes of `tensor`, whose replicas along `axes` may differ until then. Those along other
@@ -137,7 +136,7 @@ impl Vote {
         let pieces = if replicas == all { Axes::NONE } else { all };
         Ok([
             vote(replicas, &|| values_of(tensor))?,
-            vote(pieces, &|| Ok(tensor.origin().shared_over(all)))?,
+            vote(pieces, &|| Ok(tensor.origin().shared()))?,
         ])
     }
 

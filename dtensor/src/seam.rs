@@ -4,8 +4,9 @@
 pub use crate::autograd::{Backward, Gradient, Saved, Sink, after_backward, from_source};
 pub use crate::buffer::append_at;
 pub use crate::ops::swiglu;
+pub use crate::origin::Origin;
 pub use crate::program::Program;
 pub use crate::random::draw;
 pub use crate::replicas::{
-    compare_replicas, depending_on, mending_replicas, named, with_claim, with_piece,
+    compare_replicas, computed, mending_replicas, named, origin_of, with_claim,
 };

@@ -104,6 +104,13 @@ impl Journal {
         let kind = fingerprint((group, what, &subject, &site));
         let identity = fingerprint((kind, self.count(kind)));
         let latest = &mut lock(&self.0).latest;
+        // An optimizer claims the same for each parameter, which must not push all else out.
+        if latest
+            .back()
+            .is_some_and(|last| (&last.what[..], last.values, &last.site) == (what, values, &site))
+        {
+            return identity;
+        }
         if latest.len() == CLAIMS_IN_DISPUTE {
             latest.pop_front();
         }

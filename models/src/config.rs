@@ -3,6 +3,7 @@
 //! Unknown keys are ignored and a null counts as absent. A setting that would change the result,
 //! and that we don't implement, is refused by name.
 
+use std::hash::Hash;
 use std::path::Path;
 use std::str::FromStr;
 
@@ -96,6 +97,16 @@ impl Config {
     /// Reads a `config.json`.
     pub fn read(path: impl AsRef<Path>) -> Result<Self> {
         Object::read(path.as_ref(), Self::from_json)
+    }
+
+    /// What decides its results, but shows in no shape. Hosts may differ in the last bits of a frequency.
+    pub(crate) fn unseen_settings(&self) -> impl Hash {
+        let rope = [self.rope.lowest_frequency().into(), self.rope.mean_frequency()]
+            .map(|x| format!("{x:.3e}"));
+        let (window, experts) =
+            (self.window.as_ref().map(Window::to_string), self.mixture.map(|it| it.per_token));
+        let scaling = [self.scale_by_width, self.scale_by_layer];
+        (self.eps.to_bits(), self.activation.name, rope, window, experts, scaling, self.padding)
     }
 
     /// The model's family.

@@ -4,6 +4,7 @@ use std::fmt;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+use shardwise_dtensor::seam::with_claim;
 use shardwise_dtensor::{CrossEntropy, DTensor, Layout, no_grad};
 use shardwise_mesh::DeviceMesh;
 use shardwise_parallel::{DataParallel, Module, Scope, Visitor, Weights};
@@ -137,7 +138,8 @@ impl LanguageModel {
         let _call = Call::enter("batch");
         // Here every rank sees a bad id; later only the rank that holds it would.
         self.config.check_ids(ids.iter().map(|&id| if id == Self::IGNORED { 0 } else { id }))?;
-        DTensor::from_vec(ids, shape, &self.mesh, batch_placements(&self.mesh))
+        let ids = DTensor::from_vec(ids, shape, &self.mesh, batch_placements(&self.mesh))?;
+        with_claim(ids, "model settings", || Ok(self.config.unseen_settings()))
     }
 
     /// The layout that [`batch`](Self::batch) gives, for ranks that read only their own tokens.

@@ -10,6 +10,7 @@
 //! | `experts` | a mixture of [`Experts`], and its styles |
 //! | `style` | tensor parallelism and mixed precision: styles, plans and [`parallelize_module`] |
 //! | `data` | data parallelism: [`replicate`] and [`fully_shard`] |
+//! | `replicas` | [`check_replicas`] |
 //! | `survive` | moves a replicated model to the ranks that outlive a failure |
 //! | `optim` | [`Optimizer`]s with sharded state, schedules and clipping |
 //! | `checkpoint` | [`Save`] on one mesh and [`Restore`] on any other; [`Export`] whole weights |
@@ -26,6 +27,7 @@ mod naming;
 mod optim;
 mod param;
 mod pattern;
+mod replicas;
 mod scope;
 mod skipped;
 mod source;
@@ -48,6 +50,7 @@ pub use optim::{
     Update, clip_grad_norm, reduce_gradients,
 };
 pub use param::Param;
+pub use replicas::check_replicas;
 pub use scope::{Inner, Level, Scope, Wrapper};
 pub use shardwise_derive::Module;
 pub use source::Init;

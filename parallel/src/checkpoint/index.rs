@@ -73,6 +73,11 @@ pub(super) struct Position {
     pub stream: u64,
 }
 
+/// The name of the value that says how many draws `rank` has made from a generator for its own pieces.
+pub(super) fn own_stream(generator: &str, rank: usize) -> String {
+    format!("{generator}.own_stream.{rank}")
+}
+
 impl Index {
     pub fn new() -> Self {
         let kind = Kind { format: FORMAT.into(), version: VERSION };

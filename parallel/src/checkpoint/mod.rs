@@ -131,7 +131,13 @@ impl Checkpoint {
     #[track_caller]
     pub fn generator(&self, name: &str) -> Result<Generator> {
         let Position { seed, stream } = self.value(name)?;
-        Ok(Generator::resume(seed, stream))
+        let (generator, own) =
+            (Generator::resume(seed, stream), index::own_stream(name, self.team.world().rank()));
+        Ok(if self.has_value(&own) {
+            generator.with_own_stream(self.value(&own)?)
+        } else {
+            generator
+        })
     }
 
     /// The name, dtype and shape of each tensor, in the order of the names.

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, HashSet};
 
 use itertools::Itertools;
+use shardwise_dtensor::seam::named;
 use shardwise_dtensor::{DTensor, Layout};
 use shardwise_tensor::{Call, DType, Result, ensure, usage};
 
@@ -95,7 +96,10 @@ impl<'a> Restore<'a> {
             let tensor = DTensor::from_pieces(layout, *dtype, |held| {
                 reader.read(&index.tensors[name], &index::runs_of(held))?.to_dtype(*dtype)
             });
-            Ok((name.clone(), tensor.map_err(|error| error.about(format_args!("{name:?}")))?))
+            Ok((
+                name.clone(),
+                named(tensor.map_err(|error| error.about(format_args!("{name:?}")))?, name),
+            ))
         };
         let loaded = wanted.iter().map(read).collect::<Result<BTreeMap<_, _>>>();
         let loaded = team.agree(loaded.and_then(|all| self.check_ties(&all).map(|()| all)))?;

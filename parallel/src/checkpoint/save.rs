@@ -11,8 +11,10 @@ use std::path::Path;
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
+use shardwise_dtensor::seam::origin_of;
 use shardwise_dtensor::{DTensor, Generator, Placement};
 use shardwise_mesh::{DeviceMesh, World};
+use shardwise_tensor::seam::raw::checksum;
 use shardwise_tensor::{Call, DType, Error, Result, context, ensure, usage};
 
 use super::folder::{self, Folder};
@@ -53,6 +55,8 @@ struct Claim {
     runs: Option<Vec<Runs>>,
     /// Of the piece, if other ranks may hold it too. One copy is written, so all must be alike.
     crc32: Option<u32>,
+    /// Of a tensor that is cut over the whole mesh. Pieces of different tensors must not be joined.
+    origin: Option<u64>,
 }
 
 /// One rank's file, and the pieces in it by their tensors' names.
@@ -86,7 +90,9 @@ impl<'a> Save<'a> {
 
     /// Adds a generator's seed and position.
     pub fn generator(self, name: &str, generator: &Generator) -> Self {
-        self.value(name, &Position { seed: generator.seed(), stream: generator.stream() })
+        let (own, rank) = (generator.own_stream(), self.mesh.world().rank());
+        let save = if own > 0 { self.value(&index::own_stream(name, rank), &own) } else { self };
+        save.value(name, &Position { seed: generator.seed(), stream: generator.stream() })
     }
 
     /// Adds something small that JSON can hold, such as the step or the position in the data. Its
@@ -184,13 +190,14 @@ impl<'a> Save<'a> {
             let axes = layout.placements().into_iter().zip(layout.mesh().sizes());
             let cuts = axes.filter(|(on, _)| *on != Placement::Replicate).map(|(_, size)| size);
             let is_shared = layout.mesh().size() != ranks || cuts.product::<usize>() < ranks;
-            let bytes = (holds && is_shared && ranks > 1).then(|| piece.to_bytes());
+            let is_cut = layout.mesh().size() == ranks && holds && !layout.is_replicated();
             Ok(Claim {
                 name: name.clone(),
                 dtype: tensor.dtype(),
                 shape: tensor.shape().to_vec(),
                 runs: holds.then(|| index::runs_of(&layout.held())),
-                crc32: bytes.transpose()?.map(|bytes| crc32fast::hash(&bytes)),
+                crc32: (holds && is_shared && ranks > 1).then(|| checksum(piece)).transpose()?,
+                origin: is_cut.then(|| origin_of(tensor).shared()),
             })
         };
         Ok(Offer {
@@ -203,13 +210,24 @@ impl<'a> Save<'a> {
 /// Enters the values and the tensors' shapes in `index`, and gives for each rank the positions of
 /// the claims that it is to write. A piece goes to the holder that has least to write so far.
 fn deal(offers: Vec<Offer>, ranks: &[usize], index: &mut Index) -> Result<Vec<Vec<usize>>> {
-    let mut holders = BTreeMap::<_, Vec<_>>::new();
+    let (mut holders, mut origins) = (BTreeMap::<_, Vec<_>>::new(), HashMap::new());
     for (rank, offer) in offers.iter().enumerate() {
         for (name, value) in &offer.values {
             let first = index.values.entry(name.clone()).or_insert_with(|| value.clone());
             ensure!(first == value, "{name:?} is {first} on one rank and {value} on another");
         }
-        for (at, Claim { name, dtype, shape, runs, crc32 }) in offer.claims.iter().enumerate() {
+        for (at, Claim { name, dtype, shape, runs, crc32, origin }) in
+            offer.claims.iter().enumerate()
+        {
+            if let Some(origin) = origin {
+                let (first, theirs) = *origins.entry(name).or_insert((rank, origin));
+                ensure!(
+                    theirs == origin,
+                    "ranks {} and {} computed their pieces of {name:?} from different values",
+                    ranks[first],
+                    ranks[rank]
+                );
+            }
             match index.tensors.entry(name.clone()) {
                 Entry::Vacant(entry) => {
                     entry.insert(Stored {

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use itertools::Itertools;
-use shardwise_dtensor::seam::{Gradient, after_backward, with_piece};
+use shardwise_dtensor::seam::{Gradient, after_backward, computed, origin_of};
 use shardwise_dtensor::{DTensor, Layout, Placement, Redistribute, Redistributing};
 use shardwise_tensor::context::{CAUSE, Cause, NARROW};
 use shardwise_tensor::{DType, Result, ensure};
@@ -215,5 +215,5 @@ fn axes_with(layout: &Layout, wanted: Placement) -> impl Iterator<Item = &String
 
 /// `gradient` with each rank's term as `dtype`, in which the terms will then be summed.
 fn terms_as(gradient: &DTensor, dtype: DType) -> Result<DTensor> {
-    Ok(with_piece(gradient, gradient.local_tensor().to_dtype(dtype)?))
+    Ok(computed(gradient.local_tensor().to_dtype(dtype)?, gradient.layout(), origin_of(gradient)))
 }

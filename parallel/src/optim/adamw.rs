@@ -67,17 +67,18 @@ impl Formula for AdamWFormula {
     }
 
     fn update_all(&self, batch: &mut Batch) -> Result<()> {
-        batch.in_place(|pieces, numbers| {
-            let updates = pieces.iter_mut().map(|Pieces { row, gradient, stored, state }| {
-                let (first, rest) = state.split_at_mut(1);
-                let (second, master) = rest.split_at_mut(1);
-                let (value, rounded) = match master {
-                    [master] => (master, Some(stored)),
-                    _ => (stored, None),
-                };
-                let state = [value, &mut first[0], &mut second[0]];
-                AdamWUpdate { state, rounded, grad: gradient, row: *row }
-            });
+        batch.in_place(&[self.betas[0], self.betas[1], self.eps], |pieces, numbers| {
+            let updates =
+                pieces.iter_mut().map(|Pieces { row, gradient, stored, state, .. }| {
+                    let (first, rest) = state.split_at_mut(1);
+                    let (second, master) = rest.split_at_mut(1);
+                    let (value, rounded) = match master {
+                        [master] => (master, Some(stored)),
+                        _ => (stored, None),
+                    };
+                    let state = [value, &mut first[0], &mut second[0]];
+                    AdamWUpdate { state, rounded, grad: gradient, row: *row }
+                });
             let step = AdamWStep { betas: self.betas, eps: self.eps, numbers: numbers.clone() };
             fused::adamw(&mut updates.collect::<Vec<_>>(), &step)
         })

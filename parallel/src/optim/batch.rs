@@ -1,6 +1,7 @@
 //! The parameters of one step on their way through a formula, or through a kernel.
 
 use itertools::{Itertools, izip};
+use shardwise_dtensor::seam::{Origin, computed, origin_of};
 use shardwise_dtensor::{DTensor, Layout, Placement};
 use shardwise_tensor::{Result, Tensor, context, ensure};
 
@@ -35,6 +36,8 @@ pub(super) struct Pieces<'a> {
     pub gradient: &'a Tensor,
     /// The parameter's own.
     pub stored: Tensor,
+    /// That of the old value and the gradient.
+    origin: Origin,
     /// The formula's state, and last the master value if there is one.
     pub state: Vec<Tensor>,
 }
@@ -52,9 +55,11 @@ impl Batch<'_> {
         Ok(())
     }
 
-    /// Runs `kernel` on the pieces of all parameters, with [`numbers`](Self::numbers).
+    /// Runs `kernel` on the pieces of all parameters, with [`numbers`](Self::numbers). Ranks must
+    /// agree on its `options`.
     pub(super) fn in_place(
         &mut self,
+        options: &[f64],
         kernel: impl FnOnce(&mut [Pieces], &Tensor) -> Result<()>,
     ) -> Result<()> {
         let mut all = Vec::new();
@@ -67,8 +72,9 @@ impl Batch<'_> {
         // Whatever fails, each parameter gets its tensors back.
         let mut outcome = lent.and_then(|()| kernel(&mut all, self.numbers));
         self.done = if outcome.is_ok() { all.len() } else { 0 };
+        let options = &options.iter().map(|option| option.to_bits()).collect_vec();
         for (entry, pieces) in self.entries.iter().zip(all) {
-            outcome = outcome.and(take_back(&mut self.members[entry.row], entry, pieces));
+            outcome = outcome.and(take_back(&mut self.members[entry.row], entry, pieces, options));
         }
         outcome
     }
@@ -90,7 +96,7 @@ fn update(
     let scalar = Layout::new([], gradient.mesh(), Placement::Replicate)?;
     let number = |column| {
         let piece = numbers.narrow(0, *row, 1)?.narrow(1, column, 1)?.reshape(&[])?;
-        whole(&scalar, piece.to_dtype(dtype.accumulator())?)
+        Result::Ok(computed(piece.to_dtype(dtype.accumulator())?, &scalar, Origin::default()))
     };
     let factor = is_measured.then(|| number(3)).transpose()?;
     let gradient = gradient.to_dtype(dtype.accumulator())?;
@@ -123,17 +129,19 @@ fn update(
 fn lend<'a>(member: &mut Member, entry: &'a Entry) -> Result<Pieces<'a>> {
     let piece = |state| member.current(state).map(|tensor| tensor.local_tensor().clone());
     let state = entry.declared.iter().map(piece).try_collect()?;
-    let stored = member.param.lend()?.local_tensor().clone();
+    let value = member.param.lend()?;
+    let (stored, origin) =
+        (value.local_tensor().clone(), origin_of(&value).and(&origin_of(&entry.gradient)));
     member.keep(Default::default());
-    Ok(Pieces { row: entry.row, gradient: entry.gradient.local_tensor(), stored, state })
+    Ok(Pieces { row: entry.row, gradient: entry.gradient.local_tensor(), stored, origin, state })
 }
 
-fn take_back(member: &mut Member, entry: &Entry, pieces: Pieces) -> Result<()> {
-    let state = entry.declared.iter().zip(pieces.state);
-    let state = state.map(|(state, piece)| whole(&state.layout, piece)).try_collect()?;
-    member.store(&whole(&member.param.layout(), pieces.stored)?, &entry.declared, state)
-}
-
-fn whole(layout: &Layout, piece: Tensor) -> Result<DTensor> {
-    DTensor::from_pieces(layout, piece.dtype(), |_| Ok(piece))
+fn take_back(member: &mut Member, entry: &Entry, pieces: Pieces, options: &[u64]) -> Result<()> {
+    let (origin, state) = (pieces.origin.with(options), entry.declared.iter().zip(pieces.state));
+    let state = state.map(|(state, piece)| computed(piece, &state.layout, origin.with(state.name)));
+    member.store(
+        &computed(pieces.stored, &member.param.layout(), origin),
+        &entry.declared,
+        state.collect(),
+    )
 }

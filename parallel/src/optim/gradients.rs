@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use itertools::Itertools;
+use shardwise_dtensor::seam::with_claim;
 use shardwise_dtensor::{DTensor, Layout, Placement, Redistribute};
 use shardwise_mesh::DeviceMesh;
 use shardwise_mesh::seam::{root, seen_from};
@@ -144,6 +145,9 @@ impl Clip {
         let _subject = naming::subject(shared.map(|one| &one.label[..]));
         let _cause = CAUSE.set(Cause::Statistic);
         let total = DTensor::from_local_in(&mine.reshape(&[])?, &pending)?;
+        let total = with_claim(total, "limits on the norm, or loss scales,", || {
+            Ok([limit, loss_scale].map(f64::to_bits))
+        })?;
         let total = total.to_layout(&pending.reduced())?;
         if op == Reduction::Sum { total.sqrt()? } else { total }.div(loss_scale)
     }

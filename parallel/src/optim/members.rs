@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use itertools::Itertools;
 use shardwise_dtensor::no_grad;
+use shardwise_dtensor::seam::with_claim;
 use shardwise_tensor::context::{self, UNCOUNTED};
 use shardwise_tensor::{Binary, DType, Device, Result, Tensor, ensure, usage};
 
@@ -138,6 +139,9 @@ impl Members {
             rows[row].factor = norm.as_ref().map_or(Ok(0), |norm| factors.guarded_by(norm))?;
             let (weight_decay, is_measured) =
                 (rows[row].weight_decay, is_clipped || norm.is_some());
+            // Hosts may differ in the last bits of a schedule's cosine.
+            let rates = [rows[row].rate, weight_decay].map(|rate| (rate as f32).to_bits());
+            let gradient = with_claim(gradient, "learning rates or weight decays", || Ok(rates))?;
             Ok(Entry { row, label, gradient, declared, weight_decay, is_measured })
         };
         let entries = &trained(&params).into_iter().map(entry).collect::<Result<Vec<_>>>()?;

@@ -12,6 +12,7 @@ use std::path::{Path, PathBuf};
 
 use itertools::Itertools;
 use rustix::fs::{Access, access};
+use shardwise_dtensor::seam::compare_replicas;
 use shardwise_dtensor::{DTensor, no_grad};
 use shardwise_mesh::DeviceMesh;
 use shardwise_mesh::seam::Exchange;
@@ -149,6 +150,9 @@ impl Export {
         let (_call, team) = (Call::enter("Export::write"), team::of(&self.mesh)?);
         let (path, shards) = (folder.as_ref(), self.shards());
         let routes = self.routes(&team)?;
+        let named = routes.iter().map(|(entry, _)| (&entry.names[0][..], &entry.tensor));
+        let on_mesh = named.filter(|(_, tensor)| *tensor.mesh() == self.mesh);
+        compare_replicas(&self.mesh, &on_mesh.collect_vec())?;
         let mut output =
             team.agree((team.index() == 0).then(|| self.stage(&shards, path)).transpose())?;
 
