@@ -3,7 +3,7 @@
 use std::hash::Hash;
 
 use itertools::Itertools;
-use shardwise_mesh::seam::{Exchange, fingerprint, group_over};
+use shardwise_mesh::seam::{Exchange, fingerprint, group_over, note_update};
 use shardwise_mesh::{Backend, DeviceMesh, ReduceOp};
 use shardwise_tensor::seam::raw::checksum;
 use shardwise_tensor::{Device, Error, ErrorKind, Result, Tensor, context};
@@ -44,6 +44,17 @@ pub fn computed(piece: Tensor, layout: &Layout, origin: Origin) -> DTensor {
 /// What `tensor` was computed from.
 pub fn origin_of(tensor: &DTensor) -> Origin {
     *tensor.origin()
+}
+
+/// Has the ranks compare, when the job ends, what they last computed the parameter `name` from. No
+/// collective may come after its last update.
+pub fn note_updated(name: &str, value: &DTensor) -> Result<()> {
+    let mesh = value.mesh();
+    if has_peers(mesh) {
+        let all = group_over(mesh, &Axes::spanning(mesh.sizes()).to_list())?;
+        note_update(&all, name, value.origin().shared());
+    }
+    Ok(())
 }
 
 /// What `mend` makes of `tensor`, whose replicas along `axes` may differ until then. Those along other

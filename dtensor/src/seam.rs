@@ -8,5 +8,5 @@ pub use crate::origin::Origin;
 pub use crate::program::Program;
 pub use crate::random::draw;
 pub use crate::replicas::{
-    compare_replicas, computed, mending_replicas, named, origin_of, with_claim,
+    compare_replicas, computed, mending_replicas, named, note_updated, origin_of, with_claim,
 };

@@ -8,6 +8,7 @@ use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::fmt;
 use std::sync::{Arc, Mutex};
 
+use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 use shardwise_tensor::{Call, ErrorKind};
 
@@ -78,6 +79,8 @@ struct Entries {
     counts: HashMap<u64, u64>,
     /// For each line, which tensors it has read, and what those were computed from.
     reads: HashMap<(GroupId, Site), (u64, u64)>,
+    /// For each parameter, what its last update was computed from, and where.
+    updates: HashMap<u64, (u64, Site)>,
 }
 
 impl Journal {
@@ -129,16 +132,21 @@ impl Journal {
         *so_far = (fingerprint((so_far.0, identity)), fingerprint((so_far.1, values)));
     }
 
-    /// What `rank`, whose journal this is, has read.
+    /// Notes the latest update of the parameter `name`, on which the members of `group` must agree.
+    pub fn update(&self, group: GroupId, name: &str, values: u64) {
+        lock(&self.0).updates.insert(fingerprint((group, name)), (values, Site::current()));
+    }
+
+    /// What `rank`, whose journal this is, has read, and how it has left its parameters.
     pub fn reads(&self, rank: usize) -> Reads {
-        let Entries { latest, reads, .. } = &*lock(&self.0);
+        let Entries { latest, reads, updates, .. } = &*lock(&self.0);
         let claims: Arc<[Claim]> =
             latest.range(latest.len().saturating_sub(CLAIMS_WITH_READS)..).cloned().collect();
-        let line = |(key, &(tensors, values)): (&(GroupId, Site), _)| {
-            let read = Read { rank, values, site: key.1.clone(), claims: claims.clone() };
-            (fingerprint((key, tensors)), read)
-        };
-        Reads { lines: reads.iter().map(line).collect(), conflict: None }
+        let read = |is_update, values, site: &Site| Read { is_update, rank, values, site: site.clone(), claims: claims.clone() };
+        let reads = reads.iter().map(|(key, &(tensors, values))| (fingerprint((key, tensors)), read(false, values, &key.1)));
+        let updates = updates.iter().map(|(&key, (values, site))| (key, read(true, *values, site)));
+        let some_updates = updates.k_smallest_by_key(READS_COMPARED / 4, |(key, _)| *key);
+        Reads { lines: reads.chain(some_updates).collect(), conflict: None }
     }
 
     pub fn clear(&self) {
@@ -156,6 +164,7 @@ pub(crate) struct Reads {
 
 #[derive(Clone, Serialize, Deserialize)]
 struct Read {
+    is_update: bool,
     rank: usize,
     values: u64,
     site: Site,
@@ -172,7 +181,8 @@ impl Reads {
                 let (low, high) =
                     if known.rank < read.rank { (&*known, &read) } else { (&read, &*known) };
                 let report = format!(
-                    "ranks disagree on a tensor that they read at {}\n  {}",
+                    "ranks disagree on {} at {}\n  {}",
+ if read.is_update { "a parameter that they last updated" } else { "a tensor that they read" },
                     read.site,
                     drift(&format!("rank {}", high.rank), &high.claims, low.rank, &low.claims)
                 );

@@ -1,9 +1,9 @@
 //! What the other Shardwise crates build on. Users see none of it, and it may change freely.
 
-pub use crate::collective::reduce;
+pub use crate::collective::{reduce, wire_dtype};
 pub use crate::device_mesh::{group_over, root, seen_from};
 pub use crate::members::fingerprint;
 pub use crate::world::{
     Exchange, check_owner, check_same_world, is_recording, next_number, note_claim, note_operator,
-    note_read, rank_of,
+    note_read, note_update, rank_of,
 };

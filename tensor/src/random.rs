@@ -53,8 +53,9 @@ pub struct Draw {
     pub distribution: Distribution,
     /// Their sequence.
     pub key: RandomKey,
-    /// A list for each dim. The element at `(i, j, ..)` is number `offsets[0][i] + offsets[1][j]
-    /// + ..` of the sequence, by Philox4x32-10, so any piece can be drawn without the rest.
+    /// A list for each dim. The element at `(i, j, ..)` is number
+    /// `offsets[0][i] + offsets[1][j] + ..` of the sequence, by Philox4x32-10, so any piece can be drawn
+    /// without the rest.
     pub offsets: Vec<Vec<u64>>,
 }
 

@@ -24,6 +24,7 @@ mod transfer;
 use std::fmt;
 
 use shardwise_mesh::Collective;
+use shardwise_mesh::seam::wire_dtype;
 use shardwise_tensor::{Call, DType, Result, ensure};
 use smallvec::SmallVec;
 
@@ -90,6 +91,14 @@ impl Step {
             Action::Communicate(collective) => Some(collective),
             Action::Slice | Action::Pad => None,
         }
+    }
+
+    /// The bytes of an element of `dtype` on the wire.
+    fn width(&self, from: &Layout, dtype: DType) -> usize {
+        let reduces =
+            matches!(self.collective(), Some(Collective::AllReduce | Collective::ReduceScatter));
+        let ranks = self.axes.ranks(from.mesh().sizes());
+        if reduces { wire_dtype(from.reduction().into(), dtype, ranks) } else { dtype }.size()
     }
 
     fn received(&self, from: &Layout, at: &[usize]) -> usize {
@@ -170,7 +179,10 @@ impl Redistribution {
 
     /// The bytes that the busiest rank receives. This looks at every rank of the mesh.
     pub fn bytes(&self, dtype: DType) -> usize {
-        self.busiest(|at| self.received(at)) * dtype.size()
+        let bytes = |at: &[usize]| {
+            self.legs().map(|(from, step)| step.received(from, at) * step.width(from, dtype)).sum()
+        };
+        self.busiest(bytes)
     }
 
     /// The fewest bytes that any plan could bring the busiest rank: those that it lacks. There is
@@ -183,8 +195,10 @@ impl Redistribution {
 
     /// The bytes that this rank sends. Where replicas could each supply a piece, they take turns.
     pub fn bytes_sent(&self, dtype: DType) -> usize {
-        let sent = self.legs().map(|(from, step)| routes::elements_sent(from, step));
-        sent.fold(0, usize::saturating_add).saturating_mul(dtype.size())
+        let sent = self.legs().map(|(from, step)| {
+            routes::elements_sent(from, step).saturating_mul(step.width(from, dtype))
+        });
+        sent.fold(0, usize::saturating_add)
     }
 
     pub(crate) fn communicates(&self) -> bool {

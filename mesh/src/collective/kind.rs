@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 use shardwise_tensor::seam::fused;
-use shardwise_tensor::{Binary, Reduction, Result, Tensor};
+use shardwise_tensor::{Binary, DType, Reduction, Result, Tensor};
 
 /// A kind of communication.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -119,4 +119,15 @@ pub fn reduce(op: ReduceOp, pieces: &[&Tensor]) -> Result<Tensor> {
     fused::combine(op.reduction(), &Vec::from_iter(&wide))?
         .binary_scalar(Binary::Div, pieces.len().into())?
         .to_dtype(dtype)
+}
+
+/// The dtype in which `members` reduce values of `dtype`. A ring rounds at each step, so half
+/// precision travels as f32, unless the result is exact or is rounded only once anyway.
+pub fn wire_dtype(op: ReduceOp, dtype: DType, members: usize) -> DType {
+    match op {
+        _ if !dtype.is_float() => dtype,
+        ReduceOp::Max | ReduceOp::Min => dtype,
+        ReduceOp::Sum | ReduceOp::Product if members == 2 => dtype,
+        _ => dtype.accumulator(),
+    }
 }

@@ -3,5 +3,5 @@
 mod kind;
 mod signature;
 
-pub use kind::{Collective, ReduceOp, reduce};
+pub use kind::{Collective, ReduceOp, reduce, wire_dtype};
 pub(crate) use signature::{Pattern, Shape, Signature, Split, Whole, rows};

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use shardwise_tensor::{DType, Device, Result, Tensor};
 use smallvec::SmallVec;
 
-use super::kind::{Collective, ReduceOp};
+use super::kind::{Collective, ReduceOp, wire_dtype};
 use crate::claims::{Journal, Site};
 
 pub(crate) type Shape = SmallVec<[usize; 4]>;
@@ -234,17 +234,13 @@ impl Signature {
         elements.saturating_mul(self.wire_dtype(members).size())
     }
 
-    /// The dtype in which values travel. A ring rounds at each step, so half precision is summed as
-    /// f32, unless there are only two terms, which are rounded once anyway.
+    /// The dtype in which values travel.
     pub fn wire_dtype(&self, members: usize) -> DType {
-        let (Pattern::AllReduce(op) | Pattern::ReduceScatter(op, _)) = self.pattern else {
-            return self.dtype;
-        };
-        match op {
-            _ if self.narrow || !self.dtype.is_float() => self.dtype,
-            ReduceOp::Max | ReduceOp::Min => self.dtype,
-            ReduceOp::Sum | ReduceOp::Product if members == 2 => self.dtype,
-            _ => self.dtype.accumulator(),
+        match self.pattern {
+            Pattern::AllReduce(op) | Pattern::ReduceScatter(op, _) if !self.narrow => {
+                wire_dtype(op, self.dtype, members)
+            }
+            _ => self.dtype,
         }
     }
 

@@ -1,6 +1,6 @@
 //! One rank's calls, and the checks that it still owes.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 
@@ -11,7 +11,7 @@ use super::membership::{Membership, Posted};
 use super::sequence::Post;
 use super::state::Monitor;
 use crate::collective::Signature;
-use crate::members::Members;
+use crate::members::{GroupId, Members};
 use crate::sync::lock;
 
 /// One rank's way to the monitor.
@@ -37,8 +37,9 @@ struct Owed {
     used: VecDeque<Posted>,
     /// The last of those in each group, until a call on another group has been held behind it.
     unfenced: Vec<Posted>,
-    /// Their handles were dropped.
-    abandoned: VecDeque<Posted>,
+    /// Their handles were dropped. Each group has its own queue, so that a call which stays open does
+    /// not keep the inputs of those on other groups.
+    abandoned: BTreeMap<GroupId, VecDeque<Posted>>,
 }
 
 impl Checker {
@@ -74,13 +75,16 @@ impl Checker {
             self.wait_for(&call)?;
         }
         // A dropped result is not missed if a peer died, but after a mismatch all is suspect.
-        while let Some(call) = owed.abandoned.pop_front_if(|call| call.round.verdict().is_some()) {
-            if matches!(call.round.verdict(), Some(Err(fault)) if fault.kind() == ErrorKind::Mismatch)
-                && !self.is_warned()
-            {
-                self.wait_for(&call)?;
+        for calls in owed.abandoned.values_mut() {
+            while let Some(call) = calls.pop_front_if(|call| call.round.verdict().is_some()) {
+                if matches!(call.round.verdict(), Some(Err(fault)) if fault.kind() == ErrorKind::Mismatch)
+                    && !self.is_warned()
+                {
+                    self.wait_for(&call)?;
+                }
             }
         }
+        owed.abandoned.retain(|_, calls| !calls.is_empty());
         Ok(())
     }
 
@@ -96,7 +100,11 @@ impl Checker {
     /// Waits for the checks of the calls whose handles were dropped.
     pub fn check_abandoned(&self) -> Result<()> {
         let abandoned = std::mem::take(&mut lock(&self.owed).abandoned);
-        if self.is_warned() { Ok(()) } else { abandoned.iter().try_for_each(|c| self.wait_for(c)) }
+        if self.is_warned() {
+            Ok(())
+        } else {
+            abandoned.values().flatten().try_for_each(|c| self.wait_for(c))
+        }
     }
 
     /// Waits until every rank has ended or called this too, and returns those that called it.
@@ -183,7 +191,8 @@ impl Check {
     /// Notes that nobody will use the result. The check is still owed, unless it has passed.
     pub fn abandon(&self) {
         if !self.has_passed() {
-            lock(&self.checker.owed).abandoned.push_back(self.call.clone());
+            let abandoned = &mut lock(&self.checker.owed).abandoned;
+            abandoned.entry(self.call.members().id()).or_default().push_back(self.call.clone());
         }
     }
 

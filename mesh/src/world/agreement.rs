@@ -22,6 +22,12 @@ pub fn note_read(group: &Group, identity: u64, values: u64) {
     group.world().journal().read(group.membership().members.id(), identity, values);
 }
 
+/// Notes that the parameter `name` was updated from `values`. The members' last notes are compared when
+/// the job ends.
+pub fn note_update(group: &Group, name: &str, values: u64) {
+    group.world().journal().update(group.membership().members.id(), name, values);
+}
+
 /// A new number, which is the same on all members if all ask for each.
 pub fn next_number(group: &Group) -> u64 {
     group.world().journal().count(fingerprint(group.membership().members.id()))

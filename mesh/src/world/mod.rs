@@ -22,7 +22,7 @@ mod issue;
 mod rank;
 mod seam;
 
-pub use agreement::{next_number, note_claim, note_read};
+pub use agreement::{next_number, note_claim, note_read, note_update};
 pub use exchange::Exchange;
 pub use fake::FakeWorld;
 pub use group::Group;

@@ -179,3 +179,26 @@ fn a_bad_request_is_refused_on_every_rank() -> Result<()> {
     })?;
     Ok(())
 }
+
+#[test]
+fn greedy_answers_in_half_precision_are_the_same_on_any_number_of_ranks() -> Result<()> {
+    let answers = |shape| {
+        let by_rank = on_mesh(shape, |mesh| {
+            let mut model = Pretrained::open(case("models/llama"))?.load(mesh, DType::BF16)?;
+            model.parallelize(&Parallelism::inference())?;
+            let answer = |seed: u32| {
+                let prompt: Vec<_> = (1..5).map(|at| (seed * 17 + at * at * 7) % 97 + 3).collect();
+                Ok(Generate::new(16).stop_tokens([]).run(&model, &prompt)?.tokens)
+            };
+            (0..20).map(answer).collect::<Result<Vec<_>>>()
+        });
+        by_rank.map(|mut answers| answers.remove(0))
+    };
+    let [one, two, three] = [answers("tp=1")?, answers("tp=2")?, answers("tp=3")?];
+    let same = (0..20)
+        .filter(|&at| one[at].len() == 16 && one[at] == two[at] && one[at] == three[at])
+        .count();
+    println!("{same} of 20 answers are the same");
+    assert!(same >= 19, "{same}");
+    Ok(())
+}

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use itertools::Itertools;
 use shardwise_dtensor::DTensor;
+use shardwise_dtensor::seam::note_updated;
 use shardwise_tensor::{Result, ensure};
 
 use super::formula::{Declared, State};
@@ -88,6 +89,7 @@ impl Member {
         tensors: Vec<DTensor>,
     ) -> Result<()> {
         self.param.set_value(value)?;
+        note_updated(self.param.name(), value)?;
         self.tensors = declared.iter().map(|state| state.name).zip(tensors).collect();
         self.revision = Some(self.param.revision());
         Ok(())

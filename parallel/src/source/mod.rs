@@ -15,7 +15,7 @@ use shardwise_tensor::{DType, Distribution, Result, Tensor, ensure, usage};
 pub(crate) use entry::Entry;
 pub(crate) use files::Files;
 
-/// How a parameter starts out when its [`Weights`] are random.
+/// How a parameter starts out when its [`Weights`](crate::Weights) are random.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub enum Init {

@@ -2,10 +2,10 @@
 
 use std::sync::{Arc, Mutex};
 
-use shardwise_dtensor::DTensor;
+use shardwise_dtensor::{DTensor, Placement};
 use shardwise_parallel::{
-    FullyShard, Inner, LayerKind, Level, Linear, MixedPrecision, Module, Param, Plan, Wrapper,
-    fully_shard, parallelize_module, replicate,
+    FullyShard, Inner, LayerKind, Level, Linear, MixedPrecision, Module, Param, Plan,
+    PrepareModuleInput, Scope, Wrapper, fully_shard, parallelize_module, replicate,
 };
 use shardwise_tensor::{DType, Result};
 
@@ -158,5 +158,57 @@ fn mixed_precision_keeps_no_cast_for_backward_and_the_inner_style_decides() -> R
     loss.backward()?;
     let integers = Plan::new().with("", MixedPrecision::new(DType::I64));
     assert_refused(parallelize_module(&mut toy, &mesh, &integers), "must be a float");
+    Ok(())
+}
+
+#[test]
+fn a_wrapper_that_holds_its_own_module_is_refused() -> Result<()> {
+    let layer = column(&[1.0], &fake("tp=1")?)?;
+    assert!(layer.named_modules()[0].wrap(Beside { side: Some(layer.clone()) }).is_err());
+    assert_eq!(layer.parameters().len(), 1);
+    Ok(())
+}
+
+#[test]
+fn clones_of_a_module_are_listed_and_so_wrapped_once() -> Result<()> {
+    let (mesh, notes) = (fake("tp=1")?, Arc::<Mutex<String>>::default());
+    let layers = vec![column(&[1.0], &mesh)?; 3];
+    for module in layers.named_modules().iter().filter(|module| module.kind().is_some()) {
+        module.wrap(Noting(('a', Level::Body, notes.clone())))?;
+    }
+    layers[0].forward(&matrix(&[1.0], [1, 1], &mesh)?)?;
+    assert_eq!(*notes.lock().unwrap(), "aA");
+    Ok(())
+}
+
+#[test]
+fn the_precision_of_an_inner_module_holds_in_whichever_order_they_are_chosen() -> Result<()> {
+    let mesh = fake("tp=1")?;
+    let plans = [("blocks.1", DType::F32), ("", DType::BF16)]
+        .map(|(path, dtype)| Plan::new().with(path, MixedPrecision::new(dtype)));
+    for order in [[0, 1], [1, 0]] {
+        let mut toy = Toy::new(&mesh)?;
+        order.iter().try_for_each(|&at| parallelize_module(&mut toy, &mesh, &plans[at]))?;
+        let used = |layer: &Linear| layer.weight().get().map(|weight| weight.dtype());
+        assert_eq!([used(&toy.blocks[0].up)?, used(&toy.blocks[1].up)?], [DType::BF16, DType::F32]);
+    }
+    Ok(())
+}
+
+#[test]
+fn a_style_on_a_module_that_skips_its_scope_is_an_error() -> Result<()> {
+    #[derive(Module)]
+    struct Careless {
+        layer: Linear,
+        scope: Scope,
+    }
+    let mesh = fake("tp=2")?;
+    let mut model = Careless { layer: column(&[1.0], &mesh)?, scope: Scope::new() };
+    parallelize_module(
+        &mut model,
+        &mesh,
+        &Plan::new().with("", PrepareModuleInput::new([Some(Placement::shard(0))])),
+    )?;
+    assert_refused(model.layer.forward(&matrix(&[1.0], [1, 1], &mesh)?), "scope");
     Ok(())
 }
