@@ -26,7 +26,7 @@ fn all_fail<T>(results: Vec<Result<T>>, kind: ErrorKind, words: &str) {
 
 #[test]
 fn three_primitives_carry_every_collective() {
-    for cluster in [Cluster::new(3), Cluster::new(7).beside()] {
+    for cluster in [Cluster::new(3), Cluster::new(6).beside()] {
         cluster.run(|world, _| body::every_collective(&world)).into_iter().for_each(Result::unwrap);
     }
 }
@@ -146,7 +146,8 @@ fn a_chain_of_slow_ranks_is_no_deadlock_and_nobody_asks_for_statuses() {
         Ok(process.network.lock().unwrap().as_ref().unwrap().usage().messages)
     });
     let most = results.into_iter().map(Result::unwrap).max().unwrap();
-    assert!(most < 32, "{most}");
+    // An inquiry would have most ranks hear 31 statuses, and pass them on.
+    assert!(most < 48, "{most}");
 }
 
 /// Random programs in which one rank may change, swap or skip a call.

@@ -8,7 +8,12 @@ use crate::members::fingerprint;
 /// Notes that this member has the `what`, such as "values", with this fingerprint, and takes the others
 /// to have them too. Gives a number that is the same for the others' claims about the same thing.
 pub fn note_claim(group: &Group, what: &'static str, values: u64) -> u64 {
-    group.world().journal().claim(group.membership().members.id(), what, LABELS.get().subject, values)
+    group.world().journal().claim(
+        group.membership().members.id(),
+        what,
+        LABELS.get().subject,
+        values,
+    )
 }
 
 /// Notes that the host has read the tensor `identity`, which was computed from `values`. The members'
