@@ -142,8 +142,16 @@ impl Journal {
         let Entries { latest, reads, updates, .. } = &*lock(&self.0);
         let claims: Arc<[Claim]> =
             latest.range(latest.len().saturating_sub(CLAIMS_WITH_READS)..).cloned().collect();
-        let read = |is_update, values, site: &Site| Read { is_update, rank, values, site: site.clone(), claims: claims.clone() };
-        let reads = reads.iter().map(|(key, &(tensors, values))| (fingerprint((key, tensors)), read(false, values, &key.1)));
+        let read = |is_update, values, site: &Site| Read {
+            is_update,
+            rank,
+            values,
+            site: site.clone(),
+            claims: claims.clone(),
+        };
+        let reads = reads.iter().map(|(key, &(tensors, values))| {
+            (fingerprint((key, tensors)), read(false, values, &key.1))
+        });
         let updates = updates.iter().map(|(&key, (values, site))| (key, read(true, *values, site)));
         let some_updates = updates.k_smallest_by_key(READS_COMPARED / 4, |(key, _)| *key);
         Reads { lines: reads.chain(some_updates).collect(), conflict: None }
@@ -182,7 +190,11 @@ impl Reads {
                     if known.rank < read.rank { (&*known, &read) } else { (&read, &*known) };
                 let report = format!(
                     "ranks disagree on {} at {}\n  {}",
- if read.is_update { "a parameter that they last updated" } else { "a tensor that they read" },
+                    if read.is_update {
+                        "a parameter that they last updated"
+                    } else {
+                        "a tensor that they read"
+                    },
                     read.site,
                     drift(&format!("rank {}", high.rank), &high.claims, low.rank, &low.claims)
                 );

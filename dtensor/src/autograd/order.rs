@@ -5,6 +5,7 @@
 //! they lead to. Where ranks still differ, the digests of their gradients do too, which is an error.
 
 use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
 use itertools::Itertools;
@@ -21,8 +22,8 @@ impl Order {
         }
         let (mut found, mut nodes, mut waiting) = (HashMap::new(), Vec::new(), vec![&**root]);
         while let Some(node) = waiting.pop() {
-            if !found.contains_key(&address(node)) {
-                found.insert(address(node), nodes.len());
+            if let Entry::Vacant(entry) = found.entry(address(node)) {
+                entry.insert(nodes.len());
                 nodes.push(node);
                 waiting.extend(inputs(node).rev());
             }

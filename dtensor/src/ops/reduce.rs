@@ -250,9 +250,8 @@ impl DTensor {
             let last = x.ndim() - 1;
             let piece =
                 x.local_tensor().transpose(dim, last)?.softmax(log)?.transpose(dim, last)?;
-            let y = DTensor::new(piece, x.layout().clone())
-                .made_by(if log { "log_softmax" } else { "softmax" }, &[&x]);
-            y
+            DTensor::new(piece, x.layout().clone())
+                .made_by(if log { "log_softmax" } else { "softmax" }, &[&x])
         } else {
             let wide = x.detach().to_accumulator()?;
             let shifted = wide.sub(wide.fold(Reduction::Max, &[dim])?.1.statistic()?)?;

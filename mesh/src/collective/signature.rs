@@ -10,7 +10,7 @@ use shardwise_tensor::{DType, Device, Result, Tensor};
 use smallvec::SmallVec;
 
 use super::kind::{Collective, ReduceOp, wire_dtype};
-use crate::claims::{Journal, Site};
+use crate::claims::{Claim, Journal, Site};
 
 pub(crate) type Shape = SmallVec<[usize; 4]>;
 
@@ -169,9 +169,9 @@ pub(crate) struct Signature {
     pub whole: Option<Whole>,
     /// How many errors the rank has gone on after that others may not have had, and the last.
     pub lone_errors: Option<(u64, Arc<str>)>,
-    /// It travels only in a dispute.
+    /// The rank's, if there is a `whole`. It travels only in a dispute.
     #[serde(skip)]
-    pub journal: Journal,
+    pub journal: Option<Journal>,
     /// The caller's name for the group. Like the site, it is reported but need not agree.
     pub group: Arc<str>,
     pub site: Site,
@@ -242,6 +242,11 @@ impl Signature {
             }
             _ => self.dtype,
         }
+    }
+
+    /// The rank's latest claims.
+    pub fn claims(&self) -> Vec<Claim> {
+        self.journal.as_ref().map(Journal::latest).unwrap_or_default()
     }
 
     /// The shape of the tensor that the call is about.

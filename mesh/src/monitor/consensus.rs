@@ -117,7 +117,7 @@ impl Consensus {
                 self.verdicts.extend(group.advance(id, number, outbox));
             }
             GroupMessage::Call { number, member, mut call, claims, divergence } => {
-                Arc::make_mut(&mut call).journal = Journal::with_latest(claims);
+                Arc::make_mut(&mut call).journal = Some(Journal::with_latest(claims));
                 let call = (member, call, divergence);
                 self.verdicts.extend(group.collect(id, number, from, call, outbox));
             }
@@ -213,7 +213,7 @@ impl GroupState {
         divergence.iter().for_each(|(at, site)| sequence.note_divergence(*at, rank, site));
         open.calls.insert(member, call.clone());
         let is_complete = open.calls.len() == ranks.len();
-        let claims = call.journal.latest();
+        let claims = call.claims();
         self.spread(
             id,
             from,

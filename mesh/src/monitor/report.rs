@@ -47,7 +47,7 @@ fn odd_origins(calls: &[(usize, &Signature)]) -> Option<String> {
     let camps = camps.sorted_by_key(|camp| (Reverse(camp.len()), camp[0].0)).collect_vec();
     let [most, .., few] = &camps[..] else { return None };
     let who = name_ranks(&few.iter().map(|(rank, _)| *rank).collect_vec());
-    Some(drift(&who, &few[0].1.journal.latest(), most[0].0, &most[0].1.journal.latest()))
+    Some(drift(&who, &few[0].1.claims(), most[0].0, &most[0].1.claims()))
 }
 
 /// The report on a rank that ended without making the call that others made.

@@ -46,7 +46,7 @@ impl CollectiveCall {
             meta: input.is_meta(),
             narrow: labels.narrow && input.dtype() != input.dtype().accumulator(),
             lone_errors: world.state().lone_errors(),
-            journal: world.journal().clone(),
+            journal: labels.whole.as_ref().map(|_| world.journal().clone()),
             subject: labels.subject,
             whole: labels.whole.map(|whole| Whole {
                 shape: whole.shape.clone(),
