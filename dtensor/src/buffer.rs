@@ -76,7 +76,7 @@ impl Buffer {
         let values = self.fitted(start, values)?;
         let mut starts = Shape::from_elem(0, values.ndim());
         starts[self.dim] = start;
-        self.room.update_local(|room| room.write(&starts, values.local_tensor()))?;
+        self.room.change_piece(|room| room.write(&starts, values.local_tensor()))?;
         self.room.parts_mut().origin = self.room.origin().and(values.origin());
         self.len = self.len.max(start + values.shape()[self.dim]);
         Ok(())
@@ -118,7 +118,7 @@ pub fn append_at(buffer: &mut Buffer, positions: &DTensor, values: &DTensor) -> 
     let _call = Call::enter("append_at");
     let (dim, values) = (buffer.dim, buffer.fitted(buffer.len, values)?);
     let (positions, piece) = (positions.local_tensor(), values.local_tensor());
-    buffer.room.update_local(|room| fused::index_copy(room, dim, positions, piece))?;
+    buffer.room.change_piece(|room| fused::index_copy(room, dim, positions, piece))?;
     buffer.room.parts_mut().origin = buffer.room.origin().and(values.origin());
     buffer.len += values.shape()[dim];
     Ok(buffer.room.clone())

@@ -10,6 +10,7 @@ use shardwise_mesh::{Group, Handle, ReduceOp};
 use shardwise_tensor::{Call, Result, Tensor, ensure};
 
 use crate::local::in_step;
+use crate::origin::{Origin, Owner};
 use crate::{DTensor, Layout};
 
 /// The sum of the members' pieces, on every member.
@@ -17,7 +18,7 @@ use crate::{DTensor, Layout};
 pub fn all_reduce(piece: &DTensor, group: &Group) -> Result<DTensor> {
     let _call = Call::enter("all_reduce");
     let sum = |group: &Group, x: &Tensor| group.all_reduce(x, ReduceOp::Sum);
-    mirrored(piece, group, sum, sum)
+    mirrored(piece, group, sum, sum).map(|sum| shared_in(group, sum))
 }
 
 /// The members' pieces one after another, on every member. Member `i` gives `counts[i]` rows.
@@ -30,6 +31,7 @@ pub fn all_gather(piece: &DTensor, group: &Group, counts: &[usize]) -> Result<DT
         |group, x| group.all_gather_uneven(x, counts),
         move |group, gradient| group.reduce_scatter_uneven(gradient, &kept, ReduceOp::Sum),
     )
+    .map(|all| shared_in(group, all))
 }
 
 /// The sum of the members' pieces, of which member `i` gets the next `counts[i]` rows.
@@ -73,6 +75,10 @@ pub fn exchange_counts(group: &Group, counts: &[usize]) -> Result<Vec<usize>> {
         counts.len()
     );
     Exchange::new(group.clone())?.all_to_all(counts)
+}
+
+fn shared_in(group: &Group, result: DTensor) -> DTensor {
+    result.with_origin(Origin::owned_by(Owner::among(group.ranks())))
 }
 
 fn mirrored(

@@ -8,9 +8,12 @@ use shardwise_tensor::seam::raw;
 use shardwise_tensor::{Call, DType, Device, Element, Result, Scalar, Tensor, ensure};
 
 use crate::layout::{Axes, Dim, DimList, Factor};
-use crate::origin::{Origin, bits};
+use crate::origin::{Origin, Owner, bits, note_lone_error};
 use crate::replicas::claim_piece;
 use crate::{DTensor, Layout, Placement, Placements, plan};
+
+/// A checksum takes the repeats of an expanded tensor only up to this many elements.
+const MAX_EXPANDED: usize = 1 << 24;
 
 /// Distributes the tensor that the mesh's first rank gives. The other ranks give one of the same
 /// shape and dtype, whose values are ignored, and each receives only its piece.
@@ -34,7 +37,7 @@ pub fn distribute_tensor(
     let first = Dim::from_factors([Factor::new(1, &cuts), Factor::new(shape[0], &[])]);
     let on_first = Layout::replicated(shape, mesh).with_dim(0, first);
     let source = DTensor::cut_from(&tensor.reshape(shape)?, &on_first)?;
-    let source = source.with_origin(Origin::next_on(mesh)?);
+    let source = source.with_origin(Origin::next_on(mesh, "distribute_tensor")?);
     if tensor.ndim() == 0 {
         return source
             .redistribute(Placement::Replicate)?
@@ -42,6 +45,22 @@ pub fn distribute_tensor(
             .to_layout(&layout);
     }
     source.to_layout(&layout)
+}
+
+/// [`DTensor::from_pieces`] for a tensor that has a name, which ranks may make in any order.
+#[track_caller]
+pub fn read_pieces(
+    layout: &Layout,
+    dtype: DType,
+    make: impl FnOnce(&[Vec<Range<usize>>]) -> Result<Tensor>,
+) -> Result<DTensor> {
+    let mut origin = Origin::default();
+    let tensor = DTensor::of_pieces(layout, dtype, |held| {
+        let (piece, _call) = (make(held)?, Call::enter("from_pieces"));
+        origin = claim_piece(&piece, &layout.reduced())?;
+        Ok(piece)
+    })?;
+    Ok(tensor.with_origin(origin))
 }
 
 impl DTensor {
@@ -58,10 +77,12 @@ impl DTensor {
         let cut = Self::cut_from(tensor, &Layout::new(tensor.shape(), mesh, placements)?)?;
         // Reading a GPU would make the host wait for it.
         let origin = Origin::of_whole(mesh, "values", || match tensor.device() {
+            Device::Cpu if tensor.numel() <= MAX_EXPANDED => raw::checksum(tensor).map(u64::from),
             Device::Cpu => raw::checksum(&raw::unexpanded(tensor)).map(u64::from),
             _ => Ok(0),
         })?;
-        Ok(cut.with_origin(origin))
+        let is_own = mesh.sizes().is_empty();
+        Ok(cut.with_origin(if is_own { Origin::owned_by(Owner::THIS_RANK) } else { origin }))
     }
 
     /// [`from_whole`](Self::from_whole) for row-major values.
@@ -86,12 +107,10 @@ impl DTensor {
         dtype: DType,
         make: impl FnOnce(&[Vec<Range<usize>>]) -> Result<Tensor>,
     ) -> Result<DTensor> {
-        let mut origin = Origin::default();
-        let tensor = Self::of_pieces(layout, dtype, |held| {
-            let (piece, _call) = (make(held)?, Call::enter("from_pieces"));
-            origin = claim_piece(&piece, &layout.reduced())?;
-            Ok(piece)
-        })?;
+        let next = Origin::next_in(layout)?;
+        let tensor = read_pieces(layout, dtype, make)
+            .inspect_err(|error| note_lone_error(layout.mesh(), error))?;
+        let origin = tensor.origin().and(&next);
         Ok(tensor.with_origin(origin))
     }
 

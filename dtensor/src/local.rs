@@ -8,12 +8,12 @@ use std::sync::{Arc, Mutex, Weak};
 
 use itertools::Itertools;
 use shardwise_mesh::DeviceMesh;
-use shardwise_mesh::seam::{check_same_world, rank_of};
+use shardwise_mesh::seam::{check_same_world, rank_of, take_own_errors};
 use shardwise_tensor::{Call, Reduction, Result, Tensor, context, ensure};
 
 use crate::autograd::terms::has;
 use crate::autograd::{Backward, Crossed, Edge, Terms, is_grad_enabled};
-use crate::origin::{Origin, note_lone_error};
+use crate::origin::{Origin, Owner, note_lone_error};
 use crate::pieces::{CutSizes, agree_on_layout};
 use crate::replicas::claim_piece;
 use crate::{DTensor, Layout, Placement, Placements, lock};
@@ -49,11 +49,9 @@ impl Crossings {
 }
 
 /// Within a [`local_map`], which piece of its output this rank computes.
-pub(crate) fn piece_being_mapped() -> Option<u32> {
-    Origin::of_piece(
-        &Crossings::current().filter(|map| !map.output.mesh().sizes().is_empty())?.output,
-    )
-    .piece
+pub(crate) fn piece_being_mapped() -> Option<Owner> {
+    let map = Crossings::current().filter(|map| !map.output.mesh().sizes().is_empty())?;
+    Some(Owner::of_piece(&map.output))
 }
 
 /// Gives `output` a backward `crossing` that all ranks must run, whatever becomes of `output`.
@@ -103,6 +101,10 @@ pub fn local_map(
     output: &Layout,
     body: impl FnOnce(&[DTensor]) -> Result<DTensor>,
 ) -> Result<DTensor> {
+    // What the body brings in from elsewhere is known only by its turn.
+    let beside = inputs.iter().filter(|input| input.mesh() == output.mesh());
+    let given = beside.map(|input| *input.origin()).reduce(|all, next| all.and(&next));
+    let given = given.map_or_else(|| Origin::next_in(output), Ok)?;
     let map = Crossings::begin(inputs.iter().any(|input| input.edge().is_some()), output);
     let piece = {
         let _map = context::provide::<Crossings>(map.clone());
@@ -110,11 +112,7 @@ pub fn local_map(
     };
     let piece = piece.inspect_err(|error| note_lone_error(output.mesh(), error))?;
     let (_call, crossings) = (Call::enter("local_map"), std::mem::take(&mut *lock(&map.edges)));
-    let beside = inputs.iter().filter(|input| input.mesh() == output.mesh());
-    let origin = beside
-        .map(|input| input.origin())
-        .fold(claim_piece(piece.local_tensor(), output)?, Origin::and);
-    join(&piece, output, origin, crossings)
+    join(&piece, output, given.and(&claim_piece(piece.local_tensor(), output)?), crossings)
 }
 
 /// This rank's piece of a tensor: a plain [`Tensor`], or a [`DTensor`] on the rank's own mesh.
@@ -149,16 +147,21 @@ impl Piece for &Tensor {
 
 impl DTensor {
     /// This rank's piece, as a tensor on the rank's own one-rank mesh, where it keeps its history
-    /// and every operator. Of a pending tensor it is this rank's term.
+    /// and every operator. Of a pending tensor it is this rank's term, rounded to the tensor's dtype.
     #[must_use]
     #[track_caller]
     pub fn to_local(&self) -> DTensor {
         let _call = Call::enter("to_local");
-        let (layout, piece) = (self.layout().clone(), self.local_tensor().clone());
+        let (layout, piece) = (self.layout().clone(), self.local_tensor());
+        // If the cast fails, so will whatever uses the piece.
+        let piece = piece.to_dtype(self.dtype()).unwrap_or_else(|_| piece.clone());
         let local = Layout::replicated(piece.shape(), &self.mesh().local());
         CutSizes::note(&layout);
-        let origin =
-            if self.mesh().sizes().is_empty() { *self.origin() } else { Origin::of_piece(&layout) };
+        let origin = match self.mesh().sizes().is_empty() {
+            true => *self.origin(),
+            false => Origin::owned_by(Owner::of_piece(&layout)),
+        };
+        self.origin().leave(self.mesh());
         in_step(
             self,
             DTensor::new(piece, local).with_origin(origin),
@@ -182,7 +185,8 @@ impl DTensor {
 
     /// The tensor of which each rank gives its piece. The ranks tell each other their pieces'
     /// shapes, so uneven pieces give the right global shape and pieces that `placements` can't
-    /// produce are an error. So is any use of replicas that differ. On the fake backend the other pieces are taken to be like this one.
+    /// produce are an error. So is any use of replicas that differ. On the fake backend
+    /// the other pieces are taken to be like this one.
     #[track_caller]
     pub fn from_local(
         piece: impl Piece,
@@ -200,8 +204,10 @@ impl DTensor {
     #[track_caller]
     pub fn from_local_in(piece: impl Piece, layout: &Layout) -> Result<DTensor> {
         let _call = Call::enter("from_local_in");
-        let origin = claim_piece(piece.values(), layout)?;
-        join(&piece.on_rank(layout.mesh())?, layout, origin, Vec::new())
+        let next = Origin::next_in(layout)?.with(take_own_errors(layout.mesh().world()));
+        let origin = next.and(&claim_piece(piece.values(), layout)?);
+        let joined = join(&piece.on_rank(layout.mesh())?, layout, origin, Vec::new());
+        joined.inspect_err(|error| note_lone_error(layout.mesh(), error))
     }
 
     pub(crate) fn check_local(&self) -> Result<()> {

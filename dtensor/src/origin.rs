@@ -6,7 +6,9 @@
 
 use std::hash::Hash;
 
-use shardwise_mesh::seam::{fingerprint, group_over, next_number, note_claim, note_read, rank_of};
+use shardwise_mesh::seam::{
+    count_in, fingerprint, group_over, note_claim, note_error, note_read, root,
+};
 use shardwise_mesh::{Backend, DeviceMesh, MAX_AXES};
 use shardwise_tensor::{Error, ErrorKind, Result, Scalar};
 
@@ -24,8 +26,38 @@ pub struct Origin {
     identity: u64,
     /// Two ranks that are known to have given different pieces as replicas.
     strays: Option<[u32; 2]>,
-    /// On a rank's own mesh, which piece of a distributed tensor it came from. Replicas have the same.
-    pub(crate) piece: Option<u32>,
+    /// On a rank's own mesh, which pieces it came from.
+    pub(crate) owner: Option<Owner>,
+}
+
+/// Which ranks hold the same piece. The bits of two can be joined, to tell apart what either does.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Owner(pub u64);
+
+impl Owner {
+    /// Marks values from the host of one rank.
+    pub const THIS_RANK: Self = Self(1 << 63);
+
+    /// That of this rank's piece in `layout`: its place, the axes that matter, and the slice.
+    pub fn of_piece(layout: &Layout) -> Self {
+        let (mesh, apart) = (layout.mesh(), layout.cut_axes() | layout.pending_axes());
+        let place = |place: u64, axis: usize| {
+            let index = if apart.contains(axis) { layout.here()[axis] } else { 0 };
+            place << mesh.sizes()[axis].next_power_of_two().ilog2() | index as u64
+        };
+        let axes: u64 = apart.iter().map(|axis| 1 << axis).sum();
+        let slice = if root(mesh).size() > mesh.size() { Self::among(mesh.ranks()).0 } else { 0 };
+        Self((0..mesh.sizes().len()).fold(0, place) | axes << 30 | slice)
+    }
+
+    /// That of a value which these ranks share.
+    pub fn among(ranks: &[usize]) -> Self {
+        Self((ranks[0] as u64 + 1) << 40)
+    }
+
+    pub fn join(first: Option<Self>, second: Option<Self>) -> Option<Self> {
+        first.zip(second).map(|(first, second)| Self(first.0 | second.0)).or(first).or(second)
+    }
 }
 
 fn mix(first: u64, second: u64) -> u64 {
@@ -46,7 +78,7 @@ impl Origin {
             values: mix(self.values, other.values),
             identity: mix(self.identity, other.identity),
             strays: self.strays.or(other.strays),
-            piece: self.piece.zip(other.piece).map(|(a, b)| a | b).or(self.piece).or(other.piece),
+            owner: Owner::join(self.owner, other.owner),
             along: self.along,
         }
     }
@@ -86,24 +118,27 @@ impl Origin {
         Ok(Self { along, identity, ..Self::default() })
     }
 
-    /// That of the next tensor which the ranks of `mesh` make by a collective.
-    pub(crate) fn next_on(mesh: &DeviceMesh) -> Result<Self> {
+    /// That of the next tensor of this `kind` that the ranks of `mesh` make of their own pieces. One
+    /// that has skipped a batch, or takes such tensors in another order, then has another.
+    pub(crate) fn next_on(mesh: &DeviceMesh, kind: impl Hash) -> Result<Self> {
         if !has_peers(mesh) {
             return Ok(Self::default());
         }
         let all = group_over(mesh, &Axes::spanning(mesh.sizes()).to_list())?;
-        Ok(Self::default().with(next_number(&all)))
+        Ok(Self::default().with((&kind, count_in(&all, &kind))))
     }
 
-    /// That of this rank's piece of a tensor in `layout`.
-    pub(crate) fn of_piece(layout: &Layout) -> Self {
-        let (sizes, here) = (layout.mesh().sizes(), layout.here());
-        // Each axis has bits of its own, so that `and` can join two of these.
-        let place = |place: u32, axis: usize| {
-            let index = if layout.replica_axes().contains(axis) { 0 } else { here[axis] };
-            place.rotate_left(sizes[axis].next_power_of_two().ilog2()) | index as u32
-        };
-        Self { piece: Some((0..sizes.len()).fold(0, place)), ..Self::default() }
+    /// [`next_on`](Self::next_on) for pieces in `layout`. Replicas are known by their values.
+    pub(crate) fn next_in(layout: &Layout) -> Result<Self> {
+        match layout.is_replicated() {
+            true => Ok(Self::default()),
+            false => Self::next_on(layout.mesh(), layout.shape()),
+        }
+    }
+
+    /// That of a tensor on a rank's own mesh.
+    pub(crate) fn owned_by(owner: Owner) -> Self {
+        Self { owner: Some(owner), ..Self::default() }
     }
 
     /// Marks a tensor of which these two ranks hold different replicas.
@@ -113,7 +148,7 @@ impl Origin {
 
     /// What is left of it on a part of its mesh, whose axes are others.
     pub(crate) fn on_part(self) -> Self {
-        Self { along: [0; MAX_AXES], piece: None, ..self }
+        Self { along: [0; MAX_AXES], owner: None, ..self }
     }
 
     /// What is the same on all ranks of the mesh.
@@ -139,12 +174,19 @@ impl Origin {
             );
             return Err(Error::new(ErrorKind::Mismatch, report));
         }
+        self.leave(mesh);
+        Ok(())
+    }
+
+    /// Notes that the tensor goes where no collective of `mesh` compares it.
+    pub(crate) fn leave(&self, mesh: &DeviceMesh) {
         let all = Axes::spanning(mesh.sizes());
         let lines = all.iter().filter(|&axis| self.along[axis] != 0).map(Axes::one);
         for axes in lines.chain([all]).filter(|_| has_peers(mesh)) {
-            note_read(&group_over(mesh, &axes.to_list())?, self.identity, self.shared_over(axes));
+            if let Ok(group) = group_over(mesh, &axes.to_list()) {
+                note_read(&group, self.identity, self.shared_over(axes));
+            }
         }
-        Ok(())
     }
 }
 
@@ -161,9 +203,9 @@ pub(crate) fn bits(number: Scalar) -> u64 {
     }
 }
 
-/// Notes an error that came of this rank's pieces, so that it can't go on unless its peers had one too.
+/// Notes an error that came of this rank's pieces on `mesh`, so that its peers may not have had it.
 pub(crate) fn note_lone_error(mesh: &DeviceMesh, error: &Error) {
-    if has_peers(mesh) {
-        rank_of(mesh.world()).note_lone_error(error);
+    if let Ok(all) = group_over(mesh, &Axes::spanning(mesh.sizes()).to_list()) {
+        note_error(&all, error);
     }
 }

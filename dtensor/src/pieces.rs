@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 
 use itertools::Itertools;
 use shardwise_mesh::DeviceMesh;
-use shardwise_mesh::seam::{Exchange, group_over, rank_of};
+use shardwise_mesh::seam::{Exchange, group_over, rank_of, take_own_errors};
 use shardwise_tensor::seam::raw;
 use shardwise_tensor::{Result, Tensor, ensure};
 
@@ -91,8 +91,9 @@ pub(crate) fn agree_on_layout(
         );
     }
     let checksum = || Ok(mine[ndim] as u64);
-    let origin =
-        Origin::next_on(mesh)?.and(&Origin::of_replica(mesh, replicas, "pieces", checksum)?);
+    let origin = Origin::next_on(mesh, "from_local")?
+        .with(take_own_errors(mesh.world()))
+        .and(&Origin::of_replica(mesh, replicas, "pieces", checksum)?);
     let stray = |at: Coordinate| {
         let first = replicas.members(sizes, &at).next()?;
         let ranks = [first, at].map(|at| mesh.ranks()[all.position(sizes, &at)]);

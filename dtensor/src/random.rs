@@ -1,6 +1,6 @@
 //! Random numbers that are a function of (seed, stream, global index), and so of no layout.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 use std::sync::{Arc, Mutex, Weak};
 
@@ -11,7 +11,7 @@ use shardwise_tensor::seam::fused::{self, Draw, RandomKey};
 use shardwise_tensor::{Call, DType, Distribution, Result, Tensor, ensure};
 
 use crate::local::piece_being_mapped;
-use crate::origin::Origin;
+use crate::origin::{Origin, Owner};
 use crate::{DTensor, Layout, Placement, Placements, distribute_tensor, lock};
 
 /// A source of random tensors. Each draw takes the next stream, and gives the same numbers, bit
@@ -41,10 +41,11 @@ pub struct Generator {
 }
 
 /// The streams that the next draws will take.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 struct Position {
     shared: u64,
-    own: u64,
+    /// For each kind of piece, so that replicas stay in step whatever else a rank draws.
+    own: BTreeMap<u64, u64>,
 }
 
 /// Where each rank of a world stands. Threads may share a generator, where processes would each have one.
@@ -62,18 +63,18 @@ impl Positions {
         if self.ranks != world.size() || known.is_some_and(|(known, _)| !known.ptr_eq(&rank)) {
             *self = Self { start: self.furthest(), ranks: world.size(), by_rank: HashMap::new() };
         }
-        &mut self.by_rank.entry(world.rank()).or_insert((rank, self.start)).1
+        &mut self.by_rank.entry(world.rank()).or_insert((rank, self.start.clone())).1
     }
 
     fn furthest(&self) -> Position {
-        self.by_rank.values().map(|(_, position)| *position).fold(self.start, Position::max)
+        self.by_rank.values().map(|(_, position)| position).fold(&self.start, Ord::max).clone()
     }
 
     /// That of this thread's rank, if it has drawn.
     fn current(&self) -> Position {
         let rank = context::rank().as_ref().map_or_else(Weak::new, Arc::downgrade);
         let mine = self.by_rank.values().find(|(known, _)| known.ptr_eq(&rank));
-        mine.map_or_else(|| self.furthest(), |(_, position)| *position)
+        mine.map_or_else(|| self.furthest(), |(_, position)| position.clone())
     }
 }
 
@@ -93,17 +94,11 @@ impl Generator {
     /// A generator at a known position, such as a checkpoint's. It does not communicate, so all
     /// ranks must give the same numbers.
     pub fn resume(seed: u64, stream: u64) -> Self {
-        let positions =
-            Positions { start: Position { shared: stream, own: 0 }, ..Positions::default() };
+        let positions = Positions {
+            start: Position { shared: stream, own: BTreeMap::new() },
+            ..Positions::default()
+        };
         Self { seed, is_for_many: None, positions: Arc::new(positions.into()) }
-    }
-
-    /// A generator like this one, at a known [`own_stream`](Self::own_stream).
-    #[must_use]
-    pub fn with_own_stream(self, own: u64) -> Self {
-        let positions =
-            Positions { start: Position { shared: self.stream(), own }, ..Positions::default() };
-        Self { is_for_many: Some(true), positions: Arc::new(positions.into()), ..self }
     }
 
     /// The seed.
@@ -114,11 +109,6 @@ impl Generator {
     /// The stream that the next draw will take.
     pub fn stream(&self) -> u64 {
         lock(&self.positions).current().shared
-    }
-
-    /// The stream that the next draw for this rank's own pieces will take.
-    pub fn own_stream(&self) -> u64 {
-        lock(&self.positions).current().own
     }
 
     /// Draws a tensor in `layout`.
@@ -134,17 +124,46 @@ impl Generator {
     }
 
     /// The key of the next draw on `mesh`, for a tensor that may have come from a `piece` of another.
-    fn next(&self, mesh: &DeviceMesh, piece: Option<u32>) -> RandomKey {
-        let is_own_mesh = mesh.sizes().is_empty() && self.is_for_many != Some(false);
-        // Ranks are counted from the other end, so that none has the numbers of a piece.
-        let rank = || self.is_for_many.map(|_| !(mesh.world().rank() as u32));
-        let owner = is_own_mesh.then(|| piece.or_else(piece_being_mapped).or_else(rank)).flatten();
+    fn next(&self, mesh: &DeviceMesh, piece: Option<Owner>) -> RandomKey {
+        let owner = self.owner(mesh, piece).map(|owner| owner.0);
         let mut positions = lock(&self.positions);
         let Position { shared, own } = positions.of(mesh.world());
-        let (stream, salt) = owner.map_or((shared, 0), |owner| (own, u64::from(owner) + 1));
+        let (stream, salt) =
+            owner.map_or((shared, 0), |owner| (own.entry(owner).or_default(), owner + 1));
         let seed = self.seed ^ salt.wrapping_mul(0x9e37_79b9_7f4a_7c15);
         RandomKey { seed, stream: std::mem::replace(stream, stream.wrapping_add(1)) }
     }
+
+    /// Whose streams a draw takes, unless it takes those that all ranks share.
+    fn owner(&self, mesh: &DeviceMesh, piece: Option<Owner>) -> Option<Owner> {
+        if !mesh.sizes().is_empty() || self.is_for_many == Some(false) {
+            return None;
+        }
+        let known = piece.filter(|&piece| piece != Owner::THIS_RANK);
+        let is_from_host = piece.is_none_or(|piece| piece.0 & Owner::THIS_RANK.0 != 0);
+        let rank = Owner(Owner::THIS_RANK.0 | mesh.world().rank() as u64);
+        match piece_being_mapped() {
+            // What a map takes from the host is the same for the replicas of its output.
+            Some(mapped) => {
+                Owner::join(Some(mapped), known.map(|it| Owner(it.0 & !Owner::THIS_RANK.0)))
+            }
+            None if is_from_host => (known.is_some() || self.is_for_many.is_some()).then_some(rank),
+            None => known,
+        }
+    }
+}
+
+/// How many draws `generator` has made for each kind of piece, unless it makes no such draws.
+pub fn own_streams(generator: &Generator) -> Option<BTreeMap<u64, u64>> {
+    let own = lock(&generator.positions).current().own;
+    (generator.is_for_many == Some(true) || !own.is_empty()).then_some(own)
+}
+
+/// `generator`, as one that has made these draws.
+pub fn with_own_streams(generator: Generator, own: BTreeMap<u64, u64>) -> Generator {
+    let start = Position { shared: generator.stream(), own };
+    let positions = Arc::new(Positions { start, ..Positions::default() }.into());
+    Generator { is_for_many: Some(true), positions, ..generator }
 }
 
 /// The tensor in `layout` that `key` stands for.
@@ -157,7 +176,7 @@ pub fn draw(
     let origin = Origin::of_whole(
         layout.mesh(),
         "random numbers (another seed, or more or fewer draws)",
-        || Ok(fingerprint((key.seed, key.stream))),
+        || Ok(fingerprint((key.seed, key.stream, format!("{distribution:?}")))),
     )?;
     let drawn = DTensor::of_pieces(layout, dtype, |held| {
         let offsets = |(dim, runs): (usize, &Vec<Range<usize>>)| {
@@ -207,7 +226,7 @@ impl DTensor {
             return Ok(self.unchanged());
         }
         let (layout, key) =
-            (self.layout().reduced(), generator.next(self.mesh(), self.origin().piece));
+            (self.layout().reduced(), generator.next(self.mesh(), self.origin().owner));
         let dropped = draw(key, UNIT, &layout, DType::F32)?.lt(p)?;
         self.masked_fill(&dropped, 0.0)?.mul(if p < 1.0 { 1.0 / (1.0 - p) } else { 0.0 })
     }

@@ -92,7 +92,13 @@ impl DTensor {
             // Each slice of the source brings its own values.
             false => claim_piece(&piece, &to)?,
         };
+        self.origin().leave(from.mesh());
         let back = move |gradient: DTensor, terms: Option<Terms>| {
+            if from.mesh().sizes().is_empty() {
+                // Each rank gave the whole, so each gets a copy of the whole gradient.
+                let copies = Terms::of_pieces(&Layout::replicated(&[], gradient.mesh()), terms);
+                return Ok((Some(gradient.to_layout(&from)?), copies));
+            }
             let Some(terms) = terms else { return Ok((Some(gradient.to_layout(&from)?), None)) };
             // The slices of the target went on to different things, so each has a term.
             let (source, target) = (from.mesh(), gradient.mesh().clone());

@@ -6,7 +6,7 @@ use itertools::Itertools;
 use shardwise_mesh::seam::{Exchange, fingerprint, group_over, note_update};
 use shardwise_mesh::{Backend, DeviceMesh, ReduceOp};
 use shardwise_tensor::seam::raw::checksum;
-use shardwise_tensor::{Device, Error, ErrorKind, Result, Tensor, context};
+use shardwise_tensor::{Call, Device, Error, ErrorKind, Result, Tensor, context};
 
 use crate::layout::Axes;
 use crate::origin::{Origin, has_peers};
@@ -17,6 +17,17 @@ use crate::{DTensor, Layout};
 pub(crate) fn claim_piece(piece: &Tensor, layout: &Layout) -> Result<Origin> {
     let axes = if piece.device() == Device::Cpu { layout.replica_axes() } else { Axes::NONE };
     Origin::of_replica(layout.mesh(), axes, "pieces", || checksum(piece).map(u64::from))
+}
+
+impl DTensor {
+    /// Changes this rank's piece, in place if no other tensor shares it. This is how an optimizer
+    /// steps: replicas must end up alike, and the result has no history.
+    #[track_caller]
+    pub fn update_local<T>(&mut self, update: impl FnOnce(&mut Tensor) -> Result<T>) -> Result<T> {
+        let (result, _call) = (self.change_piece(update)?, Call::enter("update_local"));
+        self.parts_mut().origin = claim_piece(self.local_tensor(), self.layout())?;
+        Ok(result)
+    }
 }
 
 /// `tensor`, as one that depends on the `what`, such as "weights", of which all ranks of its mesh must
@@ -46,13 +57,13 @@ pub fn origin_of(tensor: &DTensor) -> Origin {
     *tensor.origin()
 }
 
-/// Has the ranks compare, when the job ends, what they last computed the parameter `name` from. No
+/// Has the ranks compare, when the job ends, what they last computed a `parameter` from. No
 /// collective may come after its last update.
-pub fn note_updated(name: &str, value: &DTensor) -> Result<()> {
+pub fn note_updated(parameter: u64, value: &DTensor) -> Result<()> {
     let mesh = value.mesh();
     if has_peers(mesh) {
         let all = group_over(mesh, &Axes::spanning(mesh.sizes()).to_list())?;
-        note_update(&all, name, value.origin().shared());
+        note_update(&all, parameter, value.origin().shared());
     }
     Ok(())
 }

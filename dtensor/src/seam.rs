@@ -3,10 +3,11 @@
 
 pub use crate::autograd::{Backward, Gradient, Saved, Sink, after_backward, from_source};
 pub use crate::buffer::append_at;
+pub use crate::create::read_pieces;
 pub use crate::ops::swiglu;
 pub use crate::origin::Origin;
 pub use crate::program::Program;
-pub use crate::random::draw;
+pub use crate::random::{draw, own_streams, with_own_streams};
 pub use crate::replicas::{
     compare_replicas, computed, mending_replicas, named, note_updated, origin_of, with_claim,
 };

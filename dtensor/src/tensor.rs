@@ -107,10 +107,12 @@ impl DTensor {
         &self.0.piece
     }
 
-    /// Changes this rank's piece, in place if no other tensor shares it. This is how an optimizer
-    /// steps: replicas must make the same change, and the result has no history.
+    /// [`update_local`](Self::update_local) for a change that is known to be the same on replicas.
     #[track_caller]
-    pub fn update_local<T>(&mut self, update: impl FnOnce(&mut Tensor) -> Result<T>) -> Result<T> {
+    pub(crate) fn change_piece<T>(
+        &mut self,
+        update: impl FnOnce(&mut Tensor) -> Result<T>,
+    ) -> Result<T> {
         rank_of(self.mesh().world()).adopt();
         let parts = self.parts_mut();
         parts.history = None;
@@ -158,6 +160,11 @@ impl DTensor {
     pub(crate) fn depending_on(self, detail: impl Hash) -> Self {
         let origin = self.0.origin.with(detail);
         self.with_origin(origin)
+    }
+
+    /// This tensor, as the result of an operator that mixes the elements along `dim`.
+    pub(crate) fn along(self, dim: usize) -> Self {
+        self.depending_on(dim)
     }
 
     pub(crate) fn is_widened(&self) -> bool {

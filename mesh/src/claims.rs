@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex};
 
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
-use shardwise_tensor::{Call, ErrorKind};
+use shardwise_tensor::{Call, Error, ErrorKind};
 
 use crate::fault::Fault;
 use crate::members::{GroupId, fingerprint};
@@ -21,6 +21,9 @@ const CLAIMS_IN_DISPUTE: usize = 64;
 const CLAIMS_WITH_READS: usize = 8;
 /// How many lines' reads are compared when a job ends.
 const READS_COMPARED: usize = 64;
+
+/// What a claim is of that stands for an error.
+const AN_ERROR: &str = "error";
 
 /// A line of the user's program, perhaps in another process.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -56,7 +59,9 @@ pub(crate) struct Claim {
 impl Claim {
     /// The latest of `mine` that one of `theirs` contradicts.
     pub fn contradicted<'a>(mine: &'a [Claim], theirs: &[Claim]) -> Option<&'a Claim> {
-        let differ = |a: &Claim, b: &Claim| a.identity == b.identity && a.values != b.values;
+        let differ = |a: &Claim, b: &Claim| {
+            a.identity == b.identity && a.values != b.values && a.what != AN_ERROR
+        };
         mine.iter().rfind(|claim| theirs.iter().any(|other| differ(claim, other)))
     }
 }
@@ -81,6 +86,8 @@ struct Entries {
     reads: HashMap<(GroupId, Site), (u64, u64)>,
     /// For each parameter, what its last update was computed from, and where.
     updates: HashMap<u64, (u64, Site)>,
+    /// How many errors of its own pieces it has had since it was last asked.
+    errors: u64,
 }
 
 impl Journal {
@@ -121,6 +128,21 @@ impl Journal {
         identity
     }
 
+    /// Notes an error that other ranks may not have had, for the report if they then drift apart.
+    pub fn error(&self, group: GroupId, error: &Error) {
+        self.claim(group, AN_ERROR, Some(error.to_string().into()), self.count(0));
+    }
+
+    /// Counts an error on the rank's own mesh.
+    pub fn add_own_error(&self) {
+        lock(&self.0).errors += 1;
+    }
+
+    /// That count, which starts again.
+    pub fn take_own_errors(&self) -> u64 {
+        std::mem::take(&mut lock(&self.0).errors)
+    }
+
     pub fn latest(&self) -> Vec<Claim> {
         lock(&self.0).latest.iter().cloned().collect()
     }
@@ -132,9 +154,9 @@ impl Journal {
         *so_far = (fingerprint((so_far.0, identity)), fingerprint((so_far.1, values)));
     }
 
-    /// Notes the latest update of the parameter `name`, on which the members of `group` must agree.
-    pub fn update(&self, group: GroupId, name: &str, values: u64) {
-        lock(&self.0).updates.insert(fingerprint((group, name)), (values, Site::current()));
+    /// Notes the latest update of a `parameter`, on which the members of `group` must agree.
+    pub fn update(&self, group: GroupId, parameter: u64, values: u64) {
+        lock(&self.0).updates.insert(fingerprint((group, parameter)), (values, Site::current()));
     }
 
     /// What `rank`, whose journal this is, has read, and how it has left its parameters.
@@ -209,10 +231,22 @@ impl Reads {
 
 /// Says why the tensor of the ranks `who`, with these `claims`, is not that of `rank`, with `theirs`.
 pub(crate) fn drift(who: &str, claims: &[Claim], rank: usize, theirs: &[Claim]) -> String {
-    match Claim::contradicted(claims, theirs) {
+    let error_of = |mine: &[Claim], others: &[Claim]| {
+        let is_alone = |claim: &&Claim| others.iter().all(|other| other.identity != claim.identity);
+        mine.iter().filter(|claim| claim.what == AN_ERROR).rfind(is_alone)?.subject.clone()
+    };
+    let errors = [
+        (who.to_owned(), error_of(claims, theirs)),
+        (format!("rank {rank}"), error_of(theirs, claims)),
+    ];
+    let difference = match Claim::contradicted(claims, theirs) {
         Some(claim) => format!("{who} had other {claim} than rank {rank}"),
         None => format!(
             "{who} computed it from other tensors or numbers than rank {rank}, or by other operators"
         ),
-    }
+    };
+    let after = |(who, error): (String, Option<Arc<str>>)| {
+        Some(format!("\n  {who} went on after an error that others did not have: {}", error?))
+    };
+    difference + &String::from_iter(errors.into_iter().filter_map(after))
 }

@@ -4,6 +4,6 @@ pub use crate::collective::{reduce, wire_dtype};
 pub use crate::device_mesh::{group_over, root, seen_from};
 pub use crate::members::fingerprint;
 pub use crate::world::{
-    Exchange, check_owner, check_same_world, is_recording, next_number, note_claim, note_operator,
-    note_read, note_update, rank_of,
+    Exchange, check_owner, check_same_world, count, count_in, is_recording, note_claim, note_error,
+    note_operator, note_read, note_update, rank_of, take_own_errors,
 };

@@ -55,7 +55,7 @@ fn measure(config: &Config, mesh: &DeviceMesh) -> Result<[f64; 2]> {
         Ok(named(computed(x.local_tensor().clone(), x.layout(), origin), 1))
     })?;
     let each_parameter =
-        median(1000, || note_updated("weight", &with_claim(x.clone(), "rates", || Ok(1))?))?;
+        median(1000, || note_updated(0, &with_claim(x.clone(), "rates", || Ok(1))?))?;
     // All of making a batch counts, and as much again for the step's constants and its read.
     let inputs = 4.0 * median(100, batch)?;
     let parameters = model.parameters().len() as f64;

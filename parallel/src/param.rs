@@ -8,6 +8,7 @@ use itertools::Itertools;
 use shardwise_dtensor::seam::{Gradient, from_source, mending_replicas, named};
 use shardwise_dtensor::{DTensor, Layout, Placement, is_grad_enabled};
 use shardwise_mesh::Backend;
+use shardwise_mesh::seam::{count, fingerprint};
 use shardwise_tensor::context::{self, CAUSE, Cause};
 use shardwise_tensor::seam::program::not_recomputed;
 use shardwise_tensor::{Call, DType, Result, Tensor, ensure};
@@ -56,6 +57,8 @@ pub(crate) struct Slot {
     pub name: Arc<str>,
     shape: Vec<usize>,
     pub dtype: DType,
+    /// Its name, and how many of that name its rank had made before.
+    identity: u64,
     /// With how many parameters the module has that it was chosen for.
     compute_dtype: Mutex<(DType, usize)>,
     value: Mutex<Value>,
@@ -99,6 +102,7 @@ impl Param {
         static MADE: AtomicU64 = AtomicU64::new(0);
         let slot = Slot {
             name: name.into(),
+            identity: fingerprint((name, count(value.layout().mesh().world(), name))),
             shape: value.layout().shape().to_vec(),
             dtype,
             compute_dtype: Mutex::new((dtype, usize::MAX)),
@@ -343,6 +347,11 @@ impl Param {
 
     fn will_change(&self) {
         self.supplier.get().iter().for_each(|supplier| supplier.forget());
+    }
+
+    /// A number that is the same on ranks that make their parameters alike.
+    pub(crate) fn identity(&self) -> u64 {
+        self.slot.identity
     }
 
     pub(crate) fn slot(&self) -> &Arc<Slot> {

@@ -7,7 +7,8 @@ use crate::{gradient, on, read};
 
 type Way = fn(&DTensor, &DeviceMesh, &str) -> Result<DTensor>;
 
-const WAYS: [(&str, Way); 3] = [
+const WAYS: [(&str, Way); 4] = [
+    ("own mesh", |x, mesh, at| x.redistribute(Placement::Replicate)?.to_local().to_mesh(mesh, at)),
     ("to_mesh", |x, mesh, at| x.to_mesh(mesh, at)),
     ("from_local", |x, mesh, at| DTensor::from_local(&x.to_local(), mesh, at)),
     ("local_map", |x, mesh, at| {

@@ -14,14 +14,25 @@ fn received(body: impl Fn(&DeviceMesh) -> Result<()>) -> Result<usize> {
 
 #[test]
 fn the_gradient_of_an_expanded_token_is_summed_before_it_travels() -> Result<()> {
-    let bytes = received(|mesh| {
-        let token = Weights::random(mesh, 0).param("token", [1, 1, 768], Init::Zeros)?;
-        let (x, masked) =
-            (DTensor::ones([4096, 49, 768], mesh, "S(0)")?, token.get()?.expand([4096, 147, 768])?);
-        DTensor::cat(&[&x, &masked], 1)?.pow(2)?.sum(..)?.backward()?;
-        token.grad().map(drop)
-    })?;
-    assert!(bytes <= 8 << 10, "{bytes}");
+    type Then = fn(DTensor) -> Result<DTensor>;
+    let ways: [Then; 4] = [
+        Ok,
+        |x| x.linear(&DTensor::ones([768, 768], x.mesh(), "R")?),
+        |x| x.rms_norm(&DTensor::ones([768], x.mesh(), "R")?, 1e-5),
+        |x| x.narrow(1, 1, 100),
+    ];
+    for (way, then) in ways.into_iter().enumerate() {
+        let bytes = received(|mesh| {
+            let token = Weights::random(mesh, 0).param("token", [1, 1, 768], Init::Zeros)?;
+            let (x, masked) = (
+                DTensor::ones([4096, 49, 768], mesh, "S(0)")?,
+                token.get()?.expand([4096, 147, 768])?,
+            );
+            DTensor::cat(&[&x, &then(masked)?], 1)?.pow(2)?.sum(..)?.backward()?;
+            token.grad().map(drop)
+        })?;
+        assert!(bytes <= 8 << 10, "way {way}: {bytes}");
+    }
     Ok(())
 }
 

@@ -1,7 +1,7 @@
 //! One rank has other data, weights, seeds or orders than the rest.
 
 use shardwise::prelude::*;
-use shardwise::{Export, check_replicas, local_map, usage};
+use shardwise::{Export, ReduceOp, check_replicas, local_map, usage};
 
 use crate::{alone, assert_mismatch, on, read};
 
@@ -213,36 +213,95 @@ fn a_generator_from_outside_the_launch_serves_each_rank_as_its_own() -> Result<(
     Ok(())
 }
 
-#[test]
-fn a_rank_cannot_go_on_after_an_error_that_it_alone_had() {
-    // A GPU tells of a bad id only at the next read.
-    let lookup = |ids: [i64; 4]| {
-        on("dp=4", |mesh| {
-            let (table, rank) = (DTensor::ones([8, 1], mesh, "R")?, mesh.world().rank());
-            let rows = |id| {
-                let ids = DTensor::from_local_in(
-                    &Tensor::from_vec(vec![id], &[1])?,
-                    &Layout::new([4], mesh, "S(0)")?,
-                )?;
-                let rows = ids.embedding(&table)?;
-                rows.local_tensor().to_vec::<f32>().map(|_| rows)
-            };
-            read(&rows(ids[rank]).or_else(|_| rows(0))?)
-        })
-    };
-    assert_mismatch(lookup([0, 1, 99, 3]), &["rank 2 went on after an error", "99"]);
-    assert_eq!(lookup([99; 4]).unwrap()[0], [1.0; 4]);
+/// Sums rows of a table over three batches of one id a rank, and skips each that `is_skipped` says to.
+fn skipping(
+    ids: [[i64; 4]; 3],
+    is_skipped: fn(&DeviceMesh, bool) -> Result<bool>,
+) -> Result<Vec<Vec<f64>>> {
+    on("dp=4", |mesh| {
+        let table = DTensor::arange(0..8, mesh, "R")?.to_dtype(DType::F32)?.unsqueeze(1)?;
+        let mut total = DTensor::zeros([4, 1], mesh, "S(0)")?;
+        for batch in ids {
+            let piece = Tensor::from_vec(vec![batch[mesh.world().rank()]], &[1])?;
+            let rows =
+                DTensor::from_local_in(&piece, &Layout::new([4], mesh, "S(0)")?)?.embedding(&table);
+            // A GPU tells of a bad id only at the next read.
+            let rows = rows.and_then(|rows| rows.local_tensor().to_vec::<f32>().map(|_| rows));
+            if !is_skipped(mesh, rows.is_err())? {
+                total = total.add(rows?)?;
+            }
+        }
+        read(&total)
+    })
+}
 
-    let mapped = on("dp=4", |mesh| {
-        let x = DTensor::ones([4], mesh, "S(0)")?;
-        let map = |fails| {
-            local_map(&[&x], x.layout(), |it| {
-                if fails { Err(usage!("bad record")) } else { it[0].neg() }
+#[test]
+fn ranks_may_skip_a_bad_batch_together_but_not_alone() {
+    let ids = [[0, 1, 99, 3], [4, 99, 6, 7], [1, 2, 3, 4]];
+    assert_mismatch(skipping(ids, |_, failed| Ok(failed)), &["computed it from other tensors"]);
+    let together = skipping(ids, |mesh, failed| {
+        let vote = Tensor::from_vec(vec![i64::from(failed)], &[1])?.to_device(mesh.device())?;
+        Ok(mesh.whole_group()?.all_reduce(&vote, ReduceOp::Max)?.wait()?.to_vec::<i64>()? == [1])
+    });
+    assert_eq!(together.unwrap()[0], [1.0, 2.0, 3.0, 4.0]);
+}
+
+#[test]
+fn the_error_after_which_a_rank_went_on_is_named() {
+    let outcome = on("dp=4", |mesh| {
+        let layout = Layout::new([4], mesh, "S(0)")?;
+        let record = |is_bad| {
+            local_map(&[], &layout, |_| match is_bad {
+                true => Err(usage!("bad record")),
+                false => DTensor::ones([1], &mesh.local(), Placement::Replicate),
             })
         };
-        read(&map(is_odd(mesh)).or_else(|_| map(false))?)
+        read(&record(is_odd(mesh)).or_else(|_| record(false))?)
     });
-    assert_mismatch(mapped, &["rank 2 went on after an error", "bad record"]);
+    assert_mismatch(outcome, &["rank 2 went on after an error", "bad record"]);
+}
+
+#[test]
+fn an_extra_backward_or_other_data_through_pieces_is_noticed() {
+    let extra = on("dp=4", |mesh| {
+        let weight = Param::new("weight", &DTensor::ones([1], mesh, "R")?);
+        for _ in 0..unless_odd(mesh, 2, 3) {
+            DTensor::ones([4], mesh, "S(0)")?.mul(weight.get()?)?.sum(..)?.backward()?;
+        }
+        read(&weight.grad()?.expect("a gradient"))
+    });
+    assert_mismatch(extra, &["rank 2 computed it"]);
+    let by_hand = on("dp=4", |mesh| {
+        let x = DTensor::from_whole(&own_piece(mesh)?, mesh, "S(0)")?;
+        DTensor::from_local(&x.to_local(), mesh, "S(0)").map(drop)
+    });
+    assert_mismatch(by_hand, &["rank 2", "other values"]);
+}
+
+#[test]
+fn draws_for_replicas_stay_in_step_after_uneven_draws_and_a_resume() -> Result<()> {
+    let folder =
+        std::env::temp_dir().join(format!("own-draws-{}", std::os::unix::process::parent_id()));
+    on("dp=4", |mesh| {
+        let (generator, x) = (Generator::new(mesh, 7)?, DTensor::ones([1, 64], mesh, "S(0)")?);
+        let dropped = |x: &DTensor, generator: &Generator| {
+            read(&local_map(&[x], x.layout(), |it| match it[0].numel() {
+                0 => Ok(it[0].clone()),
+                _ => it[0].dropout(0.5, generator),
+            })?)
+        };
+        dropped(&x, &generator)?;
+        Save::new(mesh).generator("noise", &generator).write(&folder)?;
+        let resumed = Checkpoint::open(mesh, &folder)?.generator("noise")?;
+        for x in [x.redistribute("R")?, x] {
+            assert_eq!(dropped(&x, &resumed)?, dropped(&x, &generator)?);
+        }
+        if mesh.world().rank() == 0 {
+            std::fs::remove_dir_all(&folder).unwrap();
+        }
+        Ok(())
+    })
+    .map(drop)
 }
 
 #[test]

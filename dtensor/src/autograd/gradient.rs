@@ -3,6 +3,7 @@
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
+use shardwise_mesh::DeviceMesh;
 use shardwise_mesh::seam::rank_of;
 use shardwise_tensor::{Binary, Call, DType, Reduction, Result, ensure};
 
@@ -19,23 +20,22 @@ struct State {
     is_wide: bool,
     /// What tells its sum from other leaves' that came of the same losses.
     leaf: Origin,
-    /// That of the last term.
-    latest: Origin,
-    /// How many of its rank's backward calls had failed when its first term came.
-    failures_before: Option<u64>,
+    /// The backward call and the origin of the last term.
+    latest: (u64, Origin),
+    /// Its rank's backward calls, and how many had failed when it began to expect terms.
+    since: Option<(Arc<Calls>, u64)>,
 }
 
-/// How many of a rank's backward calls have failed.
-#[derive(Default)]
-pub(super) struct Failures(AtomicU64);
+/// How many backward calls a rank has begun, and how many have failed.
+#[derive(Debug, Default)]
+pub(super) struct Calls {
+    pub begun: AtomicU64,
+    pub failed: AtomicU64,
+}
 
-impl Failures {
-    fn of(tensor: &DTensor) -> Arc<Self> {
-        rank_of(tensor.mesh().world()).shared()
-    }
-
-    pub fn note(root: &DTensor) {
-        Self::of(root).0.fetch_add(1, Relaxed);
+impl Calls {
+    pub fn of(mesh: &DeviceMesh) -> Arc<Self> {
+        rank_of(mesh.world()).shared()
     }
 }
 
@@ -58,14 +58,21 @@ impl Gradient {
     /// Starts again from nothing.
     pub fn clear(&self) {
         let mut state = lock(&self.0);
-        (state.sum, state.failures_before) = (None, None);
+        (state.sum, state.since) = (None, None);
     }
 
-    /// Whether a backward call of its rank has failed since its first term came, so that it may
+    /// Notes that backward has come to its leaf on `mesh`, although the terms may come later.
+    pub fn expect_terms(&self, mesh: &DeviceMesh) {
+        lock(&self.0).expect_terms(mesh);
+    }
+
+    /// Whether a backward call of its rank has failed since it began to expect terms, so that it may
     /// lack some.
     pub fn is_incomplete(&self) -> bool {
-        let State { sum, failures_before, .. } = &*lock(&self.0);
-        sum.as_ref().is_some_and(|sum| Some(Failures::of(sum).0.load(Relaxed)) > *failures_before)
+        lock(&self.0)
+            .since
+            .as_ref()
+            .is_some_and(|(calls, failed)| calls.failed.load(Relaxed) > *failed)
     }
 
     /// That of the parameter `name`. Its sum is f32 from the second term on, if they are in half precision.
@@ -90,12 +97,13 @@ impl Gradient {
             }
         };
         // Ranks that took different branches may add more or fewer terms of one backward call.
-        let origin = match (&state.sum, gradient.origin()) {
-            (None, new) => state.leaf.and(new),
-            (Some(sum), new) if *new == state.latest || *new == Origin::default() => *sum.origin(),
-            (Some(sum), new) => sum.origin().and(new),
+        let new = (Calls::of(sum.mesh()).begun.load(Relaxed), *gradient.origin());
+        let origin = match &state.sum {
+            None => state.leaf.and(&new.1),
+            Some(sum) if new == state.latest || new.1 == Origin::default() => *sum.origin(),
+            Some(sum) => sum.origin().and(&new.1),
         };
-        state.latest = *gradient.origin();
+        state.latest = new;
         state.put(Some(sum.with_origin(origin)));
         Ok(())
     }
@@ -103,10 +111,16 @@ impl Gradient {
 
 impl State {
     fn put(&mut self, sum: Option<DTensor>) -> Option<DTensor> {
-        if let Some(sum) = &sum {
-            self.failures_before.get_or_insert_with(|| Failures::of(sum).0.load(Relaxed));
-        }
+        sum.iter().for_each(|sum| self.expect_terms(sum.mesh()));
         std::mem::replace(&mut self.sum, sum)
+    }
+
+    fn expect_terms(&mut self, mesh: &DeviceMesh) {
+        self.since.get_or_insert_with(|| {
+            let calls = Calls::of(mesh);
+            let failed = calls.failed.load(Relaxed);
+            (calls, failed)
+        });
     }
 }
 

@@ -275,7 +275,7 @@ impl Backward {
 
     /// Gives `output` its history, as a `part` of the input.
     pub(crate) fn attach_part(self, output: DTensor, part: Part) -> DTensor {
-        self.keep_pending().attach_action(output, || Action::Part(part))
+        self.keep_pending().taking_any_cut().attach_action(output, || Action::Part(part))
     }
 
     pub(super) fn attach_action(

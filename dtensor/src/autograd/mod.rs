@@ -17,6 +17,8 @@ mod sink;
 mod sums;
 pub(crate) mod terms;
 
+use std::sync::atomic::Ordering::Relaxed;
+
 use shardwise_mesh::seam::check_owner;
 use shardwise_tensor::context::NO_GRAD;
 use shardwise_tensor::{Call, DType, Result, ensure, usage};
@@ -105,7 +107,9 @@ impl DTensor {
             )
         })?;
         check_owner(self.mesh().world())?;
-        engine::run(root, self, gradient).inspect_err(|_| gradient::Failures::note(self))
+        let calls = gradient::Calls::of(self.mesh());
+        calls.begun.fetch_add(1, Relaxed);
+        engine::run(root, self, gradient).inspect_err(|_| _ = calls.failed.fetch_add(1, Relaxed))
     }
 
     /// Gives an operator's result its backward formula.
@@ -133,8 +137,8 @@ impl DTensor {
         self.with_formula(Backward::new(inputs), saved, formula)
     }
 
-    /// [`with_gradient`](Self::with_gradient) for a formula that treats each element alone, and so
-    /// takes a gradient in any layout.
+    /// [`with_gradient`](Self::with_gradient) for a formula that is written in operators alone, and
+    /// so takes a gradient in any layout.
     #[must_use]
     pub(crate) fn with_slope<const N: usize>(
         self,

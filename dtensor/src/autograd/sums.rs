@@ -5,7 +5,7 @@ use shardwise_tensor::{Binary, Result, Tensor};
 use smallvec::SmallVec;
 
 use super::gradient::{accumulate, cut_like};
-use super::graph::{Node, Part};
+use super::graph::{Action, Node, Part};
 use crate::layout::Shape;
 use crate::{DTensor, Layout};
 
@@ -28,8 +28,10 @@ impl Sums {
 
     /// Adds the gradient of one `part` in place, so that many parts cost no more than the whole.
     pub fn add_part(&mut self, part: &Part, gradient: &DTensor) -> Result<()> {
-        let (layout, piece) =
-            (gradient.layout().with_dims(part.of.dims().into()), gradient.local_tensor());
+        let (layout, piece) = (
+            gradient.layout().with_dim(part.dim, part.of.dims()[part.dim].clone()),
+            gradient.local_tensor(),
+        );
         let fits =
             |sum: &DTensor| *sum.layout() == layout && sum.local_tensor().dtype() == piece.dtype();
         let mut starts = Shape::from_elem(0, piece.ndim());
@@ -43,7 +45,7 @@ impl Sums {
             );
             return Ok(());
         };
-        sum.update_local(|sum| {
+        sum.change_piece(|sum| {
             let added = sum
                 .narrow(part.dim, part.offset, piece.shape()[part.dim])?
                 .binary(Binary::Add, piece)?;
@@ -58,8 +60,16 @@ impl Sums {
     /// The total, as `node` takes the gradient of a value that was `made` in that layout.
     pub fn settle(self, node: &Node, made: &Layout) -> Result<Option<DTensor>> {
         let _cause = CAUSE.set(Cause::Gradient);
-        let is_finer =
-            |layout: &Layout| layout.dims().iter().zip(made.dims()).all(|(a, b)| a.is_within(b));
+        let is_finer = |layout: &Layout| {
+            let fits = match &node.action {
+                Action::Part(Part { of, dim, .. }) => {
+                    layout.dims()[*dim] == made.dims()[*dim]
+                        && !(layout.cut_axes() - made.cut_axes()).meets(of.cut_axes())
+                }
+                _ => true,
+            };
+            fits && layout.dims().iter().zip(made.dims()).all(|(a, b)| a.is_within(b))
+        };
         let layout = match &self.0[..] {
             [only] if node.shrinks && is_finer(only.layout()) => only.layout().reduced(),
             _ => made.clone(),

@@ -6,7 +6,7 @@ use shardwise_tensor::{Call, DType, Reduction, Result, Tensor, ensure};
 
 use super::matmul::product;
 use crate::layout::Shape;
-use crate::origin::note_lone_error;
+use crate::origin::{Owner, note_lone_error};
 use crate::rule::letters_with;
 use crate::{DTensor, Layout, Operands, Rule};
 
@@ -124,7 +124,7 @@ impl DTensor {
         };
         let (from, indices) = (operands.inputs()[0].layout().clone(), &operands.inputs()[1]);
         let wanted = self.gradient_dtype();
-        Ok(operands.output(piece)?.with_gradient(&[self], [indices], move |_, [indices], g| {
+        Ok(operands.output(piece)?.with_slope(&[self], [indices], move |_, [indices], g| {
             Self::scattered(&from, wanted, dim, indices, g, frozen)
         }))
     }
@@ -137,7 +137,13 @@ impl DTensor {
         skipped: Option<i64>,
     ) -> Result<Tensor> {
         fused::locate(self.local_tensor(), &table.runs(dim), table.shape()[dim], skipped)
-            .inspect_err(|error| note_lone_error(self.mesh(), error))
+            .inspect_err(|error| {
+                if !self.layout().is_replicated()
+                    || self.origin().owner.is_some_and(|it| it != Owner::THIS_RANK)
+                {
+                    note_lone_error(self.mesh(), error);
+                }
+            })
     }
 
     /// Zeros cut like `layout`, with `values` added where `indices` say, unless they say `skipped`:

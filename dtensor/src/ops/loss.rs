@@ -172,7 +172,9 @@ impl DTensor {
 
         let per_row = |piece: Tensor| DTensor::new(piece, targets.layout().clone());
         let losses = per_row(lse.binary(Binary::Sub, &credit)?).masked_fill(ignored, 0)?;
-        let losses = losses.made_by("cross_entropy", &[self, targets]);
+        let losses = losses
+            .made_by("cross_entropy", &[self, targets])
+            .depending_on(options.smoothing.to_bits());
         let saved = [self, &per_row(lse), &per_row(here), ignored];
         Ok(losses.with_gradient(&[self], saved, move |_, [logits, lse, here, ignored], g| {
             let column = |x: &DTensor| x.local_tensor().reshape(&[count, 1]);

@@ -5,6 +5,7 @@ use smallvec::smallvec;
 
 use crate::DTensor;
 use crate::layout::{Dim, Layout};
+use crate::origin::Origin;
 
 /// Which keys each query of [`attention`](DTensor::attention) sees: one range of them. A query that
 /// sees none gives zeros.
@@ -131,6 +132,13 @@ impl Mask {
             both(&self.starts, window.map(|size| past + 1 - size), Binary::Maximum)?,
             both(&self.ends, ahead.map(|ahead| past + ahead), Binary::Minimum)?,
         ])
+    }
+
+    /// `result`, as a tensor that depends on this mask.
+    pub(super) fn mark(&self, result: DTensor) -> DTensor {
+        let own = result.origin().with((self.causal, self.window, self.past));
+        let bounds = self.starts.iter().chain(&self.ends).map(DTensor::origin);
+        result.with_origin(bounds.fold(own, Origin::and))
     }
 
     fn covers(&self, queries: usize) -> bool {

@@ -21,7 +21,7 @@ impl DTensor {
         let y = product(&operands, x.dtype(), |dtype| {
             each_row_times(operands.piece(0), &matrix, dtype)
         })?;
-        Ok(y.with_gradient(&[x, w], [x, w], move |input, [x, w], g| match input {
+        Ok(y.with_slope(&[x, w], [x, w], move |input, [x, w], g| match input {
             0 => g.times_matrix(w),
             _ => weight_gradient(g, x, wanted),
         }))
@@ -53,7 +53,7 @@ impl DTensor {
         })?;
         let (x, w) = (&operands.inputs()[0], &operands.inputs()[1]);
         let wanted = w.gradient_dtype();
-        Ok(y.with_gradient(&[x, w], [x, w], move |input, [x, w], g| match input {
+        Ok(y.with_slope(&[x, w], [x, w], move |input, [x, w], g| match input {
             0 => g.linear(w),
             _ => weight_gradient(x, g, wanted),
         }))
@@ -65,7 +65,7 @@ impl DTensor {
             operands.piece(0).matmul(operands.piece(1), dtype)
         })?;
         let (a, b) = (&operands.inputs()[0], &operands.inputs()[1]);
-        Ok(y.with_gradient(&[a, b], [a, b], |input, [a, b], g| match input {
+        Ok(y.with_slope(&[a, b], [a, b], |input, [a, b], g| match input {
             0 => g.batched(&b.transpose(-1, -2)?)?.unrounded().sum_to(a.shape()),
             _ => a.transpose(-1, -2)?.batched(g)?.unrounded().sum_to(b.shape()),
         }))

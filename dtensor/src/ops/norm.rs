@@ -64,7 +64,10 @@ impl DTensor {
             eps,
             center,
         )?;
-        let (y, backward) = (operands.output(piece)?, Backward::new(&inputs));
+        let (y, backward) = (
+            operands.output(piece)?.depending_on(eps.to_bits()),
+            Backward::new(&inputs).taking_any_cut(),
+        );
         if !backward.is_needed() {
             return Ok(y);
         }

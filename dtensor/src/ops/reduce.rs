@@ -154,14 +154,14 @@ impl DTensor {
     #[track_caller]
     pub fn softmax(&self, dim: isize) -> Result<DTensor> {
         let _call = Call::enter("softmax");
-        self.normalized(self.dim(dim)?, false)
+        Ok(self.normalized(self.dim(dim)?, false)?.along(self.dim(dim)?))
     }
 
     /// The logarithm of [`softmax`](Self::softmax).
     #[track_caller]
     pub fn log_softmax(&self, dim: isize) -> Result<DTensor> {
         let _call = Call::enter("log_softmax");
-        self.normalized(self.dim(dim)?, true)
+        Ok(self.normalized(self.dim(dim)?, true)?.along(self.dim(dim)?))
     }
 
     /// The running sum along `dim`, which is gathered if it is cut.
@@ -169,7 +169,7 @@ impl DTensor {
     pub fn cumsum(&self, dim: isize) -> Result<DTensor> {
         let _call = Call::enter("cumsum");
         let x = self.to_dtype(if self.dtype().is_float() { self.dtype() } else { DType::I64 })?;
-        x.running_sum(self.dim(dim)?, false)
+        Ok(x.running_sum(self.dim(dim)?, false)?.along(self.dim(dim)?))
     }
 }
 
@@ -209,7 +209,8 @@ impl DTensor {
         };
         let rule = Rule::new(&signature).reduces_with(reduction).linear_in_each(&[0]);
         let operands = rule.align(name, &[self])?;
-        let y = operands.output(operands.piece(0).reduce(reduction, dims, dtype)?)?;
+        let y =
+            operands.output(operands.piece(0).reduce(reduction, dims, dtype)?)?.depending_on(dims);
         Ok((operands.inputs()[0].clone(), y))
     }
 

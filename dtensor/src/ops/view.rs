@@ -136,9 +136,8 @@ impl DTensor {
         let dims = order.iter().map(|&dim| self.layout().dims()[dim].clone()).collect();
         let piece = self.local_tensor().permute(&order)?;
         let y = DTensor::with_dtype(piece, self.layout().with_dims(dims), self.dtype());
-        Ok(self.as_view("permute", y, move |g| {
-            g.permuted((0..order.len()).sorted_by_key(|&index| order[index]).collect())
-        }))
+        let back: Shape = (0..order.len()).sorted_by_key(|&index| order[index]).collect();
+        Ok(self.as_view("permute", y, |g| g.permuted(back)).depending_on(order))
     }
 
     /// Finishes `output`, a view of this tensor. A pending gradient passes through a view, to be

@@ -167,8 +167,6 @@ pub(crate) struct Signature {
     pub narrow: bool,
     pub subject: Option<Arc<str>>,
     pub whole: Option<Whole>,
-    /// How many errors the rank has gone on after that others may not have had, and the last.
-    pub lone_errors: Option<(u64, Arc<str>)>,
     /// The rank's, if there is a `whole`. It travels only in a dispute.
     #[serde(skip)]
     pub journal: Option<Journal>,

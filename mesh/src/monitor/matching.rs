@@ -20,7 +20,6 @@ struct Terms<'a> {
     dtype: shardwise_tensor::DType,
     meta: bool,
     narrow: bool,
-    lone_errors: Option<u64>,
     subject: Option<&'a str>,
     whole: Option<&'a Whole>,
 }
@@ -35,9 +34,8 @@ fn terms(call: &Signature) -> Terms<'_> {
         _ => (pattern.kind(), Some(pattern), Some(&call.shape[..])),
     };
     let (subject, whole) = (call.subject.as_deref(), call.whole.as_ref());
-    let (&Signature { dtype, meta, narrow, .. }, errors) = (call, call.lone_errors.as_ref());
-    let lone_errors = errors.map(|(count, _)| *count);
-    Terms { kind, pattern, shape, dtype, meta, narrow, lone_errors, subject, whole }
+    let &Signature { dtype, meta, narrow, .. } = call;
+    Terms { kind, pattern, shape, dtype, meta, narrow, subject, whole }
 }
 
 /// What passes between two members, where the terms leave that open.

@@ -2,7 +2,6 @@
 
 use std::cmp::Reverse;
 use std::collections::{HashMap, VecDeque};
-use std::sync::Arc;
 
 use itertools::Itertools;
 
@@ -17,10 +16,7 @@ const MAX_LINES: usize = 12;
 pub(super) fn mismatch(place: &str, calls: &[(usize, &Signature)]) -> String {
     let wholes = || calls.iter().filter_map(|(_, call)| call.whole.as_ref());
     let mut report = format!("ranks disagree on {place}{}", lines(calls));
-    if let Some((rank, (_, error))) = odd_errors(calls) {
-        report +=
-            &format!("\n  rank {rank} went on after an error that others did not have: {error}");
-    } else if wholes().map(|whole| &whole.shape).all_equal() {
+    if wholes().map(|whole| &whole.shape).all_equal() {
         if !wholes().map(|whole| whole.cuts).all_equal() {
             report += "\n  they redistribute from or to different layouts";
         } else if let Some(why) = odd_origins(calls) {
@@ -31,13 +27,6 @@ pub(super) fn mismatch(place: &str, calls: &[(usize, &Signature)]) -> String {
         report += "\n  only some of them have a narrow wire";
     }
     report
-}
-
-/// The rank with the most lone errors, if not all have as many.
-fn odd_errors<'a>(calls: &[(usize, &'a Signature)]) -> Option<(usize, &'a (u64, Arc<str>))> {
-    let counts = calls.iter().map(|(_, call)| call.lone_errors.as_ref().map(|errors| errors.0));
-    let (rank, call) = calls[counts.clone().position_max()?];
-    Some((rank, call.lone_errors.as_ref().filter(|_| !counts.clone().all_equal())?))
 }
 
 /// Names the fewest ranks whose tensor has one origin, and says how it differs from that of most.

@@ -11,7 +11,6 @@ use shardwise_tensor::{Element, Error, ErrorKind, Result, Tensor, ensure, usage}
 
 use super::group::Group;
 use super::handle::Handle;
-use super::rank::World;
 use crate::backend::Backend;
 use crate::fault::Fault;
 
@@ -27,11 +26,6 @@ impl Exchange {
     /// Fails if this rank is not a member of `group`.
     pub fn new(group: Group) -> Result<Self> {
         Ok(Self { index: group.position()?, group })
-    }
-
-    /// This member's world.
-    pub fn world(&self) -> &World {
-        self.group.world()
     }
 
     /// The number of members.

@@ -45,7 +45,6 @@ impl CollectiveCall {
             result,
             meta: input.is_meta(),
             narrow: labels.narrow && input.dtype() != input.dtype().accumulator(),
-            lone_errors: world.state().lone_errors(),
             journal: labels.whole.as_ref().map(|_| world.journal().clone()),
             subject: labels.subject,
             whole: labels.whole.map(|whole| Whole {

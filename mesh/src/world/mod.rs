@@ -22,7 +22,9 @@ mod issue;
 mod rank;
 mod seam;
 
-pub use agreement::{next_number, note_claim, note_read, note_update};
+pub use agreement::{
+    count, count_in, note_claim, note_error, note_read, note_update, take_own_errors,
+};
 pub use exchange::Exchange;
 pub use fake::FakeWorld;
 pub use group::Group;

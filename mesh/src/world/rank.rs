@@ -214,7 +214,6 @@ impl World {
             "a failure ends a job on the nccl backend; restart it from a checkpoint"
         );
         self.0.journal.clear();
-        self.0.state.forget_lone_errors();
         self.0.endpoint.survivors()
     }
 

@@ -73,9 +73,9 @@ pub(super) struct Position {
     pub stream: u64,
 }
 
-/// The name of the value that says how many draws `rank` has made from a generator for its own pieces.
-pub(super) fn own_stream(generator: &str, rank: usize) -> String {
-    format!("{generator}.own_stream.{rank}")
+/// How the names start of the values that count a generator's draws for each rank's own pieces.
+pub(super) fn own_streams(generator: &str) -> String {
+    format!("{generator}.own_streams.")
 }
 
 impl Index {

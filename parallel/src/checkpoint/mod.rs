@@ -26,12 +26,14 @@ mod team;
 mod value;
 mod write;
 
+use std::collections::BTreeMap;
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
 use itertools::Itertools;
 use serde::de::DeserializeOwned;
 use shardwise_dtensor::Generator;
+use shardwise_dtensor::seam::with_own_streams;
 use shardwise_mesh::DeviceMesh;
 use shardwise_mesh::seam::Exchange;
 use shardwise_tensor::{Call, DType, Error, Result, usage};
@@ -131,13 +133,14 @@ impl Checkpoint {
     #[track_caller]
     pub fn generator(&self, name: &str) -> Result<Generator> {
         let Position { seed, stream } = self.value(name)?;
-        let (generator, own) =
-            (Generator::resume(seed, stream), index::own_stream(name, self.team.world().rank()));
-        Ok(if self.has_value(&own) {
-            generator.with_own_stream(self.value(&own)?)
-        } else {
-            generator
-        })
+        let (start, mut own) = (index::own_streams(name), None);
+        for name in self.index.values.keys().filter(|name| name.starts_with(&start)) {
+            let own = own.get_or_insert_with(BTreeMap::new);
+            for (piece, count) in self.value::<Vec<(u64, u64)>>(name)? {
+                own.insert(piece, own.get(&piece).map_or(count, |&other| count.max(other)));
+            }
+        }
+        Ok(own.into_iter().fold(Generator::resume(seed, stream), with_own_streams))
     }
 
     /// The name, dtype and shape of each tensor, in the order of the names.

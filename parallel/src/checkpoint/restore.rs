@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashSet};
 
 use itertools::Itertools;
-use shardwise_dtensor::seam::named;
+use shardwise_dtensor::seam::{named, read_pieces};
 use shardwise_dtensor::{DTensor, Layout};
 use shardwise_tensor::{Call, DType, Result, ensure, usage};
 
@@ -93,7 +93,7 @@ impl<'a> Restore<'a> {
 
         let mut reader = Reader::new(folder, index);
         let read = |Wanted { name, layout, dtype }: &Wanted| {
-            let tensor = DTensor::from_pieces(layout, *dtype, |held| {
+            let tensor = read_pieces(layout, *dtype, |held| {
                 reader.read(&index.tensors[name], &index::runs_of(held))?.to_dtype(*dtype)
             });
             Ok((

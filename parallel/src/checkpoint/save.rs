@@ -11,7 +11,7 @@ use std::path::Path;
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-use shardwise_dtensor::seam::origin_of;
+use shardwise_dtensor::seam::{origin_of, own_streams};
 use shardwise_dtensor::{DTensor, Generator, Placement};
 use shardwise_mesh::{DeviceMesh, World};
 use shardwise_tensor::seam::raw::checksum;
@@ -90,8 +90,13 @@ impl<'a> Save<'a> {
 
     /// Adds a generator's seed and position.
     pub fn generator(self, name: &str, generator: &Generator) -> Self {
-        let (own, rank) = (generator.own_stream(), self.mesh.world().rank());
-        let save = if own > 0 { self.value(&index::own_stream(name, rank), &own) } else { self };
+        let (rank, first) = (self.mesh.world().rank(), self.mesh.ranks()[0]);
+        let save = match own_streams(generator).filter(|own| rank == first || !own.is_empty()) {
+            Some(own) => {
+                self.value(&format!("{}{rank}", index::own_streams(name)), &Vec::from_iter(own))
+            }
+            None => self,
+        };
         save.value(name, &Position { seed: generator.seed(), stream: generator.stream() })
     }
 

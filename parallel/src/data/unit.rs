@@ -76,8 +76,12 @@ impl Unit {
             if !slot.is_tracked() {
                 return Ok(value);
             }
-            let reducer = self.reducer.clone();
-            self.sink()?.track(index, &value, move || reducer.begin())
+            let (reducer, gradient, mesh) =
+                (self.reducer.clone(), slot.gradient.clone(), value.mesh().clone());
+            self.sink()?.track(index, &value, move || {
+                gradient.expect_terms(&mesh);
+                reducer.begin()
+            })
         };
         let Some(gather) = &self.gather else { return track(slot.for_compute()?) };
         let (unit, shards) = (self.clone(), gather.shards(&self.members)?);

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use itertools::Itertools;
-use shardwise_dtensor::seam::with_claim;
+use shardwise_dtensor::seam::{Origin, computed, origin_of, with_claim};
 use shardwise_dtensor::{DTensor, Layout, Placement, Redistribute};
 use shardwise_mesh::DeviceMesh;
 use shardwise_mesh::seam::{root, seen_from};
@@ -77,16 +77,12 @@ pub fn clip_grad_norm(params: &[Param], clip: impl Into<Clip>) -> Result<DTensor
         return Ok(norm);
     }
     let factor = clip.factor(&measured)?;
-    for Trained { param, mut gradient, .. } in trained {
-        gradient.update_local(|piece| {
-            let wide = piece.dtype().accumulator();
-            *piece = piece
-                .to_dtype(wide)?
-                .binary(Binary::Mul, &factor.to_dtype(wide)?)?
-                .to_dtype(piece.dtype())?;
-            Ok(())
-        })?;
-        param.gradient().replace(Some(gradient));
+    for Trained { param, gradient, .. } in trained {
+        let (piece, wide) = (gradient.local_tensor(), gradient.dtype().accumulator());
+        let scaled = piece.to_dtype(wide)?.binary(Binary::Mul, &factor.to_dtype(wide)?)?;
+        let scaled =
+            computed(scaled.to_dtype(piece.dtype())?, gradient.layout(), origin_of(&gradient));
+        param.gradient().replace(Some(scaled));
     }
     Ok(norm)
 }
@@ -138,13 +134,21 @@ impl Clip {
             }
         }
 
-        let mine = self.term(&pieces, dtype)?;
+        let mut mine = self.term(&pieces, dtype)?;
+        // The other slices of a submesh count for nothing, unless what they have is not finite.
+        let others = trained.iter().map(|one| &one.gradient);
+        let others =
+            others.filter(|it| !counted.contains(it.mesh()) && it.mesh().coordinate().is_some());
+        let others = others.map(|gradient| gradient.local_tensor().clone()).collect_vec();
+        if !others.is_empty() {
+            mine = unless_infinite(&mine, &self.term(&others, dtype)?)?;
+        }
         let pending = Layout::new([], &mesh, Placement::Partial(op))?;
         // Of the parameters on smaller meshes, ranks may have different ones.
         let shared = trained.iter().filter(|one| one.gradient.mesh().size() == mesh.size());
         let _subject = naming::subject(shared.map(|one| &one.label[..]));
         let _cause = CAUSE.set(Cause::Statistic);
-        let total = DTensor::from_local_in(&mine.reshape(&[])?, &pending)?;
+        let total = computed(mine.reshape(&[])?, &pending, Origin::default());
         let total = with_claim(total, "limits on the norm, or loss scales,", || {
             Ok([limit, loss_scale].map(f64::to_bits))
         })?;
@@ -212,4 +216,9 @@ fn is_first_slice(slice: &DeviceMesh, mesh: &DeviceMesh) -> bool {
     } else {
         seen_from(slice, first) == *slice
     }
+}
+
+/// `factor`, or NaN if `norm` is not finite.
+pub(super) fn unless_infinite(factor: &Tensor, norm: &Tensor) -> Result<Tensor> {
+    factor.binary(Binary::Add, &norm.binary(Binary::Sub, norm)?)
 }

@@ -89,7 +89,7 @@ impl Member {
         tensors: Vec<DTensor>,
     ) -> Result<()> {
         self.param.set_value(value)?;
-        note_updated(self.param.name(), value)?;
+        note_updated(self.param.identity(), value)?;
         self.tensors = declared.iter().map(|state| state.name).zip(tensors).collect();
         self.revision = Some(self.param.revision());
         Ok(())

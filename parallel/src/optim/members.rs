@@ -5,14 +5,14 @@ use std::sync::Arc;
 
 use itertools::Itertools;
 use shardwise_dtensor::no_grad;
-use shardwise_dtensor::seam::with_claim;
+use shardwise_dtensor::seam::{named, with_claim};
 use shardwise_tensor::context::{self, UNCOUNTED};
-use shardwise_tensor::{Binary, DType, Device, Result, Tensor, ensure, usage};
+use shardwise_tensor::{DType, Device, Result, Tensor, ensure, usage};
 
 use super::batch::{Batch, Entry};
 use super::counts::{Counts, Row};
 use super::formula::{Declared, Formula};
-use super::gradients::{Trained, reduce_gradients, trained};
+use super::gradients::{Trained, reduce_gradients, trained, unless_infinite};
 use super::member::{self, Member, Tensors};
 use crate::Param;
 
@@ -141,7 +141,10 @@ impl Members {
                 (rows[row].weight_decay, is_clipped || norm.is_some());
             // Hosts may differ in the last bits of a schedule's cosine.
             let rates = [rows[row].rate, weight_decay].map(|rate| (rate as f32).to_bits());
-            let gradient = with_claim(gradient, "learning rates or weight decays", || Ok(rates))?;
+            let gradient =
+                with_claim(named(gradient, &label), "learning rates or weight decays", || {
+                    Ok(rates)
+                })?;
             Ok(Entry { row, label, gradient, declared, weight_decay, is_measured })
         };
         let entries = &trained(&params).into_iter().map(entry).collect::<Result<Vec<_>>>()?;
@@ -232,11 +235,6 @@ impl Factors {
         }
         Ok(at)
     }
-}
-
-/// `factor`, or NaN if `norm` is not finite.
-pub(super) fn unless_infinite(factor: &Tensor, norm: &Tensor) -> Result<Tensor> {
-    factor.binary(Binary::Add, &norm.binary(Binary::Sub, norm)?)
 }
 
 pub(super) fn check_rate(what: &str, value: f64) -> Result<()> {

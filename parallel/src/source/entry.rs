@@ -82,21 +82,22 @@ impl Entry {
         Ok(true)
     }
 
-    /// A checksum of a few stretches of it, by which ranks that read different parts can tell that
-    /// they have the same file.
+    /// A checksum of it, or of some stretches if it is large, by which ranks that read different parts
+    /// can tell that they have the same file.
     pub(crate) fn sample(&self) -> Result<u32> {
-        const STRETCH: u64 = 256;
+        const STRETCHES: u64 = 16;
+        const STRETCH: u64 = 4096;
         let mut checksum = crc32fast::Hasher::new();
-        let (first, last) = (&self.blocks[0], &self.blocks[self.blocks.len() - 1]);
-        for (block, halves) in [(first, 0), (first, 1), (last, 2)] {
+        let ends = [0, self.blocks.len() - 1].into_iter().dedup();
+        for block in ends.map(|at| &self.blocks[at]) {
             let length = (block.shape.iter().product::<usize>() * block.dtype.bitsize() / 8) as u64;
-            let mut bytes = vec![0; length.min(STRETCH) as usize];
-            let offset = block.offset + length.saturating_sub(STRETCH) * halves / 2;
-            block
-                .open()?
-                .read_exact_at(&mut bytes, offset)
-                .map_err(|error| Error::io(block.path(), error))?;
-            checksum.update(&bytes);
+            let (file, step) = (block.open()?, length.div_ceil(STRETCHES).max(STRETCH));
+            for start in (0..length).step_by(step as usize) {
+                let mut bytes = vec![0; STRETCH.min(length - start) as usize];
+                let read = file.read_exact_at(&mut bytes, block.offset + start);
+                read.map_err(|error| Error::io(block.path(), error))?;
+                checksum.update(&bytes);
+            }
         }
         Ok(checksum.finalize())
     }

@@ -7,7 +7,7 @@ mod read;
 use std::sync::Arc;
 
 use itertools::Itertools;
-use shardwise_dtensor::seam::{draw, with_claim};
+use shardwise_dtensor::seam::{draw, read_pieces, with_claim};
 use shardwise_dtensor::{DTensor, Layout};
 use shardwise_tensor::seam::fused::RandomKey;
 use shardwise_tensor::{DType, Distribution, Result, Tensor, ensure, usage};
@@ -95,10 +95,10 @@ impl Source {
         match self {
             Self::Constant(value) => DTensor::full_in(layout, *value, dtype),
             Self::Random(distribution, key) => draw(*key, *distribution, layout, dtype),
-            Self::Stored { entry, transposed } => DTensor::from_pieces(layout, dtype, |held| {
+            Self::Stored { entry, transposed } => read_pieces(layout, dtype, |held| {
                 read::piece(entry, held, *transposed, dtype, device)
             }),
-            Self::Slices { entries, transposed } => DTensor::from_pieces(layout, dtype, |held| {
+            Self::Slices { entries, transposed } => read_pieces(layout, dtype, |held| {
                 let mut piece = Tensor::empty(&layout.local_shape(), dtype, device)?;
                 for (at, index) in held[0].iter().cloned().flatten().enumerate() {
                     let slice =
@@ -107,7 +107,7 @@ impl Source {
                 }
                 Ok(piece)
             }),
-            Self::Rows { entry, first } => DTensor::from_pieces(layout, dtype, |held| {
+            Self::Rows { entry, first } => read_pieces(layout, dtype, |held| {
                 let mut held = held.to_vec();
                 held[1].iter_mut().for_each(|run| *run = first + run.start..first + run.end);
                 read::piece(entry, &held, false, dtype, device)

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use crate::pool::Pool;
-use crate::{Error, Memory, Result, lock};
+use crate::{Memory, Result, lock};
 
 /// What a rank's kernels need to ask of the job that it is part of.
 pub trait Supervisor: Send + Sync {
@@ -26,7 +26,6 @@ pub struct Rank {
     pool: Mutex<Option<Arc<Pool>>>,
     supervisor: OnceLock<Weak<dyn Supervisor>>,
     clock: AtomicU64,
-    lone_errors: Mutex<Option<(u64, Arc<str>)>>,
     shared: Mutex<Vec<Arc<dyn Any + Send + Sync>>>,
 }
 
@@ -59,25 +58,6 @@ impl Rank {
         }
         self.clock.fetch_max(after, Relaxed);
         self.tick(after)
-    }
-
-    /// Counts an error that came of the rank's own piece of a tensor, which its peers may not have had.
-    /// If it goes on after one that they had not, it has skipped what they did.
-    pub fn note_lone_error(&self, error: &Error) {
-        let mut errors = lock(&self.lone_errors);
-        *errors =
-            Some((errors.as_ref().map_or(0, |errors| errors.0) + 1, error.to_string().into()));
-    }
-
-    /// How many such errors it has had, and the last.
-    #[inline]
-    pub fn lone_errors(&self) -> Option<(u64, Arc<str>)> {
-        lock(&self.lone_errors).clone()
-    }
-
-    /// Starts that count again.
-    pub fn forget_lone_errors(&self) {
-        *lock(&self.lone_errors) = None;
     }
 
     /// The rank's one value of type `T`, made on first use. Higher layers keep their state here.

@@ -59,9 +59,7 @@ pub(super) fn report(tensor: &Tensor) -> Result<()> {
         notes.retain(|other| is_in_use && note[0] == 0 || !Arc::ptr_eq(other, &buffer));
         if let [1, index, size] = note {
             let place = format_args!("an earlier operator on cuda:{}", gpu.ordinal);
-            let error = bad_index(index, size as usize).about(place);
-            tensor.storage.responsible_rank().inspect(|rank| rank.note_lone_error(&error));
-            return Err(error);
+            return Err(bad_index(index, size as usize).about(place));
         }
     }
     Ok(())
