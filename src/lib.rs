@@ -28,6 +28,7 @@
 //! | write a model | [`Module`](trait@Module), [`Param`], [`Weights`], [`Linear`], [`Scope`] |
 //! | cut its layers | [`Plan`], [`ColwiseParallel`], [`RowwiseParallel`], [`parallelize_module`] |
 //! | cut its batch | [`replicate`], [`fully_shard`] |
+//! | cut its step, and its depth | [`Pipeline`] |
 //! | train, save and resume it | [`Optimizer`], [`AdamW`], [`Schedule`], [`Save`], [`Checkpoint`] |
 //! | see and test what it sends | [`World::record`], [`strict`], [`verify`], [`Redistribution`] |
 //! | work on one rank's piece | [`local_map`], [`collective`], [`Tensor`], [`Group`] |
@@ -49,10 +50,10 @@
 mod manual;
 
 pub use shardwise_dtensor::{
-    Buffer, CrossEntropy, DTensor, Dims, Extent, Generator, Keep, Layout, LossReduction, Mask,
-    Operand, Operands, Piece, Placement, Placements, Redistribute, Redistributing, Redistribution,
-    Rule, Shard, checkpoint, collective, distribute_tensor, is_grad_enabled, local_map, no_grad,
-    strict,
+    Buffer, CrossEntropy, DTensor, Dims, Extent, Generator, Keep, Layout, LossReduction, LossTerms,
+    Mask, Operand, Operands, Piece, Placement, Placements, Redistribute, Redistributing,
+    Redistribution, Rule, Shard, checkpoint, collective, distribute_tensor, is_grad_enabled,
+    local_map, no_grad, strict,
 };
 pub use shardwise_mesh::{
     Abort, Backend, Collective, CollectiveEvent, DeviceKind, DeviceMesh, Event, FakeWorld, Group,
@@ -62,14 +63,14 @@ pub use shardwise_mesh::{
 #[doc(inline)]
 pub use shardwise_models as models;
 pub use shardwise_parallel::{
-    AdamW, Checkpoint, Clip, ColwiseParallel, DataParallel, Embedding, ExpertParallel,
+    Action, AdamW, Checkpoint, Clip, ColwiseParallel, DataParallel, Embedding, ExpertParallel,
     ExpertTensorParallel, Experts, Export, Formula, FullyShard, Init, Inner, LayerKind, LayerNorm,
     Level, Linear, MixedPrecision, Module, NarrowWire, Optim, Optimizer, OptimizerState,
-    OutputFolder, Param, ParamGroup, Plan, PrepareModuleInput, PrepareModuleOutput,
-    ReplicateOptions, Restore, RmsNorm, RowwiseParallel, Save, Schedule, Scope, SequenceParallel,
-    Sgd, Site, State, Style, Submodule, Update, Visitor, Weights, Wrapper, check_replicas,
-    clip_grad_norm, fully_shard, move_module, move_optimizer, parallelize_module, reduce_gradients,
-    replicate, replicate_with,
+    OutputFolder, Param, ParamGroup, Pipeline, PipelineSchedule, Pipelined, Plan,
+    PrepareModuleInput, PrepareModuleOutput, ReplicateOptions, Restore, RmsNorm, RowwiseParallel,
+    Save, Schedule, Scope, SequenceParallel, Sgd, Site, State, Style, Submodule, Timetable, Update,
+    Visitor, Weights, Wrapper, check_replicas, clip_grad_norm, fully_shard, move_module,
+    move_optimizer, parallelize_module, reduce_gradients, replicate, replicate_with,
 };
 pub use shardwise_tensor::{
     Binary, DType, Device, Distribution, Element, Error, ErrorKind, Memory, Reduction, Result,
@@ -95,9 +96,9 @@ pub mod prelude {
     pub use crate::{
         AdamW, Checkpoint, Collective, ColwiseParallel, DTensor, DType, DeviceKind, DeviceMesh,
         Embedding, FullyShard, Generator, Init, Keep, Launch, LayerNorm, Layout, Linear, Mask,
-        Module, Optimizer, Param, Placement, Plan, PrepareModuleInput, PrepareModuleOutput, Result,
-        RmsNorm, RowwiseParallel, Save, Schedule, Scope, SequenceParallel, Sgd, Shard, Tensor,
-        Weights, World, clip_grad_norm, distribute_tensor, fully_shard, launch, no_grad,
-        parallelize_module, replicate, strict, verify,
+        Module, Optimizer, Param, Pipeline, Placement, Plan, PrepareModuleInput,
+        PrepareModuleOutput, Result, RmsNorm, RowwiseParallel, Save, Schedule, Scope,
+        SequenceParallel, Sgd, Shard, Tensor, Weights, World, clip_grad_norm, distribute_tensor,
+        fully_shard, launch, no_grad, parallelize_module, replicate, strict, verify,
     };
 }

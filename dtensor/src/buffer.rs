@@ -84,7 +84,7 @@ impl Buffer {
 
     /// `values`, cut as the room is, if they fit from position `start` on.
     fn fitted(&self, start: usize, values: &DTensor) -> Result<DTensor> {
-        DTensor::check_same_mesh("Buffer::write", &[&self.room, values])?;
+        let values = &self.room.beside("Buffer::write", values)?;
         let count = values.shape().get(self.dim).copied().unwrap_or(0);
         let layout = self.room.layout().with_dim(self.dim, Dim::whole(count));
         ensure!(

@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use shardwise_mesh::seam::rank_of;
 use shardwise_mesh::{Backend, DeviceMesh};
+use shardwise_tensor::context::UNCOUNTED;
 use shardwise_tensor::seam::raw;
 use shardwise_tensor::{Call, DType, Device, Element, Result, Scalar, Tensor, ensure};
 
@@ -182,6 +183,7 @@ impl DTensor {
     ) -> Result<DTensor> {
         let (reduced, device) = (layout.reduced(), layout.device());
         let shape = reduced.piece_shape();
+        let _uncounted = layout.mesh().coordinate().is_none().then(|| UNCOUNTED.set(true));
         let piece = match device {
             Device::Meta => Tensor::empty(&shape, dtype, device)?,
             _ => make(&reduced.held())?,

@@ -8,6 +8,7 @@
 //! | `plan` | the fewest bytes from one layout to another |
 //! | `tensor`, `create`, `random`, `buffer` | [`DTensor`], and the ways to make one |
 //! | `redistribute`, `pieces`, `local`, `replicas`, [`collective`] | between layouts and meshes, and to and from one rank |
+//! | `stages`, `rows` | between the stages of a pipeline, and micro-batches that add up to their batch |
 //! | `rule`, `strict` | which layouts an operator takes, and what it may move to get them |
 //! | `ops` | the operators |
 //! | `autograd`, `checkpoint` | their gradients, and recomputing what those need |
@@ -30,8 +31,10 @@ mod program;
 mod random;
 mod redistribute;
 mod replicas;
+mod rows;
 mod rule;
 pub mod seam;
+mod stages;
 mod strict;
 mod tensor;
 pub mod testing;
@@ -45,7 +48,7 @@ pub use checkpoint::checkpoint;
 pub use create::distribute_tensor;
 pub use layout::{Layout, Placement, Placements, Shard};
 pub use local::{Piece, local_map};
-pub use ops::{CrossEntropy, Dims, Extent, Keep, LossReduction, Mask, Operand};
+pub use ops::{CrossEntropy, Dims, Extent, Keep, LossReduction, LossTerms, Mask, Operand};
 pub use plan::Redistribution;
 pub use random::Generator;
 pub use redistribute::{Redistribute, Redistributing};

@@ -16,6 +16,7 @@ use crate::autograd::{Backward, Crossed, Edge, Terms, is_grad_enabled};
 use crate::origin::{Origin, Owner, note_lone_error};
 use crate::pieces::{CutSizes, agree_on_layout};
 use crate::replicas::claim_piece;
+use crate::stages::{are_of_one_pipeline, latest, to_stage};
 use crate::{DTensor, Layout, Placement, Placements, lock};
 
 /// What a running [`local_map`] has to reach in backward.
@@ -101,6 +102,11 @@ pub fn local_map(
     output: &Layout,
     body: impl FnOnce(&[DTensor]) -> Result<DTensor>,
 ) -> Result<DTensor> {
+    let call = Call::enter("local_map");
+    let stage = latest(inputs.iter().map(|input| input.mesh()).chain([output.mesh()]));
+    let stage = stage.filter(|stage| are_of_one_pipeline(stage, output.mesh()));
+    let output = &stage.map_or(Ok(output.clone()), |stage| output.on_stage(stage))?;
+    let inputs: Vec<_> = inputs.iter().map(|input| to_stage(input, output.mesh())).try_collect()?;
     // What the body brings in from elsewhere is known only by its turn.
     let beside = inputs.iter().filter(|input| input.mesh() == output.mesh());
     let given = beside.map(|input| *input.origin()).reduce(|all, next| all.and(&next));
@@ -108,7 +114,9 @@ pub fn local_map(
     let map = Crossings::begin(inputs.iter().any(|input| input.edge().is_some()), output);
     let piece = {
         let _map = context::provide::<Crossings>(map.clone());
-        body(&inputs.iter().map(|input| input.to_local()).collect_vec())
+        let pieces = inputs.iter().map(DTensor::to_local).collect_vec();
+        drop(call);
+        body(&pieces)
     };
     let piece = piece.inspect_err(|error| note_lone_error(output.mesh(), error))?;
     let (_call, crossings) = (Call::enter("local_map"), std::mem::take(&mut *lock(&map.edges)));

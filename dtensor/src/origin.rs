@@ -28,6 +28,21 @@ pub struct Origin {
     strays: Option<[u32; 2]>,
     /// On a rank's own mesh, which pieces it came from.
     pub(crate) owner: Option<Owner>,
+    /// Known only while a micro-batch is held against its batch.
+    pub(crate) rows: Rows,
+}
+
+/// How a tensor depends on the rows of a batch.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Rows {
+    #[default]
+    NotAtAll,
+    /// Each of its elements comes from one row.
+    Singly,
+    /// It is a sum of a term for each row.
+    AsSum,
+    /// In any other way, since the operator with this number.
+    Coupled(u32),
 }
 
 /// Which ranks hold the same piece. The bits of two can be joined, to tell apart what either does.
@@ -79,6 +94,7 @@ impl Origin {
             identity: mix(self.identity, other.identity),
             strays: self.strays.or(other.strays),
             owner: Owner::join(self.owner, other.owner),
+            rows: self.rows.max(other.rows),
             along: self.along,
         }
     }

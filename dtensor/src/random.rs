@@ -12,6 +12,7 @@ use shardwise_tensor::{Call, DType, Distribution, Result, Tensor, ensure};
 
 use crate::local::piece_being_mapped;
 use crate::origin::{Origin, Owner};
+use crate::rows::Run;
 use crate::{DTensor, Layout, Placement, Placements, distribute_tensor, lock};
 
 /// A source of random tensors. Each draw takes the next stream, and gives the same numbers, bit
@@ -120,14 +121,33 @@ impl Generator {
         dtype: DType,
     ) -> Result<DTensor> {
         let _call = Call::enter("sample");
-        draw(self.next(layout.mesh(), None), distribution, layout, dtype)
+        self.draw_next(distribution, layout, dtype, None)
     }
 
-    /// The key of the next draw on `mesh`, for a tensor that may have come from a `piece` of another.
-    fn next(&self, mesh: &DeviceMesh, piece: Option<Owner>) -> RandomKey {
-        let owner = self.owner(mesh, piece).map(|owner| owner.0);
+    /// The next draw, for a tensor that may have come from a `piece` of another.
+    fn draw_next(
+        &self,
+        distribution: Distribution,
+        layout: &Layout,
+        dtype: DType,
+        piece: Option<Owner>,
+    ) -> Result<DTensor> {
+        let owner = self.owner(layout.mesh(), piece);
+        let key = self.next(layout.mesh().world(), owner);
+        let Some(run) = Run::current().filter(|_| owner.is_none()) else {
+            return draw(key, distribution, layout, dtype);
+        };
+        let (positions, world) = (self.positions.clone(), layout.mesh().world().clone());
+        let seek = move |stream| std::mem::replace(&mut lock(&positions).of(&world).shared, stream);
+        let id = Arc::as_ptr(&self.positions).addr();
+        let [whole, starts] = run.draw(layout.shape(), id, key.stream, Box::new(seek))?;
+        draw_part(key, distribution, layout, dtype, [&whole, &starts])
+    }
+
+    fn next(&self, world: &World, owner: Option<Owner>) -> RandomKey {
+        let owner = owner.map(|owner| owner.0);
         let mut positions = lock(&self.positions);
-        let Position { shared, own } = positions.of(mesh.world());
+        let Position { shared, own } = positions.of(world);
         let (stream, salt) =
             owner.map_or((shared, 0), |owner| (own.entry(owner).or_default(), owner + 1));
         let seed = self.seed ^ salt.wrapping_mul(0x9e37_79b9_7f4a_7c15);
@@ -173,6 +193,17 @@ pub fn draw(
     layout: &Layout,
     dtype: DType,
 ) -> Result<DTensor> {
+    draw_part(key, distribution, layout, dtype, [layout.shape(), &vec![0; layout.shape().len()]])
+}
+
+/// The part from `starts` on of the tensor of shape `whole` that `key` stands for.
+fn draw_part(
+    key: RandomKey,
+    distribution: Distribution,
+    layout: &Layout,
+    dtype: DType,
+    [whole, starts]: [&[usize]; 2],
+) -> Result<DTensor> {
     let origin = Origin::of_whole(
         layout.mesh(),
         "random numbers (another seed, or more or fewer draws)",
@@ -180,8 +211,11 @@ pub fn draw(
     )?;
     let drawn = DTensor::of_pieces(layout, dtype, |held| {
         let offsets = |(dim, runs): (usize, &Vec<Range<usize>>)| {
-            let stride: usize = layout.shape()[dim + 1..].iter().product();
-            runs.iter().flat_map(Range::clone).map(|index| (index * stride) as u64).collect()
+            let stride: usize = whole[dim + 1..].iter().product();
+            runs.iter()
+                .flat_map(Range::clone)
+                .map(|index| ((starts[dim] + index) * stride) as u64)
+                .collect()
         };
         let offsets: Vec<Vec<u64>> = held.iter().enumerate().map(offsets).collect();
         fused::random(Draw { distribution, key, offsets }, dtype, layout.device())
@@ -225,9 +259,8 @@ impl DTensor {
         if p == 0.0 {
             return Ok(self.unchanged());
         }
-        let (layout, key) =
-            (self.layout().reduced(), generator.next(self.mesh(), self.origin().owner));
-        let dropped = draw(key, UNIT, &layout, DType::F32)?.lt(p)?;
+        let (layout, piece) = (self.layout().reduced(), self.origin().owner);
+        let dropped = generator.draw_next(UNIT, &layout, DType::F32, piece)?.lt(p)?;
         self.masked_fill(&dropped, 0.0)?.mul(if p < 1.0 { 1.0 / (1.0 - p) } else { 0.0 })
     }
 }

@@ -4,9 +4,9 @@
 //! the input's history, and the gradient goes straight to the layout in which the value was made.
 
 use shardwise_mesh::DeviceMesh;
-use shardwise_mesh::seam::check_same_world;
+use shardwise_mesh::seam::{check_same_world, root, stage_of};
 use shardwise_tensor::context::{CAUSE, Cause, NARROW};
-use shardwise_tensor::{Call, DType, Element, Reduction, Result, Tensor, ensure};
+use shardwise_tensor::{Call, DType, Device, Element, Reduction, Result, Tensor, ensure};
 use smallvec::smallvec;
 
 use crate::autograd::terms::{axes_within, has};
@@ -14,6 +14,7 @@ use crate::autograd::{Backward, Edge, Terms};
 use crate::origin::Origin;
 use crate::plan::{Move, Transfer, is_one_mesh, move_across};
 use crate::replicas::claim_piece;
+use crate::stages::{Turn, are_of_one_pipeline, latest, to_stage};
 use crate::{DTensor, Layout, Placements, Redistribution};
 
 impl DTensor {
@@ -41,6 +42,12 @@ impl DTensor {
             Ok(self.unchanged())
         } else if stays || self.shape() != layout.shape() {
             self.follow(Redistribution::new(self.layout(), layout)?, layout)
+        } else if let Some(stage) =
+            latest([layout.mesh()].into_iter()).or(latest([self.mesh()].into_iter()))
+            && are_of_one_pipeline(self.mesh(), layout.mesh())
+        {
+            // A layout on a pipeline's whole mesh leaves a tensor with its stage.
+            to_stage(self, stage)?.to_layout(&layout.on_stage(stage)?)
         } else {
             self.cross_to(layout)
         }
@@ -50,7 +57,10 @@ impl DTensor {
     #[track_caller]
     pub fn full_tensor(&self) -> Result<Tensor> {
         let (_call, _cause) = (Call::enter("full_tensor"), CAUSE.set(Cause::Read));
-        let whole = self.to_layout(&Layout::replicated(self.shape(), self.mesh()))?;
+        let whole = match stage_of(self.mesh()) {
+            Some(stage) => self.on_every_stage(stage)?,
+            None => self.to_layout(&Layout::replicated(self.shape(), self.mesh()))?,
+        };
         self.mesh().world().synchronize()?;
         self.origin().read_on(self.mesh())?;
         Ok(whole.local_tensor().clone())
@@ -62,7 +72,7 @@ impl DTensor {
         let _call = Call::enter("to_vec");
         let (mesh, rank) = (self.mesh(), self.mesh().world().rank());
         ensure!(
-            mesh.coordinate().is_some(),
+            mesh.coordinate().is_some() || stage_of(mesh).is_some(),
             "rank {rank} is outside mesh {mesh}: it has no values"
         );
         self.full_tensor()?.to_vec()
@@ -86,6 +96,20 @@ impl DTensor {
     fn cross_to(&self, layout: &Layout) -> Result<DTensor> {
         check_same_world(layout.mesh().world(), self.mesh().world())?;
         let (from, to) = (self.layout().reduced(), layout.reduced());
+        let stages = [from.mesh(), to.mesh()].map(|mesh| stage_of(root(mesh)));
+        if stages[0] != stages[1]
+            && let Some(turn) = Turn::current(from.mesh().world())
+        {
+            ensure!(
+                !turn.is_staged,
+                "in the closure of a pipeline, {self:?} can't move to {:?}, which has other stages' \
+                 ranks; take that mesh from the tensor's own",
+                to.mesh()
+            );
+            let piece = Tensor::empty(&layout.piece_shape(), self.dtype(), Device::Meta)?;
+            let moved = DTensor::new(piece, layout.clone()).with_origin(self.origin().on_part());
+            return Ok(Backward::new(&[self]).attach_one(moved, |_| Ok(Vec::new())));
+        }
         let piece = move_across(self.to_layout(&from)?.local_tensor(), &from, &to)?;
         let origin = match to.mesh().ranks().iter().copied().all(has(from.mesh())) {
             true => self.origin().on_part(),

@@ -2,6 +2,7 @@
 //! change freely.
 
 pub use crate::autograd::{Backward, Gradient, Saved, Sink, after_backward, from_source};
+pub use crate::autograd::{abandon_gradients, on_stage, stand_in};
 pub use crate::buffer::append_at;
 pub use crate::create::read_pieces;
 pub use crate::ops::swiglu;
@@ -11,3 +12,5 @@ pub use crate::random::{draw, own_streams, with_own_streams};
 pub use crate::replicas::{
     compare_replicas, computed, mending_replicas, named, note_updated, origin_of, with_claim,
 };
+pub use crate::rows::Survey;
+pub use crate::stages::{Courier, Message, Turn, as_term_on, to_stage};

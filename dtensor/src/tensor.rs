@@ -6,14 +6,14 @@ use std::hash::Hash;
 use std::sync::Arc;
 
 use shardwise_mesh::DeviceMesh;
-use shardwise_mesh::seam::{self, check_owner, rank_of};
-use shardwise_tensor::seam::program;
+use shardwise_mesh::seam::{self, rank_of};
+use shardwise_tensor::seam::{program, raw};
 use shardwise_tensor::{Call, DType, Error, Result, Tensor, context, ensure, usage};
 
 use crate::autograd::Edge;
 use crate::layout::resolve_dim;
 use crate::origin::Origin;
-use crate::{Layout, Placement};
+use crate::{Layout, Placement, rows};
 
 /// A tensor whose elements lie on the ranks of a mesh.
 ///
@@ -134,6 +134,8 @@ impl DTensor {
     }
 
     pub(crate) fn with_dtype(piece: Tensor, layout: Layout, dtype: DType) -> Self {
+        // A rank outside the mesh holds nothing, whatever its shapes say.
+        let piece = if layout.mesh().coordinate().is_some() { piece } else { raw::lend(&piece) };
         Self(Arc::new(Parts { layout, piece, dtype, history: None, origin: Origin::default() }))
     }
 
@@ -158,13 +160,16 @@ impl DTensor {
 
     /// This tensor, as one that depends on a `detail` too, such as an operator's argument.
     pub(crate) fn depending_on(self, detail: impl Hash) -> Self {
-        let origin = self.0.origin.with(detail);
+        let detail = seam::fingerprint(detail);
+        let origin = rows::with_argument(self.0.origin.with(detail), self.mesh(), detail);
         self.with_origin(origin)
     }
 
     /// This tensor, as the result of an operator that mixes the elements along `dim`.
     pub(crate) fn along(self, dim: usize) -> Self {
-        self.depending_on(dim)
+        let origin =
+            rows::with_argument(self.0.origin.with(dim), self.mesh(), self.shape()[dim] as u64);
+        self.with_origin(origin)
     }
 
     pub(crate) fn is_widened(&self) -> bool {
@@ -211,13 +216,16 @@ impl DTensor {
     ) -> Self {
         self.note(name, inputs, flops);
         let origins = inputs.iter().map(|input| input.borrow().origin());
-        self.with_origin(origins.fold(Origin::default().with(name), Origin::and))
+        let origin = origins.clone().fold(Origin::default().with(name), Origin::and);
+        let origin = rows::with_operator(origin, name, origins, self.layout());
+        self.with_origin(origin)
     }
 
     /// Tells the recorder, now and in any replay, that the primitive `name` made this tensor.
     #[inline]
     pub(crate) fn note(&self, name: &'static str, inputs: &[impl Borrow<DTensor>], flops: u128) {
-        if !seam::is_recording(self.mesh().world()) && !program::is_recording() {
+        let is_recorded = seam::is_recording(self.mesh().world()) || program::is_recording();
+        if !is_recorded || self.mesh().coordinate().is_none() {
             context::take_flops();
             return;
         }
@@ -233,12 +241,6 @@ impl DTensor {
         };
         note();
         program::when_replayed(&self.0.piece, note);
-    }
-
-    pub(crate) fn check_same_mesh(name: &str, inputs: &[&DTensor]) -> Result<()> {
-        inputs.iter().take(1).try_for_each(|input| check_owner(input.mesh().world()))?;
-        let differing = inputs.windows(2).find(|pair| pair[0].mesh() != pair[1].mesh());
-        differing.map_or(Ok(()), |pair| Err(other_mesh(name, pair[0].layout(), pair[1].layout())))
     }
 }
 

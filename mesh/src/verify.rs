@@ -39,12 +39,13 @@ pub struct Verify {
     ranks: Option<Vec<usize>>,
     device: Device,
     zeros: bool,
+    in_order: bool,
 }
 
 impl Verify {
     /// Plays every rank of a world of `size`, on the CPU.
     pub fn new(size: usize) -> Self {
-        Self { size, ranks: None, device: Device::Cpu, zeros: false }
+        Self { size, ranks: None, device: Device::Cpu, zeros: false, in_order: false }
     }
 
     /// Plays only these ranks, and takes the others to do whatever those need.
@@ -60,6 +61,12 @@ impl Verify {
     /// See [`FakeWorld::zeros`].
     pub fn zeros(self, zeros: bool) -> Self {
         Self { zeros, ..self }
+    }
+
+    /// Has each rank finish a collective, a send or a receive before it starts the next, as a GPU does
+    /// on NCCL. A program that passes then can't deadlock on any backend.
+    pub fn in_order(self, in_order: bool) -> Self {
+        Self { in_order, ..self }
     }
 
     /// Runs `body` as each chosen rank, in the order given, and checks their schedules.
@@ -78,6 +85,11 @@ impl Verify {
             results.push(result.map_err(|error| error.on_rank(rank))?);
             let mut steps = std::mem::take(&mut *lock(&schedule));
             share_members(&mut steps, &mut groups);
+            if self.in_order {
+                let posts = steps.into_iter().filter(|step| matches!(step, Step::Post(..)));
+                steps =
+                    posts.enumerate().flat_map(|(at, post)| [post, Step::Wait(2 * at)]).collect();
+            }
             schedules.insert(rank, steps);
         }
         Replay::new(&schedules).run()?;

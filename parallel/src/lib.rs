@@ -3,6 +3,7 @@
 //! | module | job |
 //! |---|---|
 //! | `pattern`, `target`, `skipped` | dotted paths with wildcards; changes to a layout; noticing a scope that never ran |
+//! | `home` | the pipeline stages that use a parameter |
 //! | `source`, `param`, `weights` | seeds and files, the [`Param`]s whose values come from them, and their names |
 //! | `naming` | lists of parameters, in an order and under a name that ranks share |
 //! | `scope`, `module` | the [`Wrapper`]s around a `forward`, and the tree of [`Module`]s, of which wrappers are part |
@@ -10,6 +11,7 @@
 //! | `experts` | a mixture of [`Experts`], and its styles |
 //! | `style` | tensor parallelism and mixed precision: styles, plans and [`parallelize_module`] |
 //! | `data` | data parallelism: [`replicate`] and [`fully_shard`] |
+//! | `pipeline` | micro-batches, and a [`Pipeline`] of stages |
 //! | `replicas` | [`check_replicas`] |
 //! | `survive` | moves a replicated model to the ranks that outlive a failure |
 //! | `optim` | [`Optimizer`]s with sharded state, schedules and clipping |
@@ -21,12 +23,14 @@ extern crate self as shardwise_parallel;
 mod checkpoint;
 mod data;
 mod experts;
+mod home;
 mod layers;
 mod module;
 mod naming;
 mod optim;
 mod param;
 mod pattern;
+mod pipeline;
 mod replicas;
 mod scope;
 mod skipped;
@@ -50,6 +54,7 @@ pub use optim::{
     Update, clip_grad_norm, reduce_gradients,
 };
 pub use param::Param;
+pub use pipeline::{Action, Pipeline, PipelineSchedule, Pipelined, Timetable};
 pub use replicas::check_replicas;
 pub use scope::{Inner, Level, Scope, Wrapper};
 pub use shardwise_derive::Module;

@@ -5,14 +5,17 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use itertools::Itertools;
-use shardwise_dtensor::seam::{Gradient, from_source, mending_replicas, named};
+use shardwise_dtensor::seam::{
+    Gradient, Origin, Turn, computed, from_source, mending_replicas, named, on_stage, stand_in,
+};
 use shardwise_dtensor::{DTensor, Layout, Placement, is_grad_enabled};
-use shardwise_mesh::Backend;
 use shardwise_mesh::seam::{count, fingerprint};
+use shardwise_mesh::{Backend, DeviceMesh};
 use shardwise_tensor::context::{self, CAUSE, Cause};
 use shardwise_tensor::seam::program::not_recomputed;
 use shardwise_tensor::{Call, DType, Result, Tensor, ensure};
 
+use crate::home::Home;
 use crate::lock;
 use crate::skipped::FirstRun;
 use crate::source::Source;
@@ -45,6 +48,9 @@ pub(crate) trait Supplier: Send + Sync {
     /// The value for a forward pass, in its compute dtype, and tracked if the slot is.
     fn get(&self) -> Result<DTensor>;
 
+    /// The layout of that value, and the dtype in which its gradient is taken.
+    fn leaf(&self) -> Result<(Layout, DType)>;
+
     /// Drops all that was made from the stored value, which is about to change.
     fn forget(&self);
 
@@ -67,6 +73,7 @@ pub(crate) struct Slot {
     first_run: OnceLock<Arc<FirstRun>>,
     /// The norm that clipping found for the gradient and its companions.
     measured_norm: Mutex<Option<Arc<Tensor>>>,
+    home: OnceLock<Home>,
     frozen: AtomicBool,
     revision: AtomicU64,
     serial: u64,
@@ -110,6 +117,7 @@ impl Param {
             gradient: Gradient::of_parameter(name),
             first_run: OnceLock::new(),
             measured_norm: Mutex::default(),
+            home: OnceLock::new(),
             frozen: AtomicBool::new(!dtype.is_float()),
             revision: AtomicU64::new(0),
             serial: MADE.fetch_add(1, Ordering::Relaxed),
@@ -124,6 +132,23 @@ impl Param {
     pub fn get(&self) -> Result<DTensor> {
         let _call = Call::enter("Param::get");
         self.slot.first_run.get().map_or(Ok(()), |run| run.check())?;
+        let Some(stage) = self.slot.stage()? else { return self.get_stored() };
+        let plain = || Ok((self.layout(), self.dtype()));
+        let (layout, dtype) = self.supplier.get().map_or_else(plain, |supplier| supplier.leaf())?;
+        if stage.coordinate().is_some() {
+            return on_stage(&self.get_stored()?, &stage, dtype);
+        }
+        let flag = self.slot.home.get().map(|home| home.has_terms_elsewhere.clone());
+        let reached = move || flag.iter().for_each(|flag| flag.store(true, Ordering::Relaxed));
+        let gradient = self.slot.is_tracked().then_some(dtype);
+        Ok(named(
+            stand_in((&layout, self.slot.compute_dtype()), &stage, gradient, reached)?,
+            self.name(),
+        ))
+    }
+
+    /// [`get`](Self::get), on the mesh on which it is stored.
+    fn get_stored(&self) -> Result<DTensor> {
         if let Some(supplier) = self.supplier.get() {
             return supplier.get();
         }
@@ -199,6 +224,7 @@ impl Param {
     pub fn grad(&self) -> Result<Option<DTensor>> {
         let _call = Call::enter("Param::grad");
         let _labels = (context::subject(self.slot.name.clone()), CAUSE.set(Cause::Gradient));
+        self.ready_copies()?;
         let Some(gradient) = self.gradient().get() else { return Ok(None) };
         let gradient = gradient.to_layout(&self.layout().reduced())?;
         self.gradient().replace(Some(gradient.clone()));
@@ -222,6 +248,10 @@ impl Param {
 
     /// Forgets the gradient.
     pub fn zero_grad(&self) {
+        self.slot
+            .home
+            .get()
+            .inspect(|home| home.has_terms_elsewhere.store(false, Ordering::Relaxed));
         self.gradient().clear();
         self.set_measured_norm(None);
     }
@@ -336,6 +366,44 @@ impl Param {
         self.slot.first_run.get_or_init(|| first_run.clone());
     }
 
+    pub(crate) fn has_home(&self) -> bool {
+        self.slot.home.get().is_some()
+    }
+
+    /// Has it live with the stages of `home`, whose ranks make up `mesh`.
+    pub(crate) fn move_in(&self, home: Home, mesh: &DeviceMesh) -> Result<()> {
+        let stored = self.layout();
+        self.zero_grad();
+        self.move_to(&Layout::new(self.shape(), mesh, stored.placements())?, &[])?;
+        self.slot.home.get_or_init(|| home);
+        Ok(())
+    }
+
+    /// If it has copies on several stages' ranks, gives their gradients one form, in which they are
+    /// the terms of a sum over those stages.
+    pub(crate) fn ready_copies(&self) -> Result<()> {
+        let Some(Home { meshes, has_terms_elsewhere, .. }) = self.slot.home.get() else {
+            return Ok(());
+        };
+        let (stored, gradient) = (self.layout().reduced(), self.gradient().get());
+        let (mesh, wide) = (stored.mesh(), self.dtype().accumulator());
+        let is_term = |gradient: &DTensor| gradient.placements()[meshes.axis] == Placement::SUM;
+        let has_terms =
+            has_terms_elsewhere.swap(false, Ordering::Relaxed) || gradient.iter().any(is_term);
+        if has_terms && mesh.sizes()[meshes.axis] > 1 && mesh.coordinate().is_some() {
+            let terms = stored.with([(&mesh.names()[meshes.axis], Placement::SUM)])?;
+            let term = gradient
+                .map_or_else(|| DTensor::full_in(&terms, 0, wide), |it| it.to_layout(&terms))?;
+            let origin = Origin::default().with(self.name());
+            self.gradient().replace(Some(computed(
+                term.local_tensor().to_dtype(wide)?,
+                &terms,
+                origin,
+            )));
+        }
+        Ok(())
+    }
+
     pub(crate) fn has_supplier(&self) -> bool {
         self.supplier.get().is_some()
     }
@@ -364,6 +432,29 @@ impl Param {
 }
 
 impl Slot {
+    /// The mesh of the pipeline stage that uses it just now, if there is one.
+    fn stage(&self) -> Result<Option<DeviceMesh>> {
+        if let Some(home) = self.home.get() {
+            return Ok(Some(home.mesh().clone()));
+        }
+        let mesh = self.layout().mesh().clone();
+        let Some(turn) = Turn::current(mesh.world()) else { return Ok(None) };
+        ensure!(
+            !turn.is_staged || !self.is_tracked(),
+            "{} is trained in the closure of a pipeline, but belongs to none of its stages; make it \
+             part of the module that the pipeline is applied to",
+            self.name
+        );
+        Ok((!turn.is_staged).then(|| turn.away(&mesh)))
+    }
+
+    /// Whether this rank computes with its values just now, and not only with its shape.
+    pub fn is_here(&self) -> bool {
+        let plain =
+            || Turn::current(self.layout().mesh().world()).is_none_or(|turn| turn.is_staged);
+        self.home.get().map_or_else(plain, Home::is_here)
+    }
+
     pub fn layout(&self) -> Layout {
         lock(&self.value).layout().clone()
     }

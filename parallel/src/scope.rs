@@ -57,6 +57,8 @@ pub trait Wrapper: Module + Send + Sync + 'static {
 pub enum Level {
     /// It makes the parameters ready, as `fully_shard` does.
     Parameters,
+    /// It brings the inputs to the module's pipeline stage.
+    Stage,
     /// It sees inputs and outputs as the module's caller does.
     Caller,
     /// It lays out the outputs, as styles do.

@@ -71,7 +71,8 @@ impl Storage {
     /// The same bytes, without holding on to their count. Inline ones are too few to matter.
     pub(crate) fn uncounted(self: &Arc<Self>) -> Arc<Self> {
         let data = match &self.data {
-            Data::None | Data::Inline(_) => return self.clone(),
+            Data::None => Data::None,
+            Data::Inline(_) => return self.clone(),
             Data::Host(buffer) => Data::Host(buffer.clone()),
             #[cfg(feature = "cuda")]
             Data::Cuda(buffer) => Data::Cuda(buffer.clone()),

@@ -4,7 +4,10 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
 use shardwise_mesh::DeviceMesh;
-use shardwise_tensor::context::{self, CAUSE, Cause, MODULE, NARROW, NO_GRAD, PHASE, Phase};
+use shardwise_mesh::seam::stage_of;
+use shardwise_tensor::context::{
+    self, CAUSE, Cause, MODULE, NARROW, NO_GRAD, PHASE, Phase, UNCOUNTED,
+};
 use shardwise_tensor::{Call, Reduction, Result, ensure, usage};
 use smallvec::{SmallVec, smallvec};
 
@@ -14,8 +17,9 @@ use super::graph::{Action, Edge, Node, Part};
 use super::order::Order;
 use super::sums::Sums;
 use crate::origin::Origin;
+use crate::stages::leads_back;
 use crate::tensor::other_mesh;
-use crate::{DTensor, lock, strict};
+use crate::{DTensor, Layout, lock, strict};
 
 type Callback = Box<dyn FnOnce() -> Result<()> + Send>;
 
@@ -69,7 +73,11 @@ impl Frontier {
     /// Gives a gradient the origin of the result, which covers all that it can depend on. Its own
     /// would depend on the branches that a rank took.
     fn stamped(&self, gradient: DTensor) -> DTensor {
-        let is_beside = *gradient.mesh() == self.mesh;
+        // A stage has one origin for the result, and the stages have different ones.
+        let is_beside = match stage_of(&self.mesh) {
+            Some(_) => gradient.mesh().shape() == self.mesh.shape(),
+            None => *gradient.mesh() == self.mesh,
+        };
         gradient.with_origin(if is_beside { self.origin } else { Origin::default() })
     }
 
@@ -96,7 +104,7 @@ impl Frontier {
         if let Some(part) = part {
             return sums.add_part(part, &as_dtype(&gradient, *dtype)?);
         }
-        if gradient.mesh() != layout.mesh() {
+        if gradient.mesh() != layout.mesh() && !leads_back(gradient.mesh(), layout.mesh()) {
             return Err(other_mesh("backward", layout, gradient.layout()));
         }
         ensure!(
@@ -142,6 +150,8 @@ impl Visit {
         let (node, mut terms) = (&*self.node, self.terms);
         let _call = Call::resume(node.call.or(Call::current()));
         let _labels = (MODULE.set(node.module.clone()), NARROW.set(node.narrow));
+        let is_away = |(layout, _): &(Layout, _)| layout.mesh().coordinate().is_none();
+        let _uncounted = node.outputs.iter().all(is_away).then(|| UNCOUNTED.set(true));
         // The replay may communicate, so it comes at a point that all ranks share: the first visit.
         node.recomputation.iter().try_for_each(|recomputation| recomputation.run())?;
         let mut gradients = Vec::with_capacity(node.outputs.len());

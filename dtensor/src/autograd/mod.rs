@@ -14,11 +14,13 @@ mod graph;
 mod order;
 mod saved;
 mod sink;
+mod staged;
 mod sums;
 pub(crate) mod terms;
 
 use std::sync::atomic::Ordering::Relaxed;
 
+use shardwise_mesh::DeviceMesh;
 use shardwise_mesh::seam::check_owner;
 use shardwise_tensor::context::NO_GRAD;
 use shardwise_tensor::{Call, DType, Result, ensure, usage};
@@ -31,6 +33,7 @@ pub use graph::Backward;
 pub(crate) use graph::{Crossed, Edge, Part};
 pub use saved::{Saved, from_source};
 pub use sink::Sink;
+pub use staged::{on_stage, stand_in};
 pub(crate) use terms::Terms;
 
 /// Runs `body` without recording any history. A thread that it spawns must enter the
@@ -44,6 +47,11 @@ pub fn no_grad<T>(body: impl FnOnce() -> T) -> T {
 #[inline]
 pub fn is_grad_enabled() -> bool {
     !NO_GRAD.get()
+}
+
+/// Marks the gradients that the rank of `mesh` has so far as incomplete, as a failed backward does.
+pub fn abandon_gradients(mesh: &DeviceMesh) {
+    gradient::Calls::of(mesh).failed.fetch_add(1, Relaxed);
 }
 
 impl Gradient {
@@ -107,9 +115,8 @@ impl DTensor {
             )
         })?;
         check_owner(self.mesh().world())?;
-        let calls = gradient::Calls::of(self.mesh());
-        calls.begun.fetch_add(1, Relaxed);
-        engine::run(root, self, gradient).inspect_err(|_| _ = calls.failed.fetch_add(1, Relaxed))
+        gradient::Calls::of(self.mesh()).begun.fetch_add(1, Relaxed);
+        engine::run(root, self, gradient).inspect_err(|_| abandon_gradients(self.mesh()))
     }
 
     /// Gives an operator's result its backward formula.

@@ -7,6 +7,7 @@ use smallvec::SmallVec;
 use super::gradient::{accumulate, cut_like};
 use super::graph::{Action, Node, Part};
 use crate::layout::Shape;
+use crate::stages::send_back;
 use crate::{DTensor, Layout};
 
 /// A sum for each way in which contributions are cut.
@@ -19,7 +20,10 @@ impl Sums {
     }
 
     pub fn add(&mut self, gradient: DTensor) -> Result<()> {
-        match self.0.iter_mut().find(|sum| sum.layout().dims() == gradient.layout().dims()) {
+        let is_alike = |sum: &DTensor| {
+            sum.layout().dims() == gradient.layout().dims() && sum.mesh() == gradient.mesh()
+        };
+        match self.0.iter_mut().find(|sum| is_alike(sum)) {
             Some(sum) => *sum = accumulate(sum, &gradient)?,
             None => self.0.push(gradient),
         }
@@ -58,8 +62,11 @@ impl Sums {
     }
 
     /// The total, as `node` takes the gradient of a value that was `made` in that layout.
-    pub fn settle(self, node: &Node, made: &Layout) -> Result<Option<DTensor>> {
+    pub fn settle(mut self, node: &Node, made: &Layout) -> Result<Option<DTensor>> {
         let _cause = CAUSE.set(Cause::Gradient);
+        if self.0.iter().any(|sum| sum.mesh() != made.mesh()) {
+            self.change(|sum| send_back(sum.clone(), made.mesh()))?;
+        }
         let is_finer = |layout: &Layout| {
             let fits = match &node.action {
                 Action::Part(Part { of, dim, .. }) => {

@@ -42,7 +42,9 @@ impl DTensor {
         scale: f64,
     ) -> Result<DTensor> {
         let _call = Call::enter("attention");
-        DTensor::check_same_mesh("attention", &[self, keys, values])?;
+        if let Some(sent) = DTensor::together("attention", &[self, keys, values])? {
+            return sent[0].attention_scaled(&sent[1], &sent[2], mask, scale);
+        }
         let ([batch, heads, _, width], [kv_batch, kv_heads, _, kv_width]) =
             (self.sizes()?, keys.sizes()?);
         ensure!(

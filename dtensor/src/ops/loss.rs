@@ -65,7 +65,55 @@ impl CrossEntropy {
     }
 }
 
+/// A mean loss before the division, so that those of micro-batches can be added up.
+#[derive(Clone, Debug)]
+pub struct LossTerms {
+    /// The sum of the rows' losses.
+    pub sum: DTensor,
+    /// What it is to be divided by, such as the number of targets. It must not depend on weights.
+    pub count: DTensor,
+}
+
+impl LossTerms {
+    /// The sum over the count.
+    #[track_caller]
+    pub fn mean(&self) -> Result<DTensor> {
+        let _call = Call::enter("LossTerms::mean");
+        self.sum.mul(self.count.statistic()?.to_dtype(self.sum.dtype())?.reciprocal()?)
+    }
+}
+
+impl CrossEntropy {
+    /// What the sum of the losses of `targets` is divided by in their mean.
+    #[track_caller]
+    pub fn count(&self, targets: &DTensor) -> Result<DTensor> {
+        let (_call, targets) = (Call::enter("CrossEntropy::count"), targets.to_dtype(DType::I64)?);
+        let ignored = targets.eq(self.ignore_index)?;
+        let weighted = |weights| shares(&targets, &ignored, weights);
+        self.weights.as_ref().map_or_else(|| ignored.eq(false), weighted)?.sum(..)
+    }
+}
+
+/// The weight of each target's class.
+fn shares(targets: &DTensor, ignored: &DTensor, weights: &DTensor) -> Result<DTensor> {
+    let shares = targets.masked_fill(ignored, 0)?.embedding(&weights.unsqueeze(1)?)?;
+    shares.squeeze(-1)?.statistic()?.masked_fill(ignored, 0)
+}
+
 impl DTensor {
+    /// The terms of the mean [`cross_entropy_with`](Self::cross_entropy_with), for micro-batches.
+    #[track_caller]
+    pub fn cross_entropy_terms(
+        &self,
+        targets: &DTensor,
+        options: &CrossEntropy,
+    ) -> Result<LossTerms> {
+        let _call = Call::enter("cross_entropy_terms");
+        let sum =
+            self.cross_entropy_with(targets, &options.clone().reduction(LossReduction::Sum))?;
+        Ok(LossTerms { sum, count: options.count(targets)? })
+    }
+
     /// The mean cross entropy of logits `[..., classes]` against integer targets `[...]`. The loss
     /// of half-precision logits is f32.
     #[track_caller]
@@ -102,8 +150,7 @@ impl DTensor {
             LossReduction::None => Ok(losses),
             LossReduction::Sum => losses.sum(..),
             LossReduction::Mean => {
-                let count = shares.sum(..)?.statistic()?.to_dtype(losses.dtype())?;
-                losses.sum(..)?.mul(count.reciprocal()?)
+                LossTerms { count: shares.sum(..)?, sum: losses.sum(..)? }.mean()
             }
         }
     }
@@ -123,8 +170,7 @@ impl DTensor {
             self.summary(),
             weights.summary()
         );
-        let shares = targets.masked_fill(ignored, 0)?.embedding(&weights.unsqueeze(1)?)?;
-        let shares = shares.squeeze(-1)?.statistic()?.masked_fill(ignored, 0)?;
+        let shares = shares(targets, ignored, weights)?;
         let sharp = options.clone().label_smoothing(0.0);
         let mut losses = self.row_losses(targets, ignored, &sharp)?.mul(&shares)?;
         if smoothing > 0.0 {

@@ -104,7 +104,7 @@ impl Mask {
             self.past
         );
         let own_piece = |bounds: &DTensor| {
-            DTensor::check_same_mesh("attention", &[queries, bounds])?;
+            let bounds = &queries.beside("attention", bounds)?;
             let [rows, columns] = bounds.sizes()?;
             ensure!(
                 [1, batch].contains(&rows) && [1, count].contains(&columns),

@@ -21,7 +21,7 @@ mod view;
 
 pub use binary::Operand;
 pub use binary::swiglu;
-pub use loss::{CrossEntropy, LossReduction};
+pub use loss::{CrossEntropy, LossReduction, LossTerms};
 pub use mask::Mask;
 pub use reduce::{Dims, Keep};
 pub use reshape::Extent;

@@ -44,7 +44,7 @@ pub(crate) fn move_across(piece: &Tensor, from: &Layout, to: &Layout) -> Result<
     let ranks =
         roots.into_iter().flat_map(DeviceMesh::ranks).copied().sorted().dedup().collect_vec();
     let shape_only = || Tensor::empty(&to.piece_shape(), dtype, Device::Meta);
-    if ranks.binary_search(&me).is_err() {
+    if roots.iter().all(|root| root.coordinate().is_none()) {
         return shape_only();
     }
 

@@ -28,7 +28,8 @@ impl Move {
         if one.at.mesh().coordinate().is_none()
             && let Some(last) = one.steps.drain(..).next_back()
         {
-            one.piece = Tensor::empty(&last.to.piece_shape(), dtype, Device::Meta)?;
+            let dtype = if last.to.is_pending() { one.piece.dtype() } else { dtype };
+            one.piece = Tensor::empty(&[], dtype, Device::Meta)?.expand(&last.to.piece_shape())?;
             one.at = last.to;
         }
         one.advance()?;

@@ -84,7 +84,9 @@ impl<'a> Rule<'a> {
     #[track_caller]
     pub fn align(&self, name: &'static str, inputs: &[&DTensor]) -> Result<Operands> {
         let _call = Call::enter(name);
-        DTensor::check_same_mesh(name, inputs)?;
+        if let Some(sent) = DTensor::together(name, inputs)? {
+            return self.align(name, &sent.iter().collect_vec());
+        }
         let decision = memo::decide(self, name, inputs)?;
         let (Decision { binding, choice, agrees, .. }, mut aligned) = (&*decision, SmallVec::new());
         for (index, &input) in inputs.iter().enumerate() {

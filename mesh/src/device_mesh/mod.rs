@@ -1,6 +1,7 @@
 //! Ranks arranged along named axes.
 
 mod shape;
+mod stage;
 
 use std::fmt;
 use std::hash::{Hash, Hasher};
@@ -10,6 +11,7 @@ use itertools::Itertools;
 use shardwise_tensor::{Call, Device, Result, ensure, usage};
 
 pub use shape::{MAX_AXES, MeshShape};
+pub use stage::{Stage, slices, stage_mesh, stage_of};
 
 use crate::members::{MAX_RANKS, Members, abridged, check_ranks};
 use crate::monitor::Membership;
@@ -44,6 +46,9 @@ struct Inner {
     coordinate: Option<Vec<usize>>,
     /// The mesh that this one is a slice of, and the axes of it that the slice runs along.
     origin: Option<(DeviceMesh, Vec<usize>)>,
+    stage: Option<Stage>,
+    /// Whether this rank takes itself to be outside, even if it is one of `ranks`.
+    is_absent: bool,
     groups: Mutex<Vec<(Vec<usize>, Group)>>,
     local: OnceLock<DeviceMesh>,
 }
@@ -84,9 +89,24 @@ impl DeviceMesh {
         ranks: Arc<[usize]>,
         origin: Option<(DeviceMesh, Vec<usize>)>,
     ) -> Self {
+        let is_absent = origin.as_ref().is_some_and(|(parent, _)| parent.0.is_absent);
+        Self::build_with(world, shape, ranks, origin, None, is_absent)
+    }
+
+    fn build_with(
+        world: &World,
+        shape: MeshShape,
+        ranks: Arc<[usize]>,
+        origin: Option<(DeviceMesh, Vec<usize>)>,
+        stage: Option<Stage>,
+        is_absent: bool,
+    ) -> Self {
+        let present = (0..ranks.len()).filter(|&at| !is_absent || ranks[at] != world.rank());
         let mut inner = Inner {
             world: world.clone(),
-            by_rank: (0..ranks.len()).sorted_unstable_by_key(|&at| ranks[at]).collect(),
+            by_rank: present.sorted_unstable_by_key(|&at| ranks[at]).collect(),
+            stage,
+            is_absent,
             shape,
             ranks,
             coordinate: None,
@@ -287,7 +307,7 @@ pub fn group_over(mesh: &DeviceMesh, axes: &[usize]) -> Result<Group> {
     }
     let _call = Call::enter("group_over");
     mesh.check_axes(axes)?;
-    let rank = mesh.world().rank();
+    let rank = if mesh.0.is_absent { usize::MAX } else { mesh.world().rank() };
     let names = axes.iter().map(|&axis| mesh.names()[axis].clone()).collect_vec();
     let members = Members::new(mesh.ranks_along(rank, axes), false);
     let membership = Membership::new(rank, members, names.join("+").into(), names.into());
@@ -319,6 +339,7 @@ impl PartialEq for DeviceMesh {
         Arc::ptr_eq(&self.0, &other.0)
             || (self.0.shape == other.0.shape
                 && self.0.ranks == other.0.ranks
+                && (&self.0.stage, self.0.is_absent) == (&other.0.stage, other.0.is_absent)
                 && self.world().is_same(other.world()))
     }
 }
@@ -339,6 +360,8 @@ impl fmt::Display for DeviceMesh {
 
 impl fmt::Debug for DeviceMesh {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "DeviceMesh({self} over [{}])", abridged(self.ranks()))
+        write!(f, "DeviceMesh({self} over [{}]", abridged(self.ranks()))?;
+        self.0.stage.iter().try_for_each(|stage| write!(f, ", stage {}", stage.index))?;
+        f.write_str(")")
     }
 }

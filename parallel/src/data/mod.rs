@@ -34,6 +34,7 @@ use crate::Param;
 use crate::module::Tree;
 use reduce::Reducer;
 
+pub(crate) use reduce::HeldBack;
 pub use replicate::{ReplicateOptions, replicate, replicate_with};
 pub use shard::{FullyShard, fully_shard};
 

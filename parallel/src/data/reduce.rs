@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex, OnceLock, Weak};
 use itertools::Itertools;
 use shardwise_dtensor::seam::{Gradient, after_backward, computed, origin_of};
 use shardwise_dtensor::{DTensor, Layout, Placement, Redistribute, Redistributing};
-use shardwise_tensor::context::{CAUSE, Cause, NARROW};
+use shardwise_tensor::context::{self, CAUSE, Cause, NARROW};
 use shardwise_tensor::{DType, Result, ensure};
 
 use super::member::{Member, subject};
@@ -39,6 +39,13 @@ struct Stage {
     unit: Arc<Unit>,
     members: Vec<usize>,
     handle: Redistributing,
+}
+
+/// Provided while a backward call runs that is not a step's last, it holds back the reductions of
+/// replicated units.
+pub(crate) struct HeldBack {
+    /// Whether those of sharded units wait too, whose gradients are whole meanwhile.
+    pub even_shards: bool,
 }
 
 /// Holds reductions back while it lives.
@@ -132,7 +139,8 @@ impl Reducer {
     }
 
     fn reduce(&self, unit: &Arc<Unit>, new: Vec<Option<DTensor>>) -> Result<Option<Stage>> {
-        let paused = self.pauses.load(Relaxed) > 0;
+        let is_held = |held: Arc<HeldBack>| held.even_shards || !unit.is_sharded();
+        let paused = self.pauses.load(Relaxed) > 0 || context::provided().is_some_and(is_held);
         unit.held_back.store(paused, Relaxed);
         let mut moving = Vec::new();
         for (index, (member, new)) in unit.members.iter().zip(new).enumerate() {

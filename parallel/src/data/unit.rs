@@ -5,10 +5,10 @@ use std::sync::{Arc, Mutex};
 
 use itertools::Itertools;
 use shardwise_dtensor::seam::{Sink, from_source};
-use shardwise_dtensor::{DTensor, is_grad_enabled};
+use shardwise_dtensor::{DTensor, Layout, is_grad_enabled};
 use shardwise_tensor::context::{Guard, MODULE};
 use shardwise_tensor::seam::program::{self, not_recomputed};
-use shardwise_tensor::{Result, ensure};
+use shardwise_tensor::{DType, Result, ensure};
 
 use super::gather::{Gather, Shards};
 use super::member::Member;
@@ -155,14 +155,7 @@ impl Unit {
         if let Some(sink) = &*sink {
             return Ok(sink.clone());
         }
-        let leaf = |member: &Member| {
-            let (stored, used) = (member.slot.dtype, member.slot.compute_dtype());
-            // What will be summed in f32 is asked for in f32, which products give for nothing.
-            let is_widened = self.reducer.dtype(stored) == used.accumulator();
-            let dtype = if is_widened { used.accumulator() } else { used };
-            member.gathered(&member.slot.layout()).map(|layout| (layout, dtype))
-        };
-        let leaves: Vec<_> = self.members.iter().map(leaf).try_collect()?;
+        let leaves: Vec<_> = self.members.iter().map(|member| self.leaf(member)).try_collect()?;
         let (unit, _module) = (Arc::downgrade(self), self.module());
         let receive = move |gradients| {
             let Some(unit) = unit.upgrade() else { return Ok(()) };
@@ -172,8 +165,26 @@ impl Unit {
         Ok(sink.insert(Sink::new(leaves, receive)).clone())
     }
 
+    /// The layout in which `member` is used, and the dtype in which its gradient is taken.
+    fn leaf(&self, member: &Member) -> Result<(Layout, DType)> {
+        let (stored, used) = (member.slot.dtype, member.slot.compute_dtype());
+        // What will be summed in f32 is asked for in f32, which products give for nothing.
+        let is_widened = self.reducer.dtype(stored) == used.accumulator();
+        let dtype = if is_widened { used.accumulator() } else { used };
+        member.gathered(&member.slot.layout()).map(|layout| (layout, dtype))
+    }
+
+    /// In a pipeline, whether any of its members belongs to the stage that this rank is running.
+    fn is_here(&self) -> bool {
+        self.members.iter().any(|member| member.slot.is_here())
+    }
+
+    pub(super) fn is_sharded(&self) -> bool {
+        self.gather.is_some()
+    }
+
     fn prefetch(&self) -> Result<()> {
-        let Some(gather) = &self.gather else { return Ok(()) };
+        let Some(gather) = self.gather.as_ref().filter(|_| self.is_here()) else { return Ok(()) };
         self.start(&gather.shards(&self.members)?)
     }
 
@@ -205,6 +216,9 @@ impl Module for Gathering {
 
 impl Wrapper for Gathering {
     fn forward(&self, inputs: Vec<DTensor>, inner: Inner) -> Result<Vec<DTensor>> {
+        if !self.0.is_here() {
+            return inner.run(inputs);
+        }
         self.0.enter()?;
         self.0.running.fetch_add(1, Relaxed);
         let outputs = inner.run(inputs);
@@ -227,6 +241,10 @@ struct Supplied {
 impl Supplier for Supplied {
     fn get(&self) -> Result<DTensor> {
         self.unit.get(self.index)
+    }
+
+    fn leaf(&self) -> Result<(Layout, DType)> {
+        self.unit.leaf(&self.unit.members[self.index])
     }
 
     fn forget(&self) {

@@ -11,6 +11,7 @@ mod style;
 use std::borrow::Borrow;
 
 use itertools::Itertools;
+use shardwise_dtensor::seam::to_stage;
 use shardwise_dtensor::{DTensor, Layout, Placement, local_map};
 use shardwise_tensor::{Call, DType, Result, ensure};
 
@@ -92,6 +93,8 @@ impl Experts {
     fn mix(&self, x: &DTensor, choices: &DTensor, gates: &DTensor) -> Result<DTensor> {
         let [w1, w2, w3] = [self.w1.get()?, self.w2.get()?, self.w3.get()?];
         let [_, _, width] = w1.sizes()?;
+        let here = |input| to_stage(input, w1.mesh());
+        let (x, choices, gates) = (&here(x)?, &here(choices)?, &here(gates)?);
         let tokens = x.shape().split_last().filter(|(last, _)| **last == width).map(|x| x.1);
         ensure!(
             tokens.is_some_and(|tokens| !tokens.is_empty())
@@ -120,9 +123,15 @@ impl Experts {
         let x = if w1.dtype() == self.w1.dtype() { x } else { x.to_dtype(w1.dtype())? };
         let (choices, gates) = (choices.to_layout(&beside)?, gates.to_layout(&beside)?);
 
-        let route = Route::new(&choices, w1.layout(), &by_expert)?;
         let terms = layout.with(by_feature.iter().map(|&at| (&names[at], Placement::SUM)))?;
+        let route = x
+            .mesh()
+            .coordinate()
+            .map(|_| Route::new(&choices, w1.layout(), &by_expert))
+            .transpose()?;
         local_map(&[&x, &gates, &w1, &w2, &w3], &terms, |pieces| {
+            // A rank outside the mesh needs only the shape.
+            let Some(route) = &route else { return Ok(pieces[0].clone()) };
             let (x, gates) = (&pieces[0], pieces[1].flatten(0, -2)?);
             let [w1, w2, w3] =
                 [2, 3, 4].map(|at| Stack { piece: &pieces[at], counts: route.counts() });

@@ -41,7 +41,6 @@ impl Route {
     pub fn new(choices: &DTensor, weight: &Layout, axes: &[usize]) -> Result<Self> {
         let (mesh, experts, k) = (weight.mesh(), weight.shape()[0], choices.size(-1)?);
         let (piece, rank) = (choices.local_tensor(), mesh.world().rank());
-        ensure!(mesh.coordinate().is_some(), "rank {rank} is outside the experts' mesh {mesh}");
         let group = (!axes.is_empty()).then(|| group_over(mesh, axes)).transpose()?;
         let members = group.as_ref().map_or(vec![rank], |group| group.ranks().to_vec());
         let owned = members

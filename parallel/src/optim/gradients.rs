@@ -21,6 +21,10 @@ const EPS: f64 = 1e-6;
 #[track_caller]
 pub fn reduce_gradients(params: &[Param]) -> Result<()> {
     let (_call, _cause) = (Call::enter("reduce_gradients"), CAUSE.set(Cause::Gradient));
+    for (label, param) in naming::by_name(params.iter().filter(|param| param.has_home())) {
+        let _subject = naming::subject([&label[..]]);
+        param.ready_copies()?;
+    }
     let mut unreduced = trained(params);
     unreduced.retain(|one| *one.gradient.layout() != one.param.layout().reduced());
     // Ranks that share one mesh may differ in what they have on others.
