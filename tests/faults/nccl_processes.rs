@@ -1,7 +1,7 @@
 //! GPU ranks as processes. Each test runs itself as the job, on this host's loopback.
 
 use std::time::Duration;
-use std::{env, thread};
+use std::{env, fs, thread};
 
 use shardwise_mesh::{ReduceOp, World};
 use shardwise_tensor::{ErrorKind, Result};
@@ -225,4 +225,48 @@ fn a_process_with_no_gpu_and_two_on_one_gpu_are_reported_to_all() {
     }
     let error = on_nccl(2).run(|world| warm_up(&world)).unwrap_err();
     assert!(error.message().contains(&env::var("SAYS").unwrap()), "{error}");
+}
+
+/// Rank 0 comes only once rank 1 has given up.
+#[test]
+#[ignore = "needs tests/gpu/stand-in"]
+fn a_join_that_timed_out_is_tried_again_and_a_second_one_is_refused() {
+    if !is_worker() {
+        let folder = tempfile::tempdir().unwrap();
+        return all_pass(2, &[&format!("GAVE_UP={}/mark", folder.path().display())]);
+    }
+    let mark = env::var("GAVE_UP").unwrap();
+    if launcher().rank() == 1 {
+        let early = on_nccl(2).timeout(Duration::from_millis(100)).join();
+        assert_fails(early, ErrorKind::Timeout, "waiting for rank 0 to launch");
+        fs::write(&mark, "").unwrap();
+    }
+    while !fs::exists(&mark).unwrap() {
+        thread::sleep(Duration::from_millis(5));
+    }
+    let world = on_nccl(2).join().unwrap().remove(0);
+    assert_fails(on_nccl(2).join(), ErrorKind::Usage, "under way in this process already");
+    assert_eq!(count(&world, &[0, 1]).unwrap(), 2.);
+    world.shutdown().unwrap();
+}
+
+/// Rank 1 leaves work behind in NCCL. Rank 0 is idle until that drop has returned.
+#[test]
+#[ignore = "needs tests/gpu/stand-in"]
+fn a_dropped_world_leaves_though_its_work_is_unfinished() {
+    if !is_worker() {
+        let folder = tempfile::tempdir().unwrap();
+        return all_pass(2, &[&format!("LEFT={}/mark", folder.path().display())]);
+    }
+    let (mark, world) = (env::var("LEFT").unwrap(), on_nccl(2).join().unwrap().remove(0));
+    warm_up(&world).unwrap();
+    if world.rank() == 1 {
+        drop(world.all().all_reduce(&ones(&world, &[1]).unwrap(), ReduceOp::Sum).unwrap());
+        drop(world);
+        return fs::write(mark, "").unwrap();
+    }
+    while !fs::exists(&mark).unwrap() {
+        thread::sleep(Duration::from_millis(5));
+    }
+    assert_fails(world.shutdown(), ErrorKind::PeerFailed, "rank 1 dropped its world");
 }

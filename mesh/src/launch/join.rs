@@ -39,7 +39,7 @@ impl Joined {
         monitor.allow_spinning(neighbours <= cores);
         let Settings { ranks, timeout, .. } = settings;
         tracing::debug!(ranks, %backend, threads, ?timeout, "launching");
-        Ok(Self { settings, monitor, job: SharedJob::new(job), threads })
+        Ok(Self { settings, job: SharedJob::new(job, &monitor), monitor, threads })
     }
 
     /// Makes the world of a local `rank`. If that fails, its peers hear why.

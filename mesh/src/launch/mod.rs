@@ -90,7 +90,8 @@ impl Launch {
         Self { threads: Some(threads), ..self }
     }
 
-    /// How long any wait may last, in every group and during initialisation.
+    /// How long any wait may last, in every group and during initialisation. Only the wait for
+    /// other processes in [`World::shutdown`] has no deadline.
     ///
     /// The default is the seconds in `SHARDWISE_TIMEOUT`, or ten minutes. Time for which the process
     /// is suspended does not count.
@@ -140,7 +141,8 @@ impl Launch {
     ///
     /// Each world may be kept, and used from any thread, until its [`shutdown`](World::shutdown).
     /// Ranks wait for each other, so each needs a thread of its own while it does. Nothing here ends
-    /// the process, whatever [`grace`](Self::grace) is.
+    /// the process, whatever [`grace`](Self::grace) is. On NCCL and MPI, a process is in one job at
+    /// a time. A join that has timed out may be tried again, except on MPI.
     ///
     /// ```
     /// # use shardwise_mesh::Launch;

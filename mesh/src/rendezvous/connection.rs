@@ -30,6 +30,9 @@ const KEEPALIVE: Duration = Duration::from_secs(30);
 const MAX_CALLERS: usize = 64;
 pub(super) const CALLER_PATIENCE: Duration = Duration::from_secs(1);
 
+/// How long a port is given to refuse a call.
+const PROBE: Duration = Duration::from_millis(250);
+
 pub(super) struct Connection {
     pub stream: TcpStream,
     is_caller: bool,
@@ -206,11 +209,6 @@ impl Listener {
         Ok(Self { socket, address, key: key.clone(), callers, refused: 0 })
     }
 
-    /// Asks another key of the callers from now on.
-    pub fn with_key(self, key: &Key) -> Self {
-        Self { key: key.clone(), ..self }
-    }
-
     pub fn callers(&self) -> usize {
         self.callers.len()
     }
@@ -248,6 +246,15 @@ impl Listener {
             }
         }
         Ok(admitted)
+    }
+}
+
+/// Whether it is certain that nobody listens at `address`. A frozen process still does.
+pub(super) fn is_closed(address: SocketAddr) -> bool {
+    match std::net::TcpStream::connect_timeout(&address, PROBE) {
+        // The system may lend a free port to its own caller.
+        Ok(stream) => stream.local_addr().is_ok_and(|own| own == address),
+        Err(cause) => cause.kind() == io::ErrorKind::ConnectionRefused,
     }
 }
 

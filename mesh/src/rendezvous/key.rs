@@ -31,7 +31,7 @@ impl Key {
     /// The `token` if there is one, and otherwise the user's own, which is made at its first use.
     pub fn load(token: Option<String>, home: Option<&Path>) -> Result<Self> {
         let (token, source) = match (token, home) {
-            (Some(token), _) => (token, "SHARDWISE_TOKEN".into()),
+            (Some(token), _) => (token.into_bytes(), "SHARDWISE_TOKEN".into()),
             (None, Some(home)) => {
                 let path = home.join(FILE);
                 let advise = |cause| format!("{cause}; or set SHARDWISE_TOKEN to a random secret");
@@ -44,6 +44,9 @@ impl Key {
                 ));
             }
         };
+        // An editor may have saved it with a byte order mark.
+        let (token, _, is_malformed) = encoding_rs::UTF_8.decode(&token);
+        ensure!(!is_malformed, "{source} is not text; delete it to get a new one");
         ensure!(!token.trim().is_empty(), "{source} is blank; it must hold a random secret");
         Ok(Self::new(token.trim().as_bytes()))
     }
@@ -77,7 +80,7 @@ pub(super) fn random() -> io::Result<Tag> {
 }
 
 /// All ranks may try to make the file at once. It appears whole, and the first one stays.
-fn read_or_make(path: &Path) -> io::Result<String> {
+fn read_or_make(path: &Path) -> io::Result<Vec<u8>> {
     if let (false, Some(folder)) = (path.try_exists()?, path.parent()) {
         DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
         let mut draft = tempfile::NamedTempFile::new_in(folder)?;
@@ -88,11 +91,13 @@ fn read_or_make(path: &Path) -> io::Result<String> {
             _ => {}
         }
     }
-    let (mut file, mut token) = (File::open(path)?, String::new());
+    let (mut file, mut token) = (File::open(path)?, Vec::new());
     if file.metadata()?.permissions().mode() & 0o077 != 0 {
-        return Err(io::Error::other("other users have access to it; delete it to get a new one"));
+        return Err(io::Error::other(
+            "other users have access to it; run `chmod 600` on it, or delete it to get a new one",
+        ));
     }
-    file.read_to_string(&mut token).map(|_| token)
+    file.read_to_end(&mut token).map(|_| token)
 }
 
 #[cfg(test)]
@@ -120,7 +125,22 @@ mod tests {
         assert_eq!(tag(Some(&fs::read_to_string(&path).unwrap()), other.path())?, tags[0]);
 
         fs::set_permissions(&path, fs::Permissions::from_mode(0o644)).unwrap();
-        assert!(tag(None, home.path()).unwrap_err().message().contains("other users have access"));
+        assert!(tag(None, home.path()).unwrap_err().message().contains("run `chmod 600` on it"));
+        Ok(())
+    }
+
+    #[test]
+    fn a_file_gives_the_same_key_however_an_editor_saved_it() -> Result<()> {
+        let (home, text) = (tempfile::tempdir().unwrap(), "\u{feff}abc\r\n");
+        let (path, clean) = (home.path().join(FILE), tag(Some("abc"), home.path())?);
+        assert_ne!(tag(None, home.path())?, clean);
+        for bytes in [text.into(), text.encode_utf16().flat_map(u16::to_le_bytes).collect_vec()] {
+            fs::write(&path, bytes).unwrap();
+            assert_eq!(tag(None, home.path())?, clean);
+        }
+        assert_eq!(tag(Some(text), home.path())?, clean);
+        fs::write(&path, b"a\xffc").unwrap();
+        assert!(tag(None, home.path()).unwrap_err().message().contains("is not text"));
         Ok(())
     }
 

@@ -10,13 +10,16 @@
 //! | `master` | where rank 0 is |
 //! | `store` | how its port is found under torchrun |
 //! | `network` | the monitor's link |
-//! | `join` | the rendezvous itself |
+//! | `protocol` | what the ranks say to meet |
+//! | `leader`, `follower` | rank 0's side of that, and the others' |
 
 mod connection;
-mod join;
+mod follower;
 mod key;
+mod leader;
 mod master;
 mod network;
+mod protocol;
 mod store;
 
 use std::env;
@@ -26,24 +29,23 @@ use shardwise_tensor::Result;
 
 use crate::launcher::Launcher;
 use crate::monitor::Monitor;
-use join::Rendezvous;
 use key::Key;
 use master::Master;
 pub(crate) use network::Network;
 #[cfg(test)]
 pub(crate) use network::Usage;
+use protocol::Rendezvous;
 
-/// Waits until every process has come to the program's nth `launch`, and links `monitor` to theirs.
+/// Waits until every process has come, and links `monitor` to theirs.
 /// `variable` reads the environment.
 pub(crate) fn join(
     launcher: &Launcher,
     variable: &dyn Fn(&str) -> Option<String>,
-    launch: usize,
     monitor: &Arc<Monitor>,
 ) -> Result<Network> {
     let master = Master::new(launcher, variable)?;
     let key = Key::load(variable("SHARDWISE_TOKEN"), env::home_dir().as_deref())?;
-    let size = (launcher.size() as u64).to_le_bytes();
-    let key = key.derive(&[b"job", launcher.job().as_bytes(), &size]);
-    Rendezvous { launcher, master, key, launch, monitor }.join()
+    let key = key.derive(&[b"job", launcher.job().as_bytes()]);
+    let job = Rendezvous { launcher, master, key, monitor };
+    if launcher.rank() == 0 { leader::lead(&job) } else { follower::follow(&job) }
 }

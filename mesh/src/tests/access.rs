@@ -15,14 +15,14 @@ use crate::collective::ReduceOp;
 use crate::world::World;
 
 /// The protocol's name and a random number; and the length and tag of an empty message.
-const GREETING: usize = 11 + 32;
-const PROOF: usize = 4 + 32;
+pub const GREETING: usize = 11 + 32;
+pub const PROOF: usize = 4 + 32;
 
-fn count(world: &World, ranks: &[usize]) -> Result<f32> {
+pub fn count(world: &World, ranks: &[usize]) -> Result<f32> {
     Ok(world.group(ranks)?.all_reduce(&floats(&[1.]), ReduceOp::Sum)?.wait()?.to_vec()?[0])
 }
 
-fn connect(address: SocketAddr) -> TcpStream {
+pub fn connect(address: SocketAddr) -> TcpStream {
     let connect =
         || TcpStream::connect(address).inspect_err(|_| thread::sleep(Duration::from_millis(5)));
     std::iter::repeat_with(connect).find_map(io::Result::ok).unwrap()
@@ -57,6 +57,16 @@ fn a_process_without_the_key_cannot_take_the_place_of_a_rank() {
         stranger.token = "a-guess";
         let joined = stranger.process(1, |_, _| -> Result<()> { panic!("it joined") });
         assert_fails(joined, ErrorKind::Store, "need the same SHARDWISE_TOKEN");
+    });
+}
+
+#[test]
+fn a_rank_of_another_job_of_the_same_user_is_refused() {
+    let cluster = Cluster::new(2);
+    survives(&cluster, || {
+        let mut other = cluster.clone();
+        other.job = "another";
+        assert_fails(other.join(1), ErrorKind::Store, "it belongs to another job");
     });
 }
 

@@ -33,6 +33,7 @@ pub struct Cluster {
     pub checks: Checks,
     pub master: SocketAddr,
     pub token: &'static str,
+    pub job: &'static str,
     inputs: Arc<Inputs>,
 }
 
@@ -51,7 +52,8 @@ impl Cluster {
         let [.., high, low] = process::id().to_be_bytes();
         let master = ([127, high | 128, low, COUNT.fetch_add(1, Ordering::Relaxed)], 19_000).into();
         let launch = Launch::new(size).threads(1).timeout(Duration::from_secs(120));
-        Self { size, launch, checks: Checks::Before, master, token: TOKEN, inputs: Arc::default() }
+        let (checks, inputs) = (Checks::Before, Arc::default());
+        Self { size, launch, checks, master, token: TOKEN, job: "a-job", inputs }
     }
 
     pub fn beside(self) -> Self {
@@ -81,24 +83,36 @@ impl Cluster {
         rank: usize,
         body: impl Fn(World, &Process) -> Result<T> + Sync,
     ) -> Result<T> {
-        let (Self { size, master, token, .. }, process) = (self, Arc::<Process>::default());
+        let process = Arc::default();
+        let joined = self.launch.join_on(|settings| self.open(rank, settings, &process))?;
+        let outcomes = run(joined, Duration::MAX, |world| body(world, &process))?;
+        Ok(outcomes.into_results()?.remove(0))
+    }
+
+    /// One process's [`Launch::join`].
+    pub fn join(&self, rank: usize) -> Result<World> {
+        self.launch.join_on(|settings| self.open(rank, settings, &Arc::default()))?.world(rank)
+    }
+
+    fn open(
+        &self,
+        rank: usize,
+        settings: &Settings,
+        process: &Arc<Process>,
+    ) -> Result<(Arc<Monitor>, Box<dyn Job>)> {
+        let Self { size, master, token, job, .. } = self;
         let (host, port) = (master.ip(), master.port());
         let variables = format!(
-            "RANK={rank} WORLD_SIZE={size} MASTER_ADDR={host} MASTER_PORT={port} SHARDWISE_TOKEN={token}"
+            "RANK={rank} WORLD_SIZE={size} MASTER_ADDR={host} MASTER_PORT={port} \
+             SHARDWISE_TOKEN={token} TORCHELASTIC_RUN_ID={job}"
         );
-        let open = |settings: &Settings| {
-            let monitor = Monitor::new(*size, Some(rank), settings.timeout);
-            settings.abort.watch(&monitor);
-            let launcher = detect(&variables)?.unwrap();
-            let network =
-                rendezvous::join(&launcher, &|name| lookup(&variables, name), 0, &monitor)?;
-            *process.network.lock().unwrap() = Some(network);
-            let (checks, inputs, process) = (self.checks, self.inputs.clone(), process.clone());
-            Ok((monitor, Box::new(ShortCut { checks, inputs, process }) as Box<dyn Job>))
-        };
-        let outcomes =
-            run(self.launch.join_on(open)?, Duration::MAX, |world| body(world, &process))?;
-        Ok(outcomes.into_results()?.remove(0))
+        let monitor = Monitor::new(*size, Some(rank), settings.timeout);
+        settings.abort.watch(&monitor);
+        let launcher = detect(&variables)?.unwrap();
+        let network = rendezvous::join(&launcher, &|name| lookup(&variables, name), &monitor)?;
+        *process.network.lock().unwrap() = Some(network);
+        let (checks, inputs, process) = (self.checks, self.inputs.clone(), process.clone());
+        Ok((monitor, Box::new(ShortCut { checks, inputs, process })))
     }
 }
 

@@ -5,6 +5,8 @@ mod access;
 mod body;
 mod checks;
 mod cluster;
+mod leaving;
+mod rendezvous;
 mod scale;
 
 use shardwise_tensor::{ErrorKind, Result, Tensor};

@@ -1,7 +1,7 @@
 //! One rank's view of a job.
 
 use std::ops::Deref;
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock, mpsc};
 use std::time::Duration;
 use std::{fmt, thread};
 
@@ -13,9 +13,12 @@ use crate::backend::{Backend, Endpoint, Job, Transfer};
 use crate::claims::Journal;
 use crate::collective::{Pattern, Signature};
 use crate::members::Members;
-use crate::monitor::Membership;
+use crate::monitor::{Membership, Monitor};
 use crate::record::{EventId, Log, Recorder};
 use crate::sync::lock;
+
+/// How long a world that is dropped waits for other processes to end too.
+const DROP_PATIENCE: Duration = Duration::from_secs(2);
 
 /// One rank's view of a job: who it is, where it computes, and how it reaches the others.
 ///
@@ -55,15 +58,18 @@ pub(crate) struct Parts {
 
 /// A share in this process's part of a job, which lasts until all shares have been released.
 #[derive(Clone)]
-pub(crate) struct SharedJob(Arc<Box<dyn Job>>);
+pub(crate) struct SharedJob {
+    job: Arc<Box<dyn Job>>,
+    monitor: Arc<Monitor>,
+}
 
 impl SharedJob {
-    pub fn new(job: Box<dyn Job>) -> Self {
-        Self(Arc::new(job))
+    pub fn new(job: Box<dyn Job>, monitor: &Arc<Monitor>) -> Self {
+        Self { job: Arc::new(job), monitor: monitor.clone() }
     }
 
     pub fn release(self) -> Result<()> {
-        Arc::into_inner(self.0).map_or(Ok(()), |job| job.close())
+        Arc::into_inner(self.job).map_or(Ok(()), |job| job.close())
     }
 }
 
@@ -71,7 +77,7 @@ impl Deref for SharedJob {
     type Target = dyn Job;
 
     fn deref(&self) -> &Self::Target {
-        &**self.0
+        &**self.job
     }
 }
 
@@ -221,9 +227,12 @@ impl World {
     /// Leaves the job: finishes the checks and the collectives that are owed.
     ///
     /// A launch does this when the body returns. After [`Launch::join`](crate::Launch::join), the
-    /// last of this process's worlds to shut down also waits for the other processes, and returns
-    /// the failure of any. Dropping a world's last handle does the same, but can return nothing.
-    /// Calling it again returns the same outcome, and a later collective is an error.
+    /// last of this process's worlds to shut down also waits for the other processes, with no
+    /// deadline while all is well, and returns the failure of any. Calling it again returns the same
+    /// outcome, and a later collective is an error.
+    ///
+    /// Dropping a world's last handle does the same, but can return nothing. And if other processes
+    /// keep it waiting for two seconds, it fails the job and leaves.
     #[track_caller]
     pub fn shutdown(&self) -> Result<()> {
         let _call = Call::enter("World::shutdown");
@@ -319,17 +328,39 @@ impl Inner {
         };
         self.ended.get_or_init(end).clone()
     }
+
+    /// Ends a world that was dropped. The program may be on its way out with an error that nobody
+    /// has seen yet, so a timer fails the job, which ends every wait for other processes.
+    fn end_unasked(&self) -> Result<()> {
+        let rank = self.rank;
+        let failure = |what| Error::new(ErrorKind::PeerFailed, format!("rank {rank} {what}"));
+        if thread::panicking() {
+            return self.end(Some(&failure("panicked")));
+        }
+        let monitor = lock(&self.job).as_ref().map(|job| job.monitor.clone());
+        let Some(monitor) = monitor.filter(|monitor| monitor.has_remote_ranks()) else {
+            return self.end(None);
+        };
+        let left = &failure("dropped its world without `shutdown`, while others were at work");
+        thread::scope(|scope| {
+            let (_ending, ended) = mpsc::channel::<()>();
+            let timer = thread::Builder::new().spawn_scoped(scope, move || {
+                if ended.recv_timeout(DROP_PATIENCE) == Err(mpsc::RecvTimeoutError::Timeout) {
+                    monitor.depart(rank, Some(left));
+                }
+            });
+            self.end(timer.is_err().then_some(left))
+        })
+    }
 }
 
 /// Peers must not wait for a rank that nobody can act for any more.
 impl Drop for Inner {
     fn drop(&mut self) {
-        if self.ended.get().is_none() {
-            let panicked =
-                || Error::new(ErrorKind::PeerFailed, format!("rank {} panicked", self.rank));
-            if let Err(error) = self.end(thread::panicking().then(panicked).as_ref()) {
-                tracing::warn!("{error}");
-            }
+        if self.ended.get().is_none()
+            && let Err(error) = self.end_unasked()
+        {
+            tracing::warn!("{error}");
         }
     }
 }

@@ -24,7 +24,7 @@ mod scheduler;
 mod watchdog;
 mod work;
 
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle, Thread};
 use std::time::Duration;
@@ -48,9 +48,6 @@ use work::{Queue, Queues};
 const BUSY: Duration = Duration::from_millis(1);
 const IDLE: Duration = Duration::from_millis(100);
 
-/// How many launches this process has made among others.
-static LAUNCHES: AtomicUsize = AtomicUsize::new(0);
-
 pub(super) struct NcclJob {
     /// Set if the other ranks are in other processes.
     among_others: Option<(Launcher, Network)>,
@@ -71,8 +68,7 @@ impl NcclJob {
         let among_others = match launcher.filter(|launcher| launcher.size() > 1) {
             // A process that lacks a GPU or NCCL still comes, so that the others hear why it fails.
             Some(launcher) => {
-                let launch = LAUNCHES.fetch_add(1, Ordering::Relaxed);
-                let network = rendezvous::join(&launcher, &variable, launch, monitor)?;
+                let network = rendezvous::join(&launcher, &variable, monitor)?;
                 Some((launcher, network))
             }
             None => {
@@ -192,9 +188,16 @@ struct Turn;
 static TAKEN: AtomicBool = AtomicBool::new(false);
 
 impl Turn {
+    /// Launches of threads take turns. Processes could take theirs in different orders.
     fn take(monitor: &Monitor) -> Result<Self> {
-        let free = || Ok((!TAKEN.swap(true, Ordering::Acquire)).then(|| Self));
-        monitor.poll_until("this process's other launch on NCCL to end", &[], free)
+        monitor.poll_until("this process's other launch on NCCL to end", &[], || {
+            let is_free = !TAKEN.swap(true, Ordering::Acquire);
+            ensure!(
+                is_free || !monitor.has_remote_ranks(),
+                "a launch on NCCL is under way in this process already; shut its world down first"
+            );
+            Ok(is_free.then(|| Self))
+        })
     }
 }
 

@@ -14,9 +14,9 @@ pub(super) const GROUP: usize = 8;
 /// Cuts `from` into panels of `width` columns, the last padded with zeros, and writes them one after
 /// another, each row by row.
 pub(super) fn pack(panels: &mut [f32], width: usize, from: Matrix<'_>) {
-    struct Job<'a>(&'a mut [f32], usize, Matrix<'a>);
+    struct Packing<'a>(&'a mut [f32], usize, Matrix<'a>);
 
-    impl pulp::WithSimd for Job<'_> {
+    impl pulp::WithSimd for Packing<'_> {
         type Output = ();
 
         #[inline(always)]
@@ -45,7 +45,7 @@ pub(super) fn pack(panels: &mut [f32], width: usize, from: Matrix<'_>) {
         }
     }
 
-    pulp::Arch::new().dispatch(Job(panels, width, from));
+    pulp::Arch::new().dispatch(Packing(panels, width, from));
 }
 
 /// # Safety

@@ -71,9 +71,9 @@ impl<S: Simd> Arithmetic for Widened<S> {
 /// # Safety
 /// As for [`super::product`], with `c` in `f32`.
 pub(super) unsafe fn product(c: Matrix<'_>, add: bool, a: Matrix<'_>, b: Matrix<'_>) {
-    struct Job<'a>(Matrix<'a>, bool, Matrix<'a>, Matrix<'a>, &'a mut Scratch);
+    struct PackedProduct<'a>(Matrix<'a>, bool, Matrix<'a>, Matrix<'a>, &'a mut Scratch);
 
-    impl pulp::WithSimd for Job<'_> {
+    impl pulp::WithSimd for PackedProduct<'_> {
         type Output = ();
 
         #[inline(always)]
@@ -90,7 +90,7 @@ pub(super) unsafe fn product(c: Matrix<'_>, add: bool, a: Matrix<'_>, b: Matrix<
             // SAFETY: the contract is the same.
             return unsafe { pairs.product(c, add, a, b, scratch) };
         }
-        pulp::Arch::new().dispatch(Job(c, add, a, b, scratch));
+        pulp::Arch::new().dispatch(PackedProduct(c, add, a, b, scratch));
     });
 }
 

@@ -41,18 +41,18 @@ pub(super) unsafe fn product(c: Matrix<'_>, add: bool, a: Matrix<'_>, b: Matrix<
         (0..c.height)
             .for_each(|row| unsafe { c.row(row).write(&mut Vec::new(), |c| c.fill(0f32)) });
     }
-    pulp::Arch::new().dispatch(Job { c, a, b });
+    pulp::Arch::new().dispatch(StreamedProduct { c, a, b });
 }
 
 /// Adds `a * b` to `c`. Both `a` and `c` have dense rows of `f32`.
 #[derive(Clone, Copy)]
-struct Job<'a> {
+struct StreamedProduct<'a> {
     c: Matrix<'a>,
     a: Matrix<'a>,
     b: Matrix<'a>,
 }
 
-impl pulp::WithSimd for Job<'_> {
+impl pulp::WithSimd for StreamedProduct<'_> {
     type Output = ();
 
     #[inline(always)]
@@ -68,7 +68,7 @@ impl pulp::WithSimd for Job<'_> {
     }
 }
 
-impl Job<'_> {
+impl StreamedProduct<'_> {
     #[inline(always)]
     unsafe fn run<S: Simd, T: Narrow>(self, simd: S) {
         let by_columns = self.b.down == 1 && self.b.height >= SHORTEST;

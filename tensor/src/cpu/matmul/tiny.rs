@@ -16,9 +16,9 @@ pub(super) fn suits(a: Matrix<'_>, b: Matrix<'_>) -> bool {
 /// # Safety
 /// As for [`super::product`], with `c` in `f32`, for operands that this kernel [`suits`].
 pub(super) unsafe fn product(c: Matrix<'_>, add: bool, a: Matrix<'_>, b: Matrix<'_>) {
-    struct Job<'a>(Matrix<'a>, bool, Matrix<'a>, Matrix<'a>);
+    struct TinyProduct<'a>(Matrix<'a>, bool, Matrix<'a>, Matrix<'a>);
 
-    impl pulp::WithSimd for Job<'_> {
+    impl pulp::WithSimd for TinyProduct<'_> {
         type Output = ();
 
         #[inline(always)]
@@ -56,5 +56,5 @@ pub(super) unsafe fn product(c: Matrix<'_>, add: bool, a: Matrix<'_>, b: Matrix<
         }
     }
 
-    pulp::Arch::new().dispatch(Job(c, add, a, b));
+    pulp::Arch::new().dispatch(TinyProduct(c, add, a, b));
 }
