@@ -28,6 +28,7 @@
 //! | write a model | [`Module`](trait@Module), [`Param`], [`Weights`], [`Linear`], [`Scope`] |
 //! | cut its layers | [`Plan`], [`ColwiseParallel`], [`RowwiseParallel`], [`parallelize_module`] |
 //! | cut its batch | [`replicate`], [`fully_shard`] |
+//! | keep fewer activations | [`Recompute`], [`checkpoint`], [`Linear::cross_entropy`] |
 //! | train, save and resume it | [`Optimizer`], [`AdamW`], [`Schedule`], [`Save`], [`Checkpoint`] |
 //! | see and test what it sends | [`World::record`], [`strict`], [`verify`], [`Redistribution`] |
 //! | work on one rank's piece | [`local_map`], [`collective`], [`Tensor`], [`Group`] |
@@ -65,7 +66,7 @@ pub use shardwise_parallel::{
     AdamW, Checkpoint, Clip, ColwiseParallel, DataParallel, Embedding, ExpertParallel,
     ExpertTensorParallel, Experts, Export, Formula, FullyShard, Init, Inner, LayerKind, LayerNorm,
     Level, Linear, MixedPrecision, Module, NarrowWire, Optim, Optimizer, OptimizerState,
-    OutputFolder, Param, ParamGroup, Plan, PrepareModuleInput, PrepareModuleOutput,
+    OutputFolder, Param, ParamGroup, Plan, PrepareModuleInput, PrepareModuleOutput, Recompute,
     ReplicateOptions, Restore, RmsNorm, RowwiseParallel, Save, Schedule, Scope, SequenceParallel,
     Sgd, Site, State, Style, Submodule, Update, Visitor, Weights, Wrapper, check_replicas,
     clip_grad_norm, fully_shard, move_module, move_optimizer, parallelize_module, reduce_gradients,
@@ -95,9 +96,9 @@ pub mod prelude {
     pub use crate::{
         AdamW, Checkpoint, Collective, ColwiseParallel, DTensor, DType, DeviceKind, DeviceMesh,
         Embedding, FullyShard, Generator, Init, Keep, Launch, LayerNorm, Layout, Linear, Mask,
-        Module, Optimizer, Param, Placement, Plan, PrepareModuleInput, PrepareModuleOutput, Result,
-        RmsNorm, RowwiseParallel, Save, Schedule, Scope, SequenceParallel, Sgd, Shard, Tensor,
-        Weights, World, clip_grad_norm, distribute_tensor, fully_shard, launch, no_grad,
-        parallelize_module, replicate, strict, verify,
+        Module, Optimizer, Param, Placement, Plan, PrepareModuleInput, PrepareModuleOutput,
+        Recompute, Result, RmsNorm, RowwiseParallel, Save, Schedule, Scope, SequenceParallel, Sgd,
+        Shard, Tensor, Weights, World, clip_grad_norm, distribute_tensor, fully_shard, launch,
+        no_grad, parallelize_module, replicate, strict, verify,
     };
 }

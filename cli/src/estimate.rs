@@ -12,6 +12,7 @@ use shardwise::{DType, MeshShape, Result};
 
 use crate::global::Global;
 use crate::hub::{self, DEFAULT_MODEL};
+use crate::recompute::Recomputed;
 
 /// Dry-run a model on a mesh of any size: memory, collectives, bytes and FLOPs
 #[derive(clap::Args)]
@@ -49,6 +50,9 @@ pub struct Args {
     /// Sum half precision over ranks as it is: half the bytes, but more rounding
     #[arg(long)]
     narrow_wire: bool,
+    /// What backward computes again, so that forward need not keep it
+    #[arg(long, value_enum, default_value = "none", conflicts_with = "max_new_tokens")]
+    recompute: Recomputed,
     #[command(flatten)]
     rates: Rates,
 }
@@ -101,7 +105,8 @@ pub fn run(args: Args, global: &Global) -> Result<()> {
     let parallelism = args
         .compute_dtype
         .into_iter()
-        .fold(parallelism.narrow_wire(args.narrow_wire), Parallelism::compute_dtype);
+        .fold(parallelism.narrow_wire(args.narrow_wire), Parallelism::compute_dtype)
+        .recompute(args.recompute.style());
     let estimate = estimate.dtype(args.dtype).parallelism(parallelism).hardware(hardware.clone());
     match args.ranks.zip(args.memory) {
         Some((ranks, memory)) => {

@@ -24,6 +24,7 @@ mod options;
 mod output;
 mod paths;
 mod plan;
+mod recompute;
 mod trace;
 mod train;
 

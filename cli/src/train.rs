@@ -12,6 +12,7 @@ use shardwise::{DType, Error, ErrorKind, MeshShape, OutputFolder, Result, ensure
 use crate::data::Data;
 use crate::global::Global;
 use crate::hub::{self, DEFAULT_MODEL};
+use crate::recompute::Recomputed;
 use crate::{interrupt, output, paths};
 
 /// Fine-tune a Hugging Face model on a mesh
@@ -66,6 +67,9 @@ pub struct Args {
     /// Sum half precision over ranks as it is: half the bytes, but more rounding
     #[arg(long)]
     narrow_wire: bool,
+    /// What backward computes again, so that forward need not keep it
+    #[arg(long, value_enum, default_value = "none")]
+    recompute: Recomputed,
     /// Resume from this folder if it holds a checkpoint, and save there
     #[arg(long, value_name = "DIR")]
     checkpoint: Option<PathBuf>,
@@ -169,7 +173,8 @@ pub fn run(args: Args, global: &Global) -> Result<()> {
     let parallelism = args
         .compute_dtype
         .into_iter()
-        .fold(Parallelism::training().narrow_wire(args.narrow_wire), Parallelism::compute_dtype);
+        .fold(Parallelism::training().narrow_wire(args.narrow_wire), Parallelism::compute_dtype)
+        .recompute(args.recompute.style());
     parallelism.check(&config, &args.mesh)?;
     let options = args.options(&config)?;
     let data = Data::read(&args.data, &source, (&options, &config), args.resumes())?;

@@ -1,7 +1,7 @@
 //! Recomputation: backward replays a closure's calls, instead of forward keeping their results.
 
 use shardwise_tensor::Result;
-use shardwise_tensor::seam::program::Recomputation;
+use shardwise_tensor::seam::program::{Policy, Recomputation};
 
 use crate::{DTensor, is_grad_enabled, local};
 
@@ -23,11 +23,16 @@ use crate::{DTensor, is_grad_enabled, local};
 /// ```
 pub fn checkpoint<T>(inputs: &[&DTensor], body: impl FnOnce(&[DTensor]) -> Result<T>) -> Result<T> {
     let inputs: Vec<DTensor> = inputs.iter().copied().cloned().collect();
+    recomputed(Policy::Full, || body(&inputs))
+}
+
+/// [`checkpoint`], keeping the results that `policy` names.
+pub fn recomputed<T>(policy: Policy, body: impl FnOnce() -> Result<T>) -> Result<T> {
     if !is_grad_enabled() {
-        return body(&inputs);
+        return body();
     }
-    Recomputation::record(|| {
-        let outputs = body(&inputs)?;
+    Recomputation::record(policy, || {
+        let outputs = body()?;
         // The replay may communicate, so a rank with nothing to differentiate must join it too.
         local::have_backward_visit();
         Ok(outputs)

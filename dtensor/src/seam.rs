@@ -3,6 +3,7 @@
 
 pub use crate::autograd::{Backward, Gradient, Saved, Sink, after_backward, from_source};
 pub use crate::buffer::append_at;
+pub use crate::checkpoint::recomputed;
 pub use crate::ops::swiglu;
 pub use crate::origin::Origin;
 pub use crate::program::Program;

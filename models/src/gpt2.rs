@@ -11,7 +11,7 @@ use crate::layers::head;
 #[derive(Module)]
 pub(crate) struct Gpt2 {
     transformer: Decoder,
-    lm_head: Linear,
+    pub lm_head: Linear,
 }
 
 #[derive(Module)]
@@ -65,7 +65,8 @@ impl Gpt2 {
         Ok(Self { lm_head: head(config, weights, &transformer.wte)?, transformer })
     }
 
-    pub fn forward(&self, ids: &DTensor, pass: &mut Pass) -> Result<DTensor> {
+    /// What the head takes.
+    pub fn hidden(&self, ids: &DTensor, pass: &mut Pass) -> Result<DTensor> {
         let Decoder { wte, wpe, h, ln_f } = &self.transformer;
         // Each id's position, laid out as the ids are.
         let ones = DTensor::full_in(ids.layout(), 1, DType::I64)?;
@@ -74,7 +75,7 @@ impl Gpt2 {
         for (index, block) in h.iter().enumerate() {
             x = block.forward(&x, index, pass)?;
         }
-        self.lm_head.forward(&ln_f.forward(&x)?)
+        ln_f.forward(&x)
     }
 }
 

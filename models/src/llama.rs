@@ -12,7 +12,7 @@ use crate::rope::{Angles, Tables};
 #[derive(Module)]
 pub(crate) struct Llama {
     model: Decoder,
-    lm_head: Linear,
+    pub lm_head: Linear,
     #[module(skip)]
     tables: Tables,
 }
@@ -95,13 +95,14 @@ impl Llama {
         Ok(Self { lm_head, model, tables: Tables::new(&config.rope) })
     }
 
-    pub fn forward(&self, ids: &DTensor, pass: &mut Pass) -> Result<DTensor> {
+    /// What the head takes.
+    pub fn hidden(&self, ids: &DTensor, pass: &mut Pass) -> Result<DTensor> {
         let angles = self.tables.at(&pass.positions, pass.horizon)?;
         let mut x = self.model.embed_tokens.forward(ids)?;
         for (index, layer) in self.model.layers.iter().enumerate() {
             x = layer.forward(&x, index, &angles, pass)?;
         }
-        self.lm_head.forward(&self.model.norm.forward(&x)?)
+        self.model.norm.forward(&x)
     }
 }
 

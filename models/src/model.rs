@@ -5,9 +5,10 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use shardwise_dtensor::seam::with_claim;
-use shardwise_dtensor::{CrossEntropy, DTensor, Layout, no_grad};
+use shardwise_dtensor::{CrossEntropy, DTensor, Layout, LossReduction, no_grad};
 use shardwise_mesh::DeviceMesh;
-use shardwise_parallel::{DataParallel, Module, Scope, Visitor, Weights};
+use shardwise_parallel::{DataParallel, Linear, Module, Scope, Visitor, Weights};
+use shardwise_tensor::context::{CAUSE, Cause};
 use shardwise_tensor::{Call, DType, Result, ensure};
 
 use crate::attention::Pass;
@@ -153,7 +154,7 @@ impl LanguageModel {
     #[track_caller]
     pub fn forward(&self, ids: &DTensor) -> Result<DTensor> {
         let _call = Call::enter("LanguageModel::forward");
-        self.run(ids, None)
+        self.run(ids, None, Linear::forward)
     }
 
     /// Continues the positions in `cache` with ids `[rows, length]`, and gives the logits after the
@@ -161,25 +162,47 @@ impl LanguageModel {
     #[track_caller]
     pub fn forward_cached(&self, ids: &DTensor, cache: &mut Cache) -> Result<DTensor> {
         let _call = Call::enter("LanguageModel::forward_cached");
-        let logits = no_grad(|| self.run(ids, Some(cache)))?;
+        let logits = no_grad(|| self.run(ids, Some(cache), Linear::forward))?;
         cache.len += ids.size(1)?;
         Ok(logits)
     }
 
     /// The mean cross entropy of `targets`, each of which is the token after its input. The logits
-    /// are never gathered.
+    /// are never gathered, and if they are large, never all held.
     #[track_caller]
     pub fn loss(&self, inputs: &DTensor, targets: &DTensor) -> Result<DTensor> {
         let _call = Call::enter("LanguageModel::loss");
-        let options = CrossEntropy::new().ignore_index(Self::IGNORED);
-        self.forward(inputs)?.cross_entropy_with(targets, &options)
+        let sum = self.loss_sum(inputs, targets)?;
+        sum.mul(Self::count_targets(targets)?.to_dtype(sum.dtype())?.reciprocal()?)
     }
 
-    fn run(&self, ids: &DTensor, cache: Option<&mut Cache>) -> Result<DTensor> {
+    /// The sum of the targets' losses, which is pending on the axes that cut the batch.
+    pub(crate) fn loss_sum(&self, inputs: &DTensor, targets: &DTensor) -> Result<DTensor> {
+        let options = CrossEntropy::new().ignore_index(Self::IGNORED).reduction(LossReduction::Sum);
+        if !self.scope.passes_outputs() {
+            return self.forward(inputs)?.cross_entropy_with(targets, &options);
+        }
+        self.run(inputs, None, |head, hidden| head.cross_entropy(hidden, targets, &options))
+    }
+
+    /// How many of `targets` have a loss, replicated.
+    pub(crate) fn count_targets(targets: &DTensor) -> Result<DTensor> {
+        let count = targets.to_dtype(DType::I64)?.ne(Self::IGNORED)?.sum(..)?;
+        let _cause = CAUSE.set(Cause::Statistic);
+        count.to_layout(&count.layout().reduced())
+    }
+
+    /// The head is used within the model's scope, where its weight is gathered.
+    fn run(
+        &self,
+        ids: &DTensor,
+        cache: Option<&mut Cache>,
+        by_head: impl FnOnce(&Linear, &DTensor) -> Result<DTensor>,
+    ) -> Result<DTensor> {
         let pass = &mut Pass::new(&self.config, ids, cache)?;
         self.scope.run(ids, |ids| match &self.network {
-            Network::Llama(llama) => llama.forward(ids, pass),
-            Network::Gpt2(gpt2) => gpt2.forward(ids, pass),
+            Network::Llama(llama) => by_head(&llama.lm_head, &llama.hidden(ids, pass)?),
+            Network::Gpt2(gpt2) => by_head(&gpt2.lm_head, &gpt2.hidden(ids, pass)?),
         })
     }
 }

@@ -3,8 +3,8 @@
 use shardwise_dtensor::Placement;
 use shardwise_mesh::{DeviceMesh, MeshShape};
 use shardwise_parallel::{
-    DataParallel, FullyShard, MixedPrecision, Module, NarrowWire, Param, Plan, ReplicateOptions,
-    fully_shard, parallelize_module, replicate_with,
+    DataParallel, FullyShard, MixedPrecision, Module, NarrowWire, Param, Plan, Recompute,
+    ReplicateOptions, fully_shard, parallelize_module, replicate_with,
 };
 use shardwise_tensor::{DType, Result, ensure};
 
@@ -23,6 +23,8 @@ const TENSOR_AXES: [&str; 2] = ["tp", "tp2"];
 /// | `cp` | replicated | positions are cut |
 /// | `tp` | cut by heads and features | replicated |
 /// | `tp2` | as on `tp`, but ranks may share their kv heads | replicated |
+///
+/// If the mesh has `fsdp`, of any size, what `ep` and `cp` would replicate is cut on them too.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Parallelism {
@@ -30,6 +32,7 @@ pub struct Parallelism {
     sequence_parallel: bool,
     reshard_after_forward: bool,
     narrow_wire: bool,
+    recompute: Option<Recompute>,
     pub(crate) compute_dtype: Option<DType>,
 }
 
@@ -46,6 +49,7 @@ impl Parallelism {
             sequence_parallel: true,
             reshard_after_forward: true,
             narrow_wire: false,
+            recompute: None,
             compute_dtype: None,
         }
     }
@@ -71,6 +75,11 @@ impl Parallelism {
     /// in f32. See [`NarrowWire`].
     pub fn narrow_wire(self, narrow_wire: bool) -> Self {
         Self { narrow_wire, ..self }
+    }
+
+    /// Gives each layer this style, or none as by default. It changes no result.
+    pub fn recompute(self, recompute: impl Into<Option<Recompute>>) -> Self {
+        Self { recompute: recompute.into(), ..self }
     }
 
     /// Refuses a mesh that the model has no use for, before any rank is started.
@@ -111,7 +120,14 @@ impl Parallelism {
         if let Some(submesh) = submesh(mesh, &["ep"])? {
             parallelize_module(model, &submesh, &plans::expert_parallel())?;
         }
-        let replicas = submesh(mesh, &["dp", "ep", "cp"])?.filter(|_| self.trains);
+        if let Some(style) = self.recompute.clone() {
+            parallelize_module(model, mesh, &Plan::new().with(plans::layers(config), style))?;
+        }
+        let (cutting, replicating): (&[_], &[_]) = match mesh.axis("fsdp") {
+            Ok(_) => (&["fsdp", "ep", "cp"], &["dp"]),
+            Err(_) => (&[], &["dp", "ep", "cp"]),
+        };
+        let replicas = submesh(mesh, replicating)?.filter(|_| self.trains);
         if let Some(dtype) = self.compute_dtype {
             parallelize_module(model, mesh, &Plan::new().with("", MixedPrecision::new(dtype)))?;
         }
@@ -120,7 +136,7 @@ impl Parallelism {
             parallelize_module(model, mesh, &Plan::new().with("", NarrowWire::new()))?;
             reduce_dtype = self.compute_dtype.or(model.parameters().first().map(Param::dtype));
         }
-        let Some(shards) = submesh(mesh, &["fsdp"])? else {
+        let Some(shards) = submesh(mesh, cutting)? else {
             let options = reduce_dtype
                 .into_iter()
                 .fold(ReplicateOptions::new(), ReplicateOptions::reduce_dtype);

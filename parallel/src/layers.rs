@@ -3,7 +3,7 @@
 use std::borrow::Borrow;
 use std::fmt::Display;
 
-use shardwise_dtensor::{DTensor, Placement};
+use shardwise_dtensor::{CrossEntropy, DTensor, Placement};
 use shardwise_tensor::{Call, Result, context, ensure};
 
 use crate::target::OutputGoal;
@@ -71,6 +71,29 @@ impl Linear {
                 Some(bias) => add_bias(&y, &bias.get()?),
                 None => Ok(y),
             }
+        })
+    }
+
+    /// The cross entropy of this layer's outputs, which are never all held if they are large. See
+    /// [`DTensor::linear_cross_entropy`].
+    ///
+    /// A wrapper that does not [pass the outputs on](crate::Wrapper::passes_outputs) gets them all,
+    /// as from [`forward`](Self::forward).
+    #[track_caller]
+    pub fn cross_entropy(
+        &self,
+        x: &DTensor,
+        targets: &DTensor,
+        options: &CrossEntropy,
+    ) -> Result<DTensor> {
+        let _call = Call::enter("Linear::cross_entropy");
+        if !self.scope.passes_outputs() {
+            return self.forward(x)?.cross_entropy_with(targets, options);
+        }
+        self.scope.run(x, |x| {
+            let (x, weight) = operands(x, &self.weight)?;
+            let bias = self.bias.as_ref().map(Param::get).transpose()?;
+            x.linear_cross_entropy(&weight, bias.as_ref(), targets, options)
         })
     }
 

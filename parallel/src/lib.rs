@@ -8,7 +8,7 @@
 //! | `scope`, `module` | the [`Wrapper`]s around a `forward`, and the tree of [`Module`]s, of which wrappers are part |
 //! | `layers` | the built-in layers |
 //! | `experts` | a mixture of [`Experts`], and its styles |
-//! | `style` | tensor parallelism and mixed precision: styles, plans and [`parallelize_module`] |
+//! | `style` | tensor parallelism, mixed precision and recomputation: styles, plans and [`parallelize_module`] |
 //! | `data` | data parallelism: [`replicate`] and [`fully_shard`] |
 //! | `replicas` | [`check_replicas`] |
 //! | `survive` | moves a replicated model to the ranks that outlive a failure |
@@ -56,7 +56,7 @@ pub use shardwise_derive::Module;
 pub use source::Init;
 pub use style::{
     ColwiseParallel, MixedPrecision, NarrowWire, Plan, PrepareModuleInput, PrepareModuleOutput,
-    RowwiseParallel, SequenceParallel, Site, Style, parallelize_module,
+    Recompute, RowwiseParallel, SequenceParallel, Site, Style, parallelize_module,
 };
 pub use survive::{move_module, move_optimizer};
 pub use weights::Weights;

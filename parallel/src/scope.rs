@@ -46,6 +46,12 @@ pub trait Wrapper: Module + Send + Sync + 'static {
     fn level(&self) -> Level {
         Level::Body
     }
+
+    /// Whether it hands on whatever [`inner.run`](Inner::run) gives, and asks nothing of its shape
+    /// or values. A module may then give a loss where it would give logits.
+    fn passes_outputs(&self) -> bool {
+        false
+    }
 }
 
 /// Where a [`Wrapper`] stands, from the outside in, whenever it was added.
@@ -172,6 +178,11 @@ impl Scope {
         let (path, wrappers) = (wrapping.label.as_deref(), &wrapping.wrappers);
         let inputs = inputs.into_iter().cloned().collect_vec();
         wrapping.counted("outputs", Inner { path, wrappers, body: &mut body }.run(inputs)?)
+    }
+
+    /// Whether all its wrappers [pass the outputs on](Wrapper::passes_outputs).
+    pub fn passes_outputs(&self) -> bool {
+        self.wrappers().iter().all(|wrapper| wrapper.passes_outputs())
     }
 
     /// That of a layer of this crate, whose `forward` is known to run it.

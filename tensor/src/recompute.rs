@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use crate::program::{Replay, Steps, laid_out_as};
 use crate::storage::Storage;
-use crate::tape::{self, Held, Purpose, Source, Tape};
+use crate::tape::{self, Held, Policy, Purpose, Source, Tape};
 use crate::view::View;
 use crate::{Result, Tensor, context, lock, usage};
 
@@ -65,10 +65,10 @@ struct Recording(Arc<Recomputation>);
 
 impl Recomputation {
     /// Runs `body`, and records it for as long as anything that was kept within it lives.
-    pub fn record<T>(body: impl FnOnce() -> T) -> T {
+    pub fn record<T>(policy: Policy, body: impl FnOnce() -> T) -> T {
         let recording = Recording(Arc::new(Self {
             outer: Self::current(),
-            tape: Tape::new(Purpose::Recompute),
+            tape: Tape::new(Purpose::Recompute(policy)),
             wanted: Mutex::default(),
             state: Mutex::new(State::Recording),
         }));

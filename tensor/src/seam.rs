@@ -20,7 +20,7 @@ pub mod program {
     pub use crate::program::Program;
     pub use crate::recompute::{Kept, Recomputation, with_source};
     pub use crate::tape::{
-        Communication, Started, is_recording, not_recomputed, unrecorded, when_recomputed,
+        Communication, Policy, Started, is_recording, not_recomputed, unrecorded, when_recomputed,
         when_replayed,
     };
 }

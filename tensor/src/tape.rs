@@ -96,7 +96,17 @@ pub(crate) enum Purpose {
     /// To do all of it again, on other inputs.
     Replay,
     /// To get back what backward needs.
-    Recompute,
+    Recompute(Policy),
+}
+
+/// Which results recomputation keeps.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Policy {
+    /// None.
+    #[default]
+    Full,
+    /// Those of products, attention and collectives, which count as coming from outside.
+    Selective,
 }
 
 pub(crate) struct Tape {
@@ -299,9 +309,14 @@ pub(crate) fn record_kernel(
     };
     let versions: SmallVec<[_; 2]> = writes.iter().map(renew).collect();
     tapes.each(|tape, recorded| {
+        let is_kept = tape.purpose == Purpose::Recompute(Policy::Selective)
+            && matches!(kernel, Kernel::MatMul | Kernel::Attention(_));
         for (old, new) in &versions {
-            let known = recorded.known.remove(old);
+            let known = recorded.known.remove(old).filter(|_| !is_kept);
             recorded.known.extend(known.map(|known| (*new, known)));
+        }
+        if is_kept {
+            return;
         }
         let mut operands = |tensors: &[&Tensor]| -> SmallVec<[_; 2]> {
             tensors.iter().map(|tensor| recorded.operand(tape.purpose, tensor)).collect()
@@ -338,7 +353,7 @@ pub fn unrecorded<T>(body: impl FnOnce() -> T) -> T {
 #[inline]
 pub fn not_recomputed<T>(body: impl FnOnce() -> T) -> T {
     let others = |tapes: Arc<Tapes>| {
-        let others = tapes.0.iter().filter(|tape| tape.purpose != Purpose::Recompute);
+        let others = tapes.0.iter().filter(|tape| tape.purpose == Purpose::Replay);
         context::provide(Tapes(others.cloned().collect()))
     };
     let _others = tapes().map(others);
@@ -350,7 +365,7 @@ pub fn when_recomputed(effect: impl Fn() -> Result<()> + Send + Sync + 'static) 
     let Some(tapes) = tapes() else { return };
     let effect = Arc::new(effect);
     tapes.each(|tape, recorded| {
-        if tape.purpose == Purpose::Recompute {
+        if tape.purpose != Purpose::Replay {
             recorded.push(Work::Effect(effect.clone()), [], []);
         }
     });
@@ -362,7 +377,10 @@ pub fn when_replayed(result: &Tensor, note: impl Fn() + Send + Sync + 'static) {
     let note = Arc::new(note);
     tapes.each(|tape, recorded| {
         let result = recorded.operand(tape.purpose, result);
-        recorded.push(Work::Note(note.clone()), [], [result]);
+        let is_kept = matches!(recorded.buffers[result.buffer], Buffer::Outside(_));
+        if tape.purpose == Purpose::Replay || !is_kept {
+            recorded.push(Work::Note(note.clone()), [], [result]);
+        }
     });
 }
 
@@ -375,7 +393,12 @@ impl Started {
         let mut started = Vec::new();
         tapes().iter().for_each(|tapes| {
             tapes.each(|tape, recorded| {
-                if tape.purpose == Purpose::Replay || communication.is_recomputed() {
+                let is_repeated = match tape.purpose {
+                    Purpose::Replay => true,
+                    Purpose::Recompute(Policy::Full) => communication.is_recomputed(),
+                    Purpose::Recompute(Policy::Selective) => false,
+                };
+                if is_repeated {
                     let (number, input) =
                         (recorded.steps.len(), recorded.operand(tape.purpose, input));
                     recorded.push(Work::Start(number, communication.clone()), [], [input]);

@@ -13,6 +13,23 @@ fn the_estimate_is_what_train_reports() {
 }
 
 #[test]
+fn train_and_estimate_recompute_alike() {
+    let peaks = ["none", "selective", "full"].map(|how| {
+        let options = format!("--model models/llama --mesh tp=2 {WORKLOAD} --recompute {how}");
+        let real = report(&mut shardwise(&format!("train {options} --data train.json --steps 2")));
+        let estimate = report(&mut shardwise(&format!("estimate {options}")));
+        assert_eq!(estimate["collectives_per_step"], real["collectives_per_step"]);
+        let long =
+            format!("estimate --model llama-405b.json --batch 1 --seq-len 8192 --recompute {how}");
+        report(&mut shardwise(&long))["peak_bytes"].as_u64().unwrap()
+    });
+    assert!(peaks[0] > peaks[1] && peaks[1] > peaks[2], "{peaks:?}");
+    let line = format!("estimate --model models/llama {WORKLOAD} --recompute");
+    assert_refused(shardwise(&line).arg("most"), "none, selective, full");
+    assert_refused(shardwise(&line).args(["full", "--max-new-tokens", "2"]), "--max-new-tokens");
+}
+
+#[test]
 fn a_ranking_says_that_its_times_are_a_model() {
     let line = format!("estimate --model models/mixtral/config.json {WORKLOAD} --ranks 2 --memory");
     let (table, _) = printed(shardwise(&line).arg("1.5 GiB"));

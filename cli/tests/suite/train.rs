@@ -54,6 +54,16 @@ fn a_run_reports_resumes_on_another_mesh_and_exports() {
 }
 
 #[test]
+fn a_resume_may_change_what_is_recomputed_and_which_axes_cut_the_state() {
+    let folder = tempdir().unwrap();
+    report(&mut train("--mesh dp=2,cp=2 --steps 3", folder.path()));
+    report(&mut train("--mesh fsdp=2,cp=3 --steps 5 --recompute full", folder.path()));
+    let last = report(&mut train("--mesh tp=2 --steps 8 --recompute selective", folder.path()));
+    assert_eq!(last["resumed_from"], 5);
+    assert_ends_as_reference(&last);
+}
+
+#[test]
 fn a_run_that_is_interrupted_or_killed_resumes() {
     for (signal, status) in [("INT", Some(130)), ("KILL", None)] {
         let folder = tempdir().unwrap();

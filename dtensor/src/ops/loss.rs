@@ -78,27 +78,74 @@ impl DTensor {
     #[track_caller]
     pub fn cross_entropy_with(&self, targets: &DTensor, options: &CrossEntropy) -> Result<DTensor> {
         let _call = Call::enter("cross_entropy");
-        let (smoothing, last) = (options.smoothing, self.dim(-1)?);
+        options.check(self, targets)?;
+        let operands = ROWS.align("cross_entropy", &[self, &targets.to_dtype(DType::I64)?])?;
+        options.loss(&operands.inputs()[0], &operands.inputs()[1])
+    }
+}
+
+/// Logits, whether they are held or made when they are needed.
+pub(super) trait Logits {
+    /// A tensor of their shape, dtype, layout and origin.
+    fn form(&self) -> &DTensor;
+
+    /// For each row, its logsumexp less its `credit`.
+    fn row_losses(&self, targets: &Targets, credit: Credit) -> Result<DTensor>;
+
+    /// For each row, the sum of its log-probabilities times the `weights` of their classes.
+    fn weighted_log_softmax(&self, targets: &Targets, weights: &DTensor) -> Result<DTensor>;
+}
+
+/// Targets that are cut as the rows of their logits are.
+pub(super) struct Targets {
+    pub ids: DTensor,
+    pub ignored: DTensor,
+    /// Where each lies among this rank's classes, or -1.
+    pub here: DTensor,
+}
+
+/// The shares of the target's logit, and of every logit, by which a row's loss is less than its
+/// logsumexp. Any part of a row gives its own part of the credit.
+#[derive(Clone, Copy)]
+pub(super) struct Credit {
+    pub on_target: f64,
+    pub everywhere: f64,
+}
+
+impl CrossEntropy {
+    /// Refuses targets that don't go with logits like `form`.
+    pub(super) fn check(&self, form: &DTensor, targets: &DTensor) -> Result<()> {
+        let (smoothing, last) = (self.smoothing, form.dim(-1)?);
         ensure!(
             (0.0..=1.0).contains(&smoothing),
             "label smoothing must be from 0 to 1, not {smoothing}"
         );
         ensure!(
-            targets.shape() == &self.shape()[..last]
-                && self.dtype().is_float()
+            targets.shape() == &form.shape()[..last]
+                && form.dtype().is_float()
                 && !targets.dtype().is_float(),
             "cross entropy needs float logits and one integer target a row, not {} and {}",
-            self.summary(),
+            form.summary(),
             targets.summary()
         );
-        let operands = ROWS.align("cross_entropy", &[self, &targets.to_dtype(DType::I64)?])?;
-        let (logits, targets) = (&operands.inputs()[0], &operands.inputs()[1]);
-        let ignored = targets.eq(options.ignore_index)?;
-        let (losses, shares) = match &options.weights {
-            None => (logits.row_losses(targets, &ignored, options)?, ignored.eq(false)?),
-            Some(weights) => logits.weighted_losses(targets, &ignored, weights, options)?,
+        Ok(())
+    }
+
+    /// The loss, for `I64` targets that are cut as the rows are.
+    pub(super) fn loss(&self, logits: &impl Logits, ids: &DTensor) -> Result<DTensor> {
+        let (form, last) = (logits.form(), ids.ndim());
+        let here = ids.located_in(form.layout(), last, Some(self.ignore_index))?;
+        let here = DTensor::new(here, ids.layout().clone());
+        let targets = Targets { ids: ids.clone(), ignored: ids.eq(self.ignore_index)?, here };
+        let (losses, shares) = match &self.weights {
+            None => {
+                let everywhere = self.smoothing / form.shape()[last] as f64;
+                let credit = Credit { on_target: 1.0 - self.smoothing, everywhere };
+                (logits.row_losses(&targets, credit)?, targets.ignored.eq(false)?)
+            }
+            Some(weights) => self.weighted_losses(logits, &targets, weights)?,
         };
-        match options.reduction {
+        match self.reduction {
             LossReduction::None => Ok(losses),
             LossReduction::Sum => losses.sum(..),
             LossReduction::Mean => {
@@ -111,82 +158,93 @@ impl DTensor {
     /// The losses, and each row's share in their mean.
     fn weighted_losses(
         &self,
-        targets: &DTensor,
-        ignored: &DTensor,
+        logits: &impl Logits,
+        targets: &Targets,
         weights: &DTensor,
-        options: &CrossEntropy,
     ) -> Result<(DTensor, DTensor)> {
-        let (classes, smoothing) = (self.size(-1)?, options.smoothing);
+        let (classes, smoothing) = (logits.form().size(-1)?, self.smoothing);
+        let Targets { ids, ignored, .. } = targets;
         ensure!(
             weights.shape() == [classes],
             "{} needs one weight a class, not {}",
-            self.summary(),
+            logits.form().summary(),
             weights.summary()
         );
-        let shares = targets.masked_fill(ignored, 0)?.embedding(&weights.unsqueeze(1)?)?;
+        let shares = ids.masked_fill(ignored, 0)?.embedding(&weights.unsqueeze(1)?)?;
         let shares = shares.squeeze(-1)?.statistic()?.masked_fill(ignored, 0)?;
-        let sharp = options.clone().label_smoothing(0.0);
-        let mut losses = self.row_losses(targets, ignored, &sharp)?.mul(&shares)?;
+        let sharp = Credit { on_target: 1.0, everywhere: 0.0 };
+        let mut losses = logits.row_losses(targets, sharp)?.mul(&shares)?;
         if smoothing > 0.0 {
-            let spread = self
-                .to_accumulator()?
-                .log_softmax(-1)?
-                .mul(weights)?
-                .sum(-1)?
-                .masked_fill(ignored, 0)?;
+            let spread = logits.weighted_log_softmax(targets, weights)?.masked_fill(ignored, 0)?;
             losses = losses.mul(1.0 - smoothing)?.sub(spread.mul(smoothing / classes as f64)?)?;
         }
         Ok((losses, shares))
     }
+}
 
-    /// The fused primitive, for aligned inputs.
-    fn row_losses(
-        &self,
-        targets: &DTensor,
-        ignored: &DTensor,
-        options: &CrossEntropy,
-    ) -> Result<DTensor> {
-        let (last, wide) = (self.ndim() - 1, self.dtype().accumulator());
-        let (classes, piece) = (self.shape()[last], rows(self.local_tensor())?);
-        let (on_target, everywhere) = (1.0 - options.smoothing, options.smoothing / classes as f64);
-        let here = targets.located_in(self.layout(), last, Some(options.ignore_index))?;
-        let count = here.numel();
-
-        // A row's loss is its logsumexp less its credit, to which each rank adds its own classes.
-        let credit = piece.gather(1, &here.reshape(&[count, 1])?)?.to_dtype(wide)?;
-        let mut credit = credit.binary_scalar(Binary::Mul, on_target.into())?;
-        if everywhere > 0.0 {
-            let spread = piece
+impl Credit {
+    /// The logsumexp and the credit, `[rows, 2]`, of logits `[rows, classes]` with targets `here`.
+    pub fn summary(self, logits: &Tensor, here: &Tensor) -> Result<Tensor> {
+        let wide = logits.dtype().accumulator();
+        let credit = logits.gather(1, &here.reshape(&[here.numel(), 1])?)?.to_dtype(wide)?;
+        let mut credit = credit.binary_scalar(Binary::Mul, self.on_target.into())?;
+        if self.everywhere > 0.0 {
+            let spread = logits
                 .reduce(Reduction::Sum, &[1], wide)?
-                .binary_scalar(Binary::Mul, everywhere.into())?;
+                .binary_scalar(Binary::Mul, self.everywhere.into())?;
             credit = credit.binary(Binary::Add, &spread)?;
         }
-        let shape: Shape = here.shape().iter().copied().chain([2]).collect();
-        let summary = Tensor::cat(&[&piece.logsumexp()?, &credit], 1)?.reshape(&shape)?;
-        let both = self.combine_summaries(last, summary, |all| {
-            let [lses, credits] = [0, 1].map(|at| all.narrow(2, at, 1)?.reshape(&all.shape()[..2]));
-            Tensor::cat(&[&lses?.logsumexp()?, &credits?.reduce(Reduction::Sum, &[1], wide)?], 1)
-        })?;
-        let [lse, credit] = [0, 1].map(|at| both.narrow(last, at, 1)?.reshape(here.shape()));
-        let (lse, credit) = (lse?, credit?);
+        Tensor::cat(&[&logits.logsumexp()?, &credit], 1)
+    }
 
-        let per_row = |piece: Tensor| DTensor::new(piece, targets.layout().clone());
-        let losses = per_row(lse.binary(Binary::Sub, &credit)?).masked_fill(ignored, 0)?;
-        let losses = losses.made_by("cross_entropy", &[self, targets]);
-        let saved = [self, &per_row(lse), &per_row(here), ignored];
+    /// The gradient of such logits, given each row's whole logsumexp and its loss's gradient.
+    pub fn gradient(self, logits: &Tensor, [here, lse, scale]: [&Tensor; 3]) -> Result<Tensor> {
+        let count = here.numel();
+        let (lse, scale) = (lse.reshape(&[count, 1])?, scale.reshape(&[count, 1])?);
+        let here = here.reshape(&[count])?;
+        fused::cross_entropy_grad(logits, &lse, &here, &scale, self.on_target, self.everywhere)
+    }
+}
+
+/// The summary of whole rows, from those of their parts, `[rows, parts, 2]`.
+pub(super) fn merged(parts: Tensor) -> Result<Tensor> {
+    let [lses, credits] = [0, 1].map(|at| parts.narrow(2, at, 1)?.reshape(&parts.shape()[..2]));
+    let credit = credits?.reduce(Reduction::Sum, &[1], parts.dtype())?;
+    Tensor::cat(&[&lses?.logsumexp()?, &credit], 1)
+}
+
+impl Targets {
+    /// Each row's loss and its logsumexp, from this rank's `summary` of logits like `form`.
+    pub fn losses(&self, form: &DTensor, summary: &Tensor) -> Result<[DTensor; 2]> {
+        let (rows, last) = (self.here.local_tensor().shape(), self.ids.ndim());
+        let shape: Shape = rows.iter().copied().chain([2]).collect();
+        let both = form.combine_summaries(last, summary.reshape(&shape)?, merged)?;
+        let [lse, credit] = [0, 1].map(|at| both.narrow(last, at, 1)?.reshape(rows));
+        let (lse, credit) = (lse?, credit?);
+        let per_row = |piece: Tensor| DTensor::new(piece, self.ids.layout().clone());
+        let losses = per_row(lse.binary(Binary::Sub, &credit)?).masked_fill(&self.ignored, 0)?;
+        Ok([losses.made_by("cross_entropy", &[form, &self.ids]), per_row(lse)])
+    }
+}
+
+impl Logits for DTensor {
+    fn form(&self) -> &DTensor {
+        self
+    }
+
+    fn row_losses(&self, targets: &Targets, credit: Credit) -> Result<DTensor> {
+        let summary = credit.summary(&rows(self.local_tensor())?, targets.here.local_tensor())?;
+        let [losses, lse] = targets.losses(self, &summary)?;
+        let saved = [self, &lse, &targets.here, &targets.ignored];
         Ok(losses.with_gradient(&[self], saved, move |_, [logits, lse, here, ignored], g| {
-            let column = |x: &DTensor| x.local_tensor().reshape(&[count, 1]);
-            let (piece, here) = (logits.local_tensor(), here.local_tensor().reshape(&[count])?);
-            let (lse, scale) = (column(lse)?, column(&g.masked_fill(ignored, 0)?)?);
-            let gradient = fused::cross_entropy_grad(
-                &rows(piece)?,
-                &lse,
-                &here,
-                &scale,
-                on_target,
-                everywhere,
-            )?;
+            let (piece, scale) = (logits.local_tensor(), g.masked_fill(ignored, 0)?);
+            let of_rows = [here, lse, &scale].map(DTensor::local_tensor);
+            let gradient = credit.gradient(&rows(piece)?, of_rows)?;
             Ok(DTensor::new(gradient.reshape(piece.shape())?, logits.layout().clone()))
         }))
+    }
+
+    fn weighted_log_softmax(&self, _: &Targets, weights: &DTensor) -> Result<DTensor> {
+        self.to_accumulator()?.log_softmax(-1)?.mul(weights)?.sum(-1)
     }
 }

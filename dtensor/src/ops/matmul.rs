@@ -5,7 +5,7 @@ use shardwise_tensor::{Call, DType, Result, Tensor, ensure};
 
 use crate::{DTensor, Operands, Rule};
 
-const LINEAR: Rule = Rule::new("...i,oi->...o").linear_in_each(&[0, 1]);
+pub(super) const LINEAR: Rule = Rule::new("...i,oi->...o").linear_in_each(&[0, 1]);
 const MATRIX: Rule = Rule::new("...i,io->...o").linear_in_each(&[0, 1]);
 const WEIGHT_GRADIENT: Rule = Rule::new("...o,...i->oi").linear_in_each(&[0, 1]);
 const BATCHED: Rule = Rule::new("...mk,...kn->...mn").linear_in_each(&[0, 1]);
@@ -90,7 +90,7 @@ pub(super) fn product(
     operands.output_as(multiply(if is_wide { dtype.accumulator() } else { dtype })?, dtype)
 }
 
-fn align(rule: Rule, name: &'static str, a: &DTensor, b: &DTensor) -> Result<Operands> {
+pub(super) fn align(rule: Rule, name: &'static str, a: &DTensor, b: &DTensor) -> Result<Operands> {
     ensure!(
         a.dtype() == b.dtype(),
         "{name} can't take {} and {}: convert one with to_dtype",

@@ -8,6 +8,7 @@ mod cast;
 mod einsum;
 mod index;
 mod join;
+mod linear_loss;
 mod loss;
 mod mask;
 mod matmul;

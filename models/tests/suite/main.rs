@@ -9,6 +9,7 @@ mod files;
 mod generate;
 mod keys;
 mod layouts;
+mod memory;
 mod plans;
 mod replay;
 #[cfg(feature = "tokenizer")]

@@ -212,6 +212,10 @@ impl Wrapper for Gathering {
     fn level(&self) -> Level {
         Level::Parameters
     }
+
+    fn passes_outputs(&self) -> bool {
+        true
+    }
 }
 
 /// How one member gets its value from its unit.

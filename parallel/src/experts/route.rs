@@ -139,12 +139,14 @@ impl Order {
     fn pick(&self, rows: &DTensor, copies: usize) -> Result<DTensor> {
         let indices = match self {
             Self::Known(order) => {
-                let indices = order.iter().map(|index| (index / copies) as i64).collect();
+                ensure!(u32::try_from(order.len()).is_ok(), "a rank routes fewer than 2^32 rows");
+                let indices = order.iter().map(|index| (index / copies) as u32).collect();
                 DTensor::from_vec(indices, [order.len()], rows.mesh(), Vec::new())
             }
-            Self::Unknown(count) => DTensor::full([*count], 0, DType::I64, rows.mesh(), Vec::new()),
+            Self::Unknown(count) => DTensor::full([*count], 0, DType::U32, rows.mesh(), Vec::new()),
         };
-        rows.index_select(0, &indices?)
+        // They come from the host, so recomputation has to keep them as they came.
+        rows.index_select(0, &indices?.to_dtype(DType::I64)?)
     }
 }
 

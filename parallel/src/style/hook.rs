@@ -30,6 +30,10 @@ impl<F: Fn(&mut [DTensor]) -> Result<()> + Send + Sync + 'static> Wrapper for Ho
     fn level(&self) -> Level {
         self.0
     }
+
+    fn passes_outputs(&self) -> bool {
+        self.0 != Level::Outputs
+    }
 }
 
 /// Runs the module while what the function gives is alive, such as the guard of a mode.
@@ -47,6 +51,10 @@ impl<G, F: Fn() -> G + Send + Sync + 'static> Wrapper for Within<F> {
 
     fn level(&self) -> Level {
         self.0
+    }
+
+    fn passes_outputs(&self) -> bool {
+        true
     }
 }
 

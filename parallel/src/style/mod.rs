@@ -5,6 +5,7 @@
 mod builtin;
 mod hook;
 mod precision;
+mod recompute;
 mod site;
 mod watch;
 
@@ -24,6 +25,7 @@ pub use builtin::{
     ColwiseParallel, PrepareModuleInput, PrepareModuleOutput, RowwiseParallel, SequenceParallel,
 };
 pub use precision::{MixedPrecision, NarrowWire};
+pub use recompute::Recompute;
 pub use site::Site;
 
 /// A way to spread one module over a submesh.

@@ -12,6 +12,7 @@ mod optim;
 mod outputs;
 mod padding;
 mod plans;
+mod recompute;
 mod styles;
 mod survive;
 mod toy;
