@@ -215,7 +215,7 @@ pub(super) fn merged(parts: Tensor) -> Result<Tensor> {
 
 impl Targets {
     /// Each row's loss and its logsumexp, from this rank's `summary` of logits like `form`.
-    pub fn losses(&self, form: &DTensor, summary: &Tensor) -> Result<[DTensor; 2]> {
+    pub fn losses(&self, form: &DTensor, summary: &Tensor, of: Credit) -> Result<[DTensor; 2]> {
         let (rows, last) = (self.here.local_tensor().shape(), self.ids.ndim());
         let shape: Shape = rows.iter().copied().chain([2]).collect();
         let both = form.combine_summaries(last, summary.reshape(&shape)?, merged)?;
@@ -223,7 +223,8 @@ impl Targets {
         let (lse, credit) = (lse?, credit?);
         let per_row = |piece: Tensor| DTensor::new(piece, self.ids.layout().clone());
         let losses = per_row(lse.binary(Binary::Sub, &credit)?).masked_fill(&self.ignored, 0)?;
-        Ok([losses.made_by("cross_entropy", &[form, &self.ids]), per_row(lse)])
+        let losses = losses.made_by("cross_entropy", &[form, &self.ids]);
+        Ok([losses.depending_on(of.on_target.to_bits()), per_row(lse)])
     }
 }
 
@@ -234,7 +235,7 @@ impl Logits for DTensor {
 
     fn row_losses(&self, targets: &Targets, credit: Credit) -> Result<DTensor> {
         let summary = credit.summary(&rows(self.local_tensor())?, targets.here.local_tensor())?;
-        let [losses, lse] = targets.losses(self, &summary)?;
+        let [losses, lse] = targets.losses(self, &summary, credit)?;
         let saved = [self, &lse, &targets.here, &targets.ignored];
         Ok(losses.with_gradient(&[self], saved, move |_, [logits, lse, here, ignored], g| {
             let (piece, scale) = (logits.local_tensor(), g.masked_fill(ignored, 0)?);

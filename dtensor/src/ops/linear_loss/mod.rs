@@ -128,7 +128,7 @@ impl Logits for Unmade {
     fn row_losses(&self, targets: &Targets, credit: Credit) -> Result<DTensor> {
         let (inputs, tile) = (self.inputs.iter().collect_vec(), self.tile);
         let summary = Tiles::new(&self.inputs, &targets.here, tile)?.summary(credit)?;
-        let [losses, lse] = targets.losses(&self.form, &summary)?;
+        let [losses, lse] = targets.losses(&self.form, &summary, credit)?;
         let backward = Backward::new(&inputs);
         if !backward.is_needed() {
             return Ok(losses);
