@@ -28,6 +28,7 @@
 //! | write a model | [`Module`](trait@Module), [`Param`], [`Weights`], [`Linear`], [`Scope`] |
 //! | cut its layers | [`Plan`], [`ColwiseParallel`], [`RowwiseParallel`], [`parallelize_module`] |
 //! | cut its batch | [`replicate`], [`fully_shard`] |
+//! | keep fewer activations | [`Recompute`], [`checkpoint`], [`Linear::cross_entropy`] |
 //! | cut its step, and its depth | [`Pipeline`] |
 //! | train, save and resume it | [`Optimizer`], [`AdamW`], [`Schedule`], [`Save`], [`Checkpoint`] |
 //! | see and test what it sends | [`World::record`], [`strict`], [`verify`], [`Redistribution`] |
@@ -67,10 +68,10 @@ pub use shardwise_parallel::{
     ExpertTensorParallel, Experts, Export, Formula, FullyShard, Init, Inner, LayerKind, LayerNorm,
     Level, Linear, MixedPrecision, Module, NarrowWire, Optim, Optimizer, OptimizerState,
     OutputFolder, Param, ParamGroup, Pipeline, PipelineSchedule, Pipelined, Plan,
-    PrepareModuleInput, PrepareModuleOutput, ReplicateOptions, Restore, RmsNorm, RowwiseParallel,
-    Save, Schedule, Scope, SequenceParallel, Sgd, Site, State, Style, Submodule, Timetable, Update,
-    Visitor, Weights, Wrapper, check_replicas, clip_grad_norm, fully_shard, move_module,
-    move_optimizer, parallelize_module, reduce_gradients, replicate, replicate_with,
+    PrepareModuleInput, PrepareModuleOutput, Recompute, ReplicateOptions, Restore, RmsNorm,
+    RowwiseParallel, Save, Schedule, Scope, SequenceParallel, Sgd, Site, State, Style, Submodule,
+    Timetable, Update, Visitor, Weights, Wrapper, check_replicas, clip_grad_norm, fully_shard,
+    move_module, move_optimizer, parallelize_module, reduce_gradients, replicate, replicate_with,
 };
 pub use shardwise_tensor::{
     Binary, DType, Device, Distribution, Element, Error, ErrorKind, Memory, Reduction, Result,
@@ -97,7 +98,7 @@ pub mod prelude {
         AdamW, Checkpoint, Collective, ColwiseParallel, DTensor, DType, DeviceKind, DeviceMesh,
         Embedding, FullyShard, Generator, Init, Keep, Launch, LayerNorm, Layout, Linear, Mask,
         Module, Optimizer, Param, Pipeline, Placement, Plan, PrepareModuleInput,
-        PrepareModuleOutput, Result, RmsNorm, RowwiseParallel, Save, Schedule, Scope,
+        PrepareModuleOutput, Recompute, Result, RmsNorm, RowwiseParallel, Save, Schedule, Scope,
         SequenceParallel, Sgd, Shard, Tensor, Weights, World, clip_grad_norm, distribute_tensor,
         fully_shard, launch, no_grad, parallelize_module, replicate, strict, verify,
     };

@@ -12,6 +12,7 @@ use shardwise::{DType, MeshShape, Result};
 
 use crate::global::Global;
 use crate::hub::{self, DEFAULT_MODEL};
+use crate::parallelism::Step;
 
 /// Dry-run a model on a mesh of any size: memory, collectives, bytes and FLOPs
 #[derive(clap::Args)]
@@ -43,12 +44,8 @@ pub struct Args {
     /// The dtype of the weights
     #[arg(long, default_value = "f32")]
     dtype: DType,
-    /// Compute in this dtype, such as bf16, over weights in their own
-    #[arg(long, value_name = "DTYPE")]
-    compute_dtype: Option<DType>,
-    /// Sum half precision over ranks as it is: half the bytes, but more rounding
-    #[arg(long)]
-    narrow_wire: bool,
+    #[command(flatten)]
+    step: Step,
     #[command(flatten)]
     rates: Rates,
 }
@@ -98,10 +95,7 @@ pub fn run(args: Args, global: &Global) -> Result<()> {
         }
         None => (Estimate::training(args.batch, args.seq_len), Parallelism::training()),
     };
-    let parallelism = args
-        .compute_dtype
-        .into_iter()
-        .fold(parallelism.narrow_wire(args.narrow_wire), Parallelism::compute_dtype);
+    let parallelism = args.step.applied_to(parallelism);
     let estimate = estimate.dtype(args.dtype).parallelism(parallelism).hardware(hardware.clone());
     match args.ranks.zip(args.memory) {
         Some((ranks, memory)) => {

@@ -11,6 +11,7 @@ use shardwise::{DType, MeshShape, Result};
 use crate::global::Global;
 use crate::hub::{self, DEFAULT_MODEL};
 use crate::output;
+use crate::parallelism::Stages;
 
 /// Continue a prompt with a Hugging Face model, tensor-parallel
 #[derive(clap::Args)]
@@ -40,6 +41,8 @@ pub struct Args {
     /// Sum half precision over ranks as it is: half the bytes, but more rounding
     #[arg(long)]
     narrow_wire: bool,
+    #[command(flatten)]
+    stages: Stages,
     /// Sample at this temperature [default: 0, which is greedy, or 1 with --top-p]
     #[arg(long, value_name = "T", allow_negative_numbers = true)]
     temperature: Option<f64>,
@@ -97,8 +100,10 @@ impl Args {
 pub fn run(args: Args, global: &Global) -> Result<()> {
     let (source, options) = (hub::source(&args.model, args.revision.as_deref())?, args.options());
     // All that can be refused is, before the weights are downloaded.
-    let (config, parallelism) =
-        (source.config()?, Parallelism::inference().narrow_wire(args.narrow_wire));
+    let (config, parallelism) = (
+        source.config()?,
+        Parallelism::inference().narrow_wire(args.narrow_wire).pipeline(args.stages.pipeline()),
+    );
     parallelism.check(&config, &args.mesh)?;
     let tokenizer = args.prompt.as_ref().map(|_| source.tokenizer()).transpose()?;
     let prompt = match (&tokenizer, &args.prompt) {

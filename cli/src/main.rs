@@ -6,6 +6,7 @@
 //! | `output` | reports on standard output, errors on standard error |
 //! | `hub` | the files that `--model` names, and the progress of their download |
 //! | `data` | the tokens that `train` takes |
+//! | `parallelism` | the options that say how a model and its step are spread |
 //! | `interrupt`, `trace` | signals, and `--trace` |
 //! | `paths`, `options` | outputs that would replace inputs, and options' names in errors |
 //!
@@ -22,8 +23,10 @@ mod interrupt;
 mod layout;
 mod options;
 mod output;
+mod parallelism;
 mod paths;
 mod plan;
+mod schedule;
 mod trace;
 mod train;
 
@@ -54,6 +57,7 @@ enum Command {
     Doctor(doctor::Args),
     Layout(layout::Args),
     Plan(plan::Args),
+    Schedule(schedule::Args),
     Bench(bench::Args),
 }
 
@@ -62,7 +66,7 @@ fn run(Cli { command, global }: Cli) -> Result<()> {
         Command::Generate(_) | Command::Train(_) | Command::Bench(_) => true,
         Command::Plan(args) => args.run,
         Command::Doctor(_) => doctor::tries(&global),
-        Command::Estimate(_) | Command::Layout(_) => false,
+        Command::Estimate(_) | Command::Layout(_) | Command::Schedule(_) => false,
     };
     ensure!(
         starts_ranks || global.trace.is_none(),
@@ -76,6 +80,7 @@ fn run(Cli { command, global }: Cli) -> Result<()> {
         Command::Train(args) => train::run(args, &global),
         Command::Layout(args) => layout::run(args, &global),
         Command::Plan(args) => plan::run(args, &global),
+        Command::Schedule(args) => schedule::run(args, &global),
         Command::Bench(args) => bench::run(args, &global),
     }
 }

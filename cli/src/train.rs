@@ -12,6 +12,7 @@ use shardwise::{DType, Error, ErrorKind, MeshShape, OutputFolder, Result, ensure
 use crate::data::Data;
 use crate::global::Global;
 use crate::hub::{self, DEFAULT_MODEL};
+use crate::parallelism::Step;
 use crate::{interrupt, output, paths};
 
 /// Fine-tune a Hugging Face model on a mesh
@@ -60,12 +61,8 @@ pub struct Args {
     /// The dtype of the weights: f32, bf16, f16 or f64
     #[arg(long, default_value = "f32")]
     dtype: DType,
-    /// Compute in this dtype, while weights and gradients keep theirs
-    #[arg(long, value_name = "DTYPE")]
-    compute_dtype: Option<DType>,
-    /// Sum half precision over ranks as it is: half the bytes, but more rounding
-    #[arg(long)]
-    narrow_wire: bool,
+    #[command(flatten)]
+    step: Step,
     /// Resume from this folder if it holds a checkpoint, and save there
     #[arg(long, value_name = "DIR")]
     checkpoint: Option<PathBuf>,
@@ -166,10 +163,7 @@ pub fn run(args: Args, global: &Global) -> Result<()> {
     args.check_outputs(global.trace.as_deref())?;
     let unnamed = args.unnamed_export()?;
     let config = source.config()?;
-    let parallelism = args
-        .compute_dtype
-        .into_iter()
-        .fold(Parallelism::training().narrow_wire(args.narrow_wire), Parallelism::compute_dtype);
+    let parallelism = args.step.applied_to(Parallelism::training());
     parallelism.check(&config, &args.mesh)?;
     let options = args.options(&config)?;
     let data = Data::read(&args.data, &source, (&options, &config), args.resumes())?;

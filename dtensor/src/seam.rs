@@ -4,6 +4,7 @@
 pub use crate::autograd::{Backward, Gradient, Saved, Sink, after_backward, from_source};
 pub use crate::autograd::{abandon_gradients, on_stage, stand_in};
 pub use crate::buffer::append_at;
+pub use crate::checkpoint::recomputed;
 pub use crate::create::read_pieces;
 pub use crate::ops::swiglu;
 pub use crate::origin::Origin;

@@ -49,6 +49,7 @@ fn hash(name: &str, param: &Param) -> Result<u64> {
     let (layout, piece) = (value.layout(), value.local_tensor());
     let mut axes = layout.placements().into_iter().zip(layout.mesh().coordinate().unwrap_or(&[]));
     if piece.numel() == 0
+        || layout.mesh().coordinate().is_none()
         || axes.any(|(placement, &at)| placement == Placement::Replicate && at > 0)
     {
         return Ok(0);

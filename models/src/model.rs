@@ -5,9 +5,11 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use shardwise_dtensor::seam::with_claim;
-use shardwise_dtensor::{CrossEntropy, DTensor, Layout, no_grad};
+use shardwise_dtensor::{CrossEntropy, DTensor, Layout, LossReduction, LossTerms, no_grad};
 use shardwise_mesh::DeviceMesh;
-use shardwise_parallel::{DataParallel, Module, Scope, Visitor, Weights};
+use shardwise_parallel::{
+    DataParallel, Linear, Module, Pipeline, Pipelined, Scope, Visitor, Weights,
+};
 use shardwise_tensor::{Call, DType, Result, ensure};
 
 use crate::attention::Pass;
@@ -43,6 +45,7 @@ pub struct LanguageModel {
     scope: Scope,
     is_parallelized: bool,
     data_parallel: Option<DataParallel>,
+    pipeline: Pipelined,
     pub(crate) compute_dtype: Option<DType>,
     /// Whether its weights are from files, and no run has begun to change them.
     is_as_loaded: AtomicBool,
@@ -70,6 +73,7 @@ impl LanguageModel {
         let (config, mesh) = (config.clone(), weights.mesh().clone());
         Ok(Self {
             config,
+            pipeline: Pipeline::new().apply(&mut Scope::new(), &mesh.local())?,
             mesh,
             network,
             scope: Scope::new(),
@@ -98,6 +102,7 @@ impl LanguageModel {
         ensure!(!self.is_parallelized, "the model is parallelized already");
         let (config, mesh) = (self.config.clone(), self.mesh.clone());
         self.data_parallel = parallelism.apply(self, &config, &mesh)?;
+        self.pipeline = parallelism.apply_pipeline(self, &config, &mesh)?;
         (self.is_parallelized, self.compute_dtype) = (true, parallelism.compute_dtype);
         Ok(())
     }
@@ -106,6 +111,11 @@ impl LanguageModel {
     /// accumulated within its [`no_sync`](DataParallel::no_sync).
     pub fn data_parallel(&self) -> Option<&DataParallel> {
         self.data_parallel.as_ref()
+    }
+
+    /// What runs a step over the micro-batches and stages that [`Parallelism::pipeline`] asks for.
+    pub fn pipeline(&self) -> &Pipelined {
+        &self.pipeline
     }
 
     /// That of its weights.
@@ -153,7 +163,7 @@ impl LanguageModel {
     #[track_caller]
     pub fn forward(&self, ids: &DTensor) -> Result<DTensor> {
         let _call = Call::enter("LanguageModel::forward");
-        self.run(ids, None)
+        self.run(ids, None, Linear::forward)
     }
 
     /// Continues the positions in `cache` with ids `[rows, length]`, and gives the logits after the
@@ -161,25 +171,49 @@ impl LanguageModel {
     #[track_caller]
     pub fn forward_cached(&self, ids: &DTensor, cache: &mut Cache) -> Result<DTensor> {
         let _call = Call::enter("LanguageModel::forward_cached");
-        let logits = no_grad(|| self.run(ids, Some(cache)))?;
+        let logits = no_grad(|| self.run(ids, Some(cache), Linear::forward))?;
         cache.len += ids.size(1)?;
         Ok(logits)
     }
 
     /// The mean cross entropy of `targets`, each of which is the token after its input. The logits
-    /// are never gathered.
+    /// are never gathered, and if they are large, never all held.
     #[track_caller]
     pub fn loss(&self, inputs: &DTensor, targets: &DTensor) -> Result<DTensor> {
         let _call = Call::enter("LanguageModel::loss");
-        let options = CrossEntropy::new().ignore_index(Self::IGNORED);
-        self.forward(inputs)?.cross_entropy_with(targets, &options)
+        self.loss_terms(inputs, targets)?.mean()
     }
 
-    fn run(&self, ids: &DTensor, cache: Option<&mut Cache>) -> Result<DTensor> {
+    /// The terms of [`loss`](Self::loss), for [`Pipelined::run`].
+    #[track_caller]
+    pub fn loss_terms(&self, inputs: &DTensor, targets: &DTensor) -> Result<LossTerms> {
+        let _call = Call::enter("LanguageModel::loss_terms");
+        let options = CrossEntropy::new().ignore_index(Self::IGNORED).reduction(LossReduction::Sum);
+        let sum = match self.scope.passes_outputs() {
+            true => self
+                .run(inputs, None, |head, hidden| head.cross_entropy(hidden, targets, &options))?,
+            false => self.forward(inputs)?.cross_entropy_with(targets, &options)?,
+        };
+        Ok(LossTerms { sum, count: options.count(targets)? })
+    }
+
+    /// Forward and backward by its [`pipeline`](Self::pipeline), for `loss_scale` times the loss.
+    pub(crate) fn step(&self, batch: [&DTensor; 2], loss_scale: f64) -> Result<DTensor> {
+        self.pipeline
+            .run_scaled(batch, loss_scale, |[inputs, targets]| self.loss_terms(inputs, targets))
+    }
+
+    /// The head is used within the model's scope, where its weight is gathered.
+    fn run(
+        &self,
+        ids: &DTensor,
+        cache: Option<&mut Cache>,
+        by_head: impl FnOnce(&Linear, &DTensor) -> Result<DTensor>,
+    ) -> Result<DTensor> {
         let pass = &mut Pass::new(&self.config, ids, cache)?;
         self.scope.run(ids, |ids| match &self.network {
-            Network::Llama(llama) => llama.forward(ids, pass),
-            Network::Gpt2(gpt2) => gpt2.forward(ids, pass),
+            Network::Llama(llama) => by_head(&llama.lm_head, &llama.hidden(ids, pass)?),
+            Network::Gpt2(gpt2) => by_head(&gpt2.lm_head, &gpt2.hidden(ids, pass)?),
         })
     }
 }

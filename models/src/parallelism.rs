@@ -3,26 +3,29 @@
 use shardwise_dtensor::Placement;
 use shardwise_mesh::{DeviceMesh, MeshShape};
 use shardwise_parallel::{
-    DataParallel, FullyShard, MixedPrecision, Module, NarrowWire, Param, Plan, ReplicateOptions,
-    fully_shard, parallelize_module, replicate_with,
+    DataParallel, FullyShard, MixedPrecision, Module, NarrowWire, Param, Pipeline, Pipelined, Plan,
+    Recompute, ReplicateOptions, fully_shard, parallelize_module, replicate_with,
 };
 use shardwise_tensor::{DType, Result, ensure};
 
 use crate::{Config, plans};
 
-const AXES: [&str; 6] = ["dp", "fsdp", "ep", "cp", "tp", "tp2"];
+const AXES: [&str; 7] = ["pp", "dp", "fsdp", "ep", "cp", "tp", "tp2"];
 const TENSOR_AXES: [&str; 2] = ["tp", "tp2"];
 
 /// How a [`LanguageModel`](crate::LanguageModel) is spread over its mesh. The names of the axes decide, in any order:
 ///
 /// | axis | weights | batch |
 /// |---|---|---|
+/// | `pp` | layers are dealt out, as the stages of a pipeline | goes through in micro-batches |
 /// | `dp` | replicated | rows are cut |
 /// | `fsdp` | cut, and gathered a layer at a time | rows are cut |
 /// | `ep` | experts are dealt out, the rest is replicated | rows are cut |
 /// | `cp` | replicated | positions are cut |
 /// | `tp` | cut by heads and features | replicated |
 /// | `tp2` | as on `tp`, but ranks may share their kv heads | replicated |
+///
+/// If the mesh has `fsdp`, of any size, what `ep` and `cp` would replicate is cut on them too.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Parallelism {
@@ -30,6 +33,8 @@ pub struct Parallelism {
     sequence_parallel: bool,
     reshard_after_forward: bool,
     narrow_wire: bool,
+    recompute: Option<Recompute>,
+    pipeline: Pipeline,
     pub(crate) compute_dtype: Option<DType>,
 }
 
@@ -46,6 +51,8 @@ impl Parallelism {
             sequence_parallel: true,
             reshard_after_forward: true,
             narrow_wire: false,
+            recompute: None,
+            pipeline: Pipeline::new(),
             compute_dtype: None,
         }
     }
@@ -73,6 +80,17 @@ impl Parallelism {
         Self { narrow_wire, ..self }
     }
 
+    /// Gives each layer this style, or none as by default. It changes no result.
+    pub fn recompute(self, recompute: impl Into<Option<Recompute>>) -> Self {
+        Self { recompute: recompute.into(), ..self }
+    }
+
+    /// Micro-batches, and on a `pp` axis the schedule and the layers of each stage. It needs no
+    /// [`stages`](Pipeline::stages), and changes no result.
+    pub fn pipeline(self, pipeline: Pipeline) -> Self {
+        Self { pipeline, ..self }
+    }
+
     /// Refuses a mesh that the model has no use for, before any rank is started.
     pub fn check(&self, config: &Config, mesh: &MeshShape) -> Result<()> {
         for name in mesh.names() {
@@ -90,7 +108,8 @@ impl Parallelism {
             self.compute_dtype.is_none_or(DType::is_float),
             "a model computes in a float dtype"
         );
-        Ok(())
+        self.pipeline
+            .check(active(mesh, &["pp"]).first().map_or(1, |(_, size)| *size), config.layers)
     }
 
     /// The styles that the model gets on the tensor-parallel axes of `mesh`.
@@ -111,7 +130,14 @@ impl Parallelism {
         if let Some(submesh) = submesh(mesh, &["ep"])? {
             parallelize_module(model, &submesh, &plans::expert_parallel())?;
         }
-        let replicas = submesh(mesh, &["dp", "ep", "cp"])?.filter(|_| self.trains);
+        if let Some(style) = self.recompute.clone() {
+            parallelize_module(model, mesh, &Plan::new().with(plans::layers(config), style))?;
+        }
+        let (cutting, replicating): (&[_], &[_]) = match mesh.axis("fsdp") {
+            Ok(_) => (&["fsdp", "ep", "cp"], &["dp"]),
+            Err(_) => (&[], &["dp", "ep", "cp"]),
+        };
+        let replicas = submesh(mesh, replicating)?.filter(|_| self.trains);
         if let Some(dtype) = self.compute_dtype {
             parallelize_module(model, mesh, &Plan::new().with("", MixedPrecision::new(dtype)))?;
         }
@@ -120,7 +146,7 @@ impl Parallelism {
             parallelize_module(model, mesh, &Plan::new().with("", NarrowWire::new()))?;
             reduce_dtype = self.compute_dtype.or(model.parameters().first().map(Param::dtype));
         }
-        let Some(shards) = submesh(mesh, &["fsdp"])? else {
+        let Some(shards) = submesh(mesh, cutting)? else {
             let options = reduce_dtype
                 .into_iter()
                 .fold(ReplicateOptions::new(), ReplicateOptions::reduce_dtype);
@@ -132,6 +158,16 @@ impl Parallelism {
         options = reduce_dtype.into_iter().fold(options, FullyShard::reduce_dtype);
         options = replicas.iter().fold(options, FullyShard::replicate_on);
         fully_shard(model, &shards, &options).map(Some)
+    }
+
+    pub(crate) fn apply_pipeline(
+        &self,
+        model: &mut impl Module,
+        config: &Config,
+        mesh: &DeviceMesh,
+    ) -> Result<Pipelined> {
+        let stages = submesh(mesh, &["pp"])?.unwrap_or_else(|| mesh.local());
+        self.pipeline.clone().stages(plans::layers(config)).apply(model, &stages)
     }
 }
 

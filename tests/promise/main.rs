@@ -1,6 +1,6 @@
 //! One device's result, or an error that names the cause: in programs, and not only in operators.
 //!
-//! All but `programs` use four ranks, so `.ci/hosts` can run them under mpirun. With
+//! `borders`, `drift`, `half` and `pipelines::four` use four ranks, so `.ci/hosts` can run them under mpirun. With
 //! `SHARDWISE_TEST_DEVICE=cuda` they run on GPUs.
 
 mod borders;
@@ -8,7 +8,9 @@ mod costs;
 mod drift;
 mod half;
 mod model;
+mod pipelines;
 mod programs;
+mod schedules;
 
 use shardwise::prelude::*;
 use shardwise::{ErrorKind, MeshShape};
@@ -38,4 +40,8 @@ fn assert_mismatch<T>(outcome: Result<T>, words: &[&str]) {
     let Err(error) = outcome else { panic!("no error, where one should say {words:?}") };
     let says = words.iter().all(|words| error.message().contains(words));
     assert!(says && error.kind() == ErrorKind::Mismatch, "{words:?} is not all in {error:?}");
+}
+
+fn seeds() -> std::ops::Range<u64> {
+    0..std::env::var("SHARDWISE_TEST_SAMPLES").map_or(44, |count| count.parse().unwrap())
 }

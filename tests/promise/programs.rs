@@ -6,7 +6,7 @@ use fastrand::Rng;
 use shardwise::prelude::*;
 
 use crate::model::{Model, VOCABULARY};
-use crate::{on, read};
+use crate::{on, read, seeds};
 
 const MESHES: [&str; 7] =
     ["dp=1,tp=3", "dp=3,tp=1", "dp=2,tp=2", "dp=2,tp=3", "dp=3,tp=2", "dp=5,tp=1", "dp=1,tp=7"];
@@ -127,10 +127,6 @@ fn agrees_with_one_device(seed: u64, deviation: Option<Deviation>) -> Result<()>
         assert!(is_close, "program {seed} on {mesh}, {deviation:?}:\n{got:?}\n{wanted:?}");
     }
     Ok(())
-}
-
-fn seeds() -> std::ops::Range<u64> {
-    0..std::env::var("SHARDWISE_TEST_SAMPLES").map_or(44, |count| count.parse().unwrap())
 }
 
 #[test]

@@ -134,7 +134,7 @@ impl Train {
                 continue;
             }
             // The step's own loss came before its update, which may be the one that diverged.
-            let loss = number(&no_grad(|| model.loss(&inputs, &targets))?)?;
+            let loss = number(&no_grad(|| model.step([&inputs, &targets], 1.0))?)?;
             self.check_finite(loss, &format!("the loss after step {step}"), saved)?;
             if step == last && exporter.is_some() {
                 model.own_weights()?;

@@ -68,10 +68,9 @@ impl<'a> Trainer<'a> {
 
     /// It leaves no gradient behind, also if it fails.
     fn attempt(&mut self, inputs: &DTensor, targets: &DTensor, scale: f64) -> Result<Step> {
-        let step = self.model.loss(inputs, targets).and_then(|loss| {
-            loss.backward_with(&DTensor::full_in(&loss.layout().reduced(), scale, loss.dtype())?)?;
+        let step = self.model.step([inputs, targets], scale).and_then(|loss| {
             let grad_norm = self.optimizer.clip_and_step_with(self.clip.loss_scale(scale))?;
-            Ok(Step { loss: loss.detach(), grad_norm })
+            Ok(Step { loss, grad_norm })
         });
         self.optimizer.zero_grad();
         step

@@ -9,6 +9,8 @@ mod files;
 mod generate;
 mod keys;
 mod layouts;
+mod memory;
+mod pipelines;
 mod plans;
 mod replay;
 #[cfg(feature = "tokenizer")]

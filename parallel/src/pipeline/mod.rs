@@ -112,6 +112,22 @@ impl Pipeline {
         Timetable::new(self.schedule, ranks, each, micro_batches, true)
     }
 
+    /// Refuses what [`apply`](Self::apply) would on this many `ranks`, for a model with that many
+    /// `blocks`.
+    #[track_caller]
+    pub fn check(&self, ranks: usize, blocks: usize) -> Result<()> {
+        let _call = Call::enter("Pipeline::check");
+        self.timetable(ranks)?;
+        self.sizes.iter().try_for_each(|sizes| {
+            let sum = sizes.iter().copied().fold(0, usize::saturating_add);
+            ensure!(
+                sum == blocks,
+                "the stages' sizes {sizes:?} must add up to the {blocks} layers that there are"
+            );
+            Ok(())
+        })
+    }
+
     /// Deals the stages of `module` out along the one axis of `submesh`. With one rank there, as on
     /// `mesh.local()`, there are only micro-batches.
     ///
@@ -148,11 +164,7 @@ impl Pipeline {
         let blocks = stages::blocks(&tree, &self.keys)?;
         let sizes =
             self.sizes.clone().unwrap_or_else(|| stages::sizes_by_cost(&tree, &blocks, count));
-        ensure!(
-            sizes.iter().copied().fold(0, usize::saturating_add) == blocks.len(),
-            "the stages' sizes {sizes:?} must add up to the {} layers that there are",
-            blocks.len()
-        );
+        self.check(ranks, blocks.len())?;
         tree.label_scopes();
         let meshes = StageMeshes::new(&whole, whole.axis(name)?, count);
         pipelined.stages = stages::assign(&tree, &blocks, &sizes, meshes)?;

@@ -145,4 +145,8 @@ impl Wrapper for OnStage {
     fn level(&self) -> Level {
         Level::Stage
     }
+
+    fn passes_outputs(&self) -> bool {
+        true
+    }
 }
