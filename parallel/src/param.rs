@@ -366,8 +366,9 @@ impl Param {
         self.slot.first_run.get_or_init(|| first_run.clone());
     }
 
-    pub(crate) fn has_home(&self) -> bool {
-        self.slot.home.get().is_some()
+    /// The whole mesh of its pipeline, if it is in one.
+    pub(crate) fn pipeline_mesh(&self) -> Option<&DeviceMesh> {
+        self.slot.home.get().map(|home| &home.meshes.whole)
     }
 
     /// Has it live with the stages of `home`, whose ranks make up `mesh`.

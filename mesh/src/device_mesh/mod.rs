@@ -101,10 +101,9 @@ impl DeviceMesh {
         stage: Option<Stage>,
         is_absent: bool,
     ) -> Self {
-        let present = (0..ranks.len()).filter(|&at| !is_absent || ranks[at] != world.rank());
         let mut inner = Inner {
             world: world.clone(),
-            by_rank: present.sorted_unstable_by_key(|&at| ranks[at]).collect(),
+            by_rank: (0..ranks.len()).sorted_unstable_by_key(|&at| ranks[at]).collect(),
             stage,
             is_absent,
             shape,
@@ -114,7 +113,7 @@ impl DeviceMesh {
             groups: Mutex::default(),
             local: OnceLock::new(),
         };
-        inner.coordinate = inner.coordinate_of(world.rank());
+        inner.coordinate = inner.coordinate_of(world.rank()).filter(|_| !is_absent);
         Self(Arc::new(inner))
     }
 

@@ -21,7 +21,9 @@ const EPS: f64 = 1e-6;
 #[track_caller]
 pub fn reduce_gradients(params: &[Param]) -> Result<()> {
     let (_call, _cause) = (Call::enter("reduce_gradients"), CAUSE.set(Cause::Gradient));
-    for (label, param) in naming::by_name(params.iter().filter(|param| param.has_home())) {
+    for (label, param) in
+        naming::by_name(params.iter().filter(|param| param.pipeline_mesh().is_some()))
+    {
         let _subject = naming::subject([&label[..]]);
         param.ready_copies()?;
     }
@@ -126,7 +128,11 @@ impl Clip {
 
         let meshes = params.iter().map(|param| param.layout().mesh().clone()).unique();
         let meshes = meshes.collect_vec();
-        let mesh = spanning(&meshes)?;
+        // A pipeline's ranks all get the norm, even one whose stage has no parameters.
+        let around = |param: &Param| {
+            param.pipeline_mesh().cloned().unwrap_or_else(|| param.layout().mesh().clone())
+        };
+        let mesh = spanning(&params.iter().map(around).unique().collect_vec())?;
         let counted = meshes.into_iter().filter(|slice| is_first_slice(slice, &mesh)).collect_vec();
         let any_f64 = params.iter().any(|param| param.dtype() == DType::F64);
         let dtype = if any_f64 { DType::F64 } else { DType::F32 };

@@ -157,7 +157,7 @@ impl Pipeline {
         let whole = tree.params.first().map(|(_, param)| param.layout().mesh().clone());
         let whole = whole.ok_or_else(|| usage!("the module has no parameters to deal out"))?;
         ensure!(
-            tree.params.iter().all(|(_, param)| !param.has_home()),
+            tree.params.iter().all(|(_, param)| param.pipeline_mesh().is_none()),
             "the module is in a pipeline already"
         );
         tree.check_submesh(submesh)?;
