@@ -1,8 +1,9 @@
 //! Recomputation: backward replays a closure's calls, instead of forward keeping their results.
 
-use shardwise_tensor::Result;
-use shardwise_tensor::seam::program::{Policy, Recomputation};
+use shardwise_tensor::seam::program::{Policy, Recomputation, optional};
+use shardwise_tensor::{Result, context};
 
+use crate::autograd::tail;
 use crate::{DTensor, is_grad_enabled, local};
 
 /// Runs `body` on `inputs` without keeping what its operators save. When backward gets there, it
@@ -23,11 +24,37 @@ use crate::{DTensor, is_grad_enabled, local};
 /// ```
 pub fn checkpoint<T>(inputs: &[&DTensor], body: impl FnOnce(&[DTensor]) -> Result<T>) -> Result<T> {
     let inputs: Vec<DTensor> = inputs.iter().copied().cloned().collect();
-    recomputed(Policy::Full, || body(&inputs))
+    recorded(Policy::Full, || body(&inputs))
 }
 
-/// [`checkpoint`], keeping the results that `policy` names.
-pub fn recomputed<T>(policy: Policy, body: impl FnOnce() -> Result<T>) -> Result<T> {
+/// [`checkpoint`] for a module, which keeps the results that `policy` names. Since its outputs are
+/// known, a redistribution that leads only to them, and to no saved value, is not repeated.
+pub fn recomputed(
+    policy: Policy,
+    body: impl FnOnce() -> Result<Vec<DTensor>>,
+) -> Result<Vec<DTensor>> {
+    recorded(policy, || {
+        let _known = context::provide(OutputsKnown);
+        let outputs = body()?;
+        if let Some(recomputation) = Recomputation::current().filter(|_| is_grad_enabled()) {
+            recomputation.spare(|oldest| tail(&outputs, oldest));
+        }
+        Ok(outputs)
+    })
+}
+
+/// Provided within [`recomputed`].
+struct OutputsKnown;
+
+/// Runs the redistribution of `tensor`, such that [`recomputed`] can leave it out.
+pub(crate) fn moving<T>(tensor: &DTensor, redistribute: impl FnOnce() -> T) -> T {
+    match tensor.edge().filter(|_| context::provided::<OutputsKnown>().is_some()) {
+        Some(edge) => optional(edge.order(), redistribute),
+        None => redistribute(),
+    }
+}
+
+fn recorded<T>(policy: Policy, body: impl FnOnce() -> Result<T>) -> Result<T> {
     if !is_grad_enabled() {
         return body();
     }

@@ -11,6 +11,7 @@ use smallvec::smallvec;
 
 use crate::autograd::terms::{axes_within, has};
 use crate::autograd::{Backward, Edge, Terms};
+use crate::checkpoint::moving;
 use crate::origin::Origin;
 use crate::plan::{Move, Transfer, is_one_mesh, move_across};
 use crate::replicas::claim_piece;
@@ -79,7 +80,7 @@ impl DTensor {
     pub(crate) fn follow(&self, plan: Redistribution, to: &Layout) -> Result<DTensor> {
         let plan = if self.is_widened() { plan.gathering_narrow() } else { plan };
         let one = Move::new(self.local_tensor().clone(), self.dtype(), *self.origin(), plan)?;
-        let piece = Transfer::start(smallvec![one])?.finish()?.remove(0);
+        let piece = moving(self, || Transfer::start(smallvec![one])?.finish())?.remove(0);
         Ok(Arrival::new(self, to).with(piece))
     }
 

@@ -1,11 +1,11 @@
 //! Keeping a tensor for later without its memory: it is fetched again, or computed again.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use crate::program::{Replay, Steps, laid_out_as};
 use crate::storage::Storage;
-use crate::tape::{self, Held, Policy, Purpose, Source, Tape};
+use crate::tape::{self, Buffer, Held, Key, Policy, Purpose, Source, Tape, Work};
 use crate::view::View;
 use crate::{Result, Tensor, context, lock, usage};
 
@@ -41,6 +41,12 @@ fn source_of(storage: &Arc<Storage>, within: Option<Arc<Recomputation>>) -> Opti
         return Some(source);
     }
     std::iter::successors(within, |inner| inner.outer.clone()).find_map(|r| r.source_of(storage))
+}
+
+/// Runs `body`, whose collectives a recomputation can later be [spared](Recomputation::spare) by `key`.
+pub fn optional<T>(key: u64, body: impl FnOnce() -> T) -> T {
+    let _key = context::provide(Key(key));
+    body()
 }
 
 /// The calls that a closure made, from which what was [kept](Kept) within it is computed again.
@@ -81,6 +87,24 @@ impl Recomputation {
     #[inline]
     pub fn current() -> Option<Arc<Self>> {
         context::provided()
+    }
+
+    /// At the end of the closure, drops the [`optional`] collectives of the keys that `choose` gives,
+    /// which is told the lowest. All ranks must choose alike. One that needs such a result keeps it.
+    pub fn spare(&self, choose: impl FnOnce(u64) -> HashSet<u64>) {
+        self.tape.edit(|recorded| {
+            let optional = std::mem::take(&mut recorded.optional);
+            let Some(keys) = optional.iter().map(|one| one.key.0).min().map(choose) else { return };
+            let mut spared = HashSet::new();
+            for one in optional.into_iter().filter(|one| keys.contains(&one.key.0)) {
+                recorded.buffers[one.buffer] = Buffer::Outside(Held::Here(one.result));
+                spared.insert(one.number);
+            }
+            recorded.steps.retain(|step| match &step.work {
+                Work::Start(number, _) | Work::Wait(number) => !spared.contains(number),
+                _ => true,
+            });
+        });
     }
 
     /// Computes what was kept, unless that has been done. It repeats collectives, so all ranks

@@ -18,7 +18,7 @@ pub mod fused {
 /// Calls as values: recording them, and running them again.
 pub mod program {
     pub use crate::program::Program;
-    pub use crate::recompute::{Kept, Recomputation, with_source};
+    pub use crate::recompute::{Kept, Recomputation, optional, with_source};
     pub use crate::tape::{
         Communication, Policy, Started, is_recording, not_recomputed, unrecorded, when_recomputed,
         when_replayed,

@@ -121,8 +121,21 @@ pub(crate) struct Recorded {
     pub steps: Vec<Step>,
     /// What first used a value that a replay would compute, in a way that it could not repeat.
     pub spoiled_by: Option<(&'static str, Option<Call>)>,
+    pub optional: Vec<Optional>,
     known: HashMap<u64, Known>,
 }
+
+/// A collective that recomputation may yet be spared. Until that is settled, its result is held.
+pub(crate) struct Optional {
+    pub key: Key,
+    pub number: usize,
+    pub buffer: usize,
+    pub result: Arc<Storage>,
+}
+
+/// What the collectives that start now are [optional](crate::recompute::optional) under.
+#[derive(Clone, Copy)]
+pub(crate) struct Key(pub u64);
 
 #[derive(Clone, Copy)]
 struct Known {
@@ -181,6 +194,13 @@ impl Tape {
 
     pub fn close(&self) -> Recorded {
         lock(&self.open).take().unwrap_or_default()
+    }
+
+    /// Changes what has been recorded so far, unless it is closed.
+    pub fn edit(&self, edit: impl FnOnce(&mut Recorded)) {
+        if let Some(recorded) = &mut *lock(&self.open) {
+            edit(recorded);
+        }
     }
 
     /// The buffer of `storage`, if a replay would compute it. From now on its values stay.
@@ -385,7 +405,7 @@ pub fn when_replayed(result: &Tensor, note: impl Fn() + Send + Sync + 'static) {
 }
 
 /// A collective that is under way, on the tapes that saw it start.
-pub struct Started(Vec<(Arc<Tape>, usize)>);
+pub struct Started(Vec<(Arc<Tape>, usize)>, Option<Key>);
 
 impl Started {
     /// Records that `communication` starts on `input`.
@@ -406,7 +426,7 @@ impl Started {
                 }
             });
         });
-        Self(started)
+        Self(started, context::provided::<Key>().as_deref().copied())
     }
 
     /// Records that the collective gave `result`, and gives the tensor to go on with.
@@ -415,8 +435,12 @@ impl Started {
         let result = unrecorded(|| result.contiguous())?.alias(None);
         for (tape, number) in self.0 {
             if let Some(recorded) = &mut *lock(&tape.open) {
-                let result = recorded.given(&result);
-                recorded.push(Work::Wait(number), [result], []);
+                let given = recorded.given(&result);
+                if let Some(key) = self.1.filter(|_| tape.purpose != Purpose::Replay) {
+                    let (buffer, result) = (given.buffer, result.storage.clone());
+                    recorded.optional.push(Optional { key, number, buffer, result });
+                }
+                recorded.push(Work::Wait(number), [given], []);
             }
         }
         Ok(result)

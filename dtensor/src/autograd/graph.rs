@@ -44,6 +44,8 @@ pub(super) struct Node {
     pub is_in_doubt: bool,
     /// What computes the values that it saved.
     pub recomputation: Option<Arc<Recomputation>>,
+    /// False only if it is known to have saved none.
+    pub may_save: bool,
     pub call: Option<Call>,
     pub module: Option<Arc<str>>,
     pub narrow: bool,
@@ -113,7 +115,7 @@ impl Node {
     }
 
     pub fn for_layouts(backward: Backward, outputs: Outputs, action: Action) -> Arc<Self> {
-        let Backward { inputs, keeps_pending, takes_any_cut, always, .. } = backward;
+        let Backward { inputs, keeps_pending, takes_any_cut, always, may_save, .. } = backward;
         let before = || inputs.iter().flatten().map(|edge| &edge.node);
         let rank = outputs.first().map(|(layout, _)| rank_of(layout.mesh().world()));
         let latest = before().map(|node| node.order).max().unwrap_or(0);
@@ -124,6 +126,7 @@ impl Node {
             && onward.fold(0, usize::saturating_add) < outputs[0].0.numel().div_ceil(2);
         Arc::new(Node {
             shrinks,
+            may_save,
             narrow: NARROW.get(),
             order: rank.map_or(latest + 1, |rank| rank.tick(latest)),
             spawned_thread,
@@ -172,6 +175,11 @@ impl Edge {
         Self { node, output: 0 }
     }
 
+    /// A number that none of its rank's other nodes has.
+    pub(crate) fn order(&self) -> u64 {
+        self.node.order
+    }
+
     pub(super) fn gradient(&self) -> Option<&Gradient> {
         match &self.node.action {
             Action::Store(gradient) => Some(gradient),
@@ -193,6 +201,7 @@ pub struct Backward {
     takes_any_cut: bool,
     always: bool,
     forced: bool,
+    may_save: bool,
     dtype: Option<DType>,
 }
 
@@ -206,6 +215,7 @@ impl Backward {
             takes_any_cut: false,
             always: false,
             forced: false,
+            may_save: true,
             dtype: None,
         }
     }
@@ -293,6 +303,11 @@ impl Backward {
     /// The formula is right for a gradient that is cut further than the output.
     pub(crate) fn taking_any_cut(self) -> Self {
         Self { takes_any_cut: true, ..self }
+    }
+
+    /// The formula needs no value of forward.
+    pub(crate) fn saving_nothing(self) -> Self {
+        Self { may_save: false, ..self }
     }
 
     /// Makes backward visit `earlier` too, although no gradient goes there from this node.

@@ -6,7 +6,8 @@
 //!
 //! `graph` records the nodes, `engine` walks them in their `order`, and `saved` holds what formulas
 //! need. Contributions wait in `sums`, and `terms` relates those that lie beyond one mesh. A leaf's end
-//! in a `gradient`, and a `sink` takes those of several leaves together.
+//! in a `gradient`, and a `sink` takes those of several leaves together. `tail` finds what no saved
+//! value comes of.
 
 mod engine;
 mod gradient;
@@ -15,6 +16,7 @@ mod order;
 mod saved;
 mod sink;
 mod sums;
+mod tail;
 pub(crate) mod terms;
 
 use std::sync::atomic::Ordering::Relaxed;
@@ -31,6 +33,7 @@ pub use graph::Backward;
 pub(crate) use graph::{Crossed, Edge, Part};
 pub use saved::{Saved, from_source};
 pub use sink::Sink;
+pub(crate) use tail::tail;
 pub(crate) use terms::Terms;
 
 /// Runs `body` without recording any history. A thread that it spawns must enter the
@@ -159,6 +162,7 @@ impl DTensor {
             return self;
         }
         let (saved, wanted) = (saved.map(Saved::new), backward.wanted());
+        let backward = if N == 0 { backward.saving_nothing() } else { backward };
         backward.attach_one(self, move |gradient| {
             let saved = Saved::load_all(saved)?;
             let of =

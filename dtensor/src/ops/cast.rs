@@ -28,6 +28,7 @@ impl DTensor {
         Ok(Backward::new(&[&x])
             .keep_pending()
             .taking_any_cut()
+            .saving_nothing()
             .attach_one(y, |g| Ok(vec![Some(g)])))
     }
 

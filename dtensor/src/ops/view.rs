@@ -151,6 +151,7 @@ impl DTensor {
         Backward::new(&[self])
             .keep_pending()
             .taking_any_cut()
+            .saving_nothing()
             .attach_one(output.made_by(name, &[self]), |g| Ok(vec![Some(back(g)?)]))
     }
 }

@@ -74,6 +74,21 @@ fn recomputation_changes_no_bit_and_selective_repeats_no_product_or_collective()
     Ok(())
 }
 
+#[test]
+fn a_replay_leaves_out_the_last_product_of_a_layer_and_its_reduction() -> Result<()> {
+    let (config, shape) = (llama_with(json!({}))?, "tp=2".parse()?);
+    let cost = |recompute| {
+        let how = Parallelism::training().recompute(recompute);
+        Estimate::training(2, 8).parallelism(how).run(&config, &shape)
+    };
+    let (plain, full) = (cost(None)?, cost(Some(Recompute::new()))?);
+    let more = |name| full.collectives_per_step[name] - plain.collectives_per_step[name];
+    assert_eq!([more("all_gather"), more("reduce_scatter")], [2 * 2, 2]);
+    // For each of two layers and 16 tokens: q, k, v and o, attention, and gate and up.
+    assert_eq!(full.flops - plain.flops, 2 * 16 * (4 * 2 * 24 * 12 + 4 * 8 * 12 + 2 * 2 * 24 * 5));
+    Ok(())
+}
+
 /// What a third layer adds to what forward keeps on each rank, in units of its input there.
 fn kept_by_a_layer(family: &str, shape: &str, recompute: Option<Recompute>) -> Result<Vec<f64>> {
     on_mesh(shape, |mesh| {

@@ -30,7 +30,7 @@ use crate::{Inner, Level, Module, Visitor, Wrapper};
 pub struct Recompute(Policy);
 
 impl Recompute {
-    /// Full recomputation, which repeats the module's collectives too.
+    /// Full recomputation, which also repeats the collectives that lead to a saved value.
     pub fn new() -> Self {
         Self(Policy::Full)
     }

@@ -66,6 +66,32 @@ fn gradients(mesh: &DeviceMesh, recompute: &Plan, comes_first: bool) -> Result<V
 }
 
 #[test]
+fn what_a_module_does_aside_with_its_last_sum_keeps_its_gradient_and_the_ranks_in_step()
+-> Result<()> {
+    launch(3, |world| {
+        let mesh = DeviceMesh::new(&world, [("tp", 3)])?;
+        let run = |plan: Plan| {
+            let mut block = Net::new(&Weights::random(&mesh, 1))?.blocks.remove(0);
+            let plan = plan.with("up", ColwiseParallel::new()).with("down", RowwiseParallel::new());
+            parallelize_module(&mut block, &mesh, &plan)?;
+            let (x, mut aside) = (DTensor::ones([5, 6], &mesh, "R")?, Vec::new());
+            let y = block.scope.run(&x, |x| {
+                let y = block.down.forward(&block.up.forward(x)?.gelu()?)?;
+                // A second loss, and a value that one rank computes alone.
+                aside.push(y.sin()?.sum(..)?);
+                aside.extend((world.rank() == 1).then(|| y.cos()).transpose()?);
+                x.add(y)
+            })?;
+            y.sum(..)?.add(&aside[0])?.backward()?;
+            block.up.weight().grad()?.unwrap().to_vec::<f32>()
+        };
+        assert_eq!(run(Plan::new().with("", Recompute::new()))?, run(Plan::new())?);
+        Ok(())
+    })
+    .map(drop)
+}
+
+#[test]
 fn recomputing_any_module_changes_no_bit_whatever_lies_within_or_around_it() -> Result<()> {
     let (full, selective) = (Recompute::new, Recompute::selective);
     let plans = [
