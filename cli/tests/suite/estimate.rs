@@ -20,7 +20,7 @@ fn train_and_estimate_recompute_alike() {
         let estimate = report(&mut shardwise(&format!("estimate {options}")));
         assert_eq!(estimate["collectives_per_step"], real["collectives_per_step"]);
         let long =
-            format!("estimate --model llama-405b.json --batch 1 --seq-len 8192 --recompute {how}");
+            format!("estimate --model llama-405b.json --mesh fsdp=64 --batch 64 --seq-len 8192 --recompute {how}");
         report(&mut shardwise(&long))["peak_bytes"].as_u64().unwrap()
     });
     assert!(peaks[0] > peaks[1] && peaks[1] > peaks[2], "{peaks:?}");
