@@ -5,7 +5,7 @@ use shardwise_tensor::{Binary, Result, Tensor};
 use smallvec::SmallVec;
 
 use super::gradient::{accumulate, cut_like};
-use super::graph::{Action, Node, Part};
+use super::graph::{Action, Edge, Node, Part};
 use crate::layout::Shape;
 use crate::{DTensor, Layout};
 
@@ -68,6 +68,10 @@ impl Sums {
                 }
                 _ => true,
             };
+            // An axis that cuts an input would have to move that input to meet the gradient.
+            let further = layout.cut_axes() - made.cut_axes();
+            let cuts = |edge: &Edge| further.meets(edge.node.outputs[edge.output].0.cut_axes());
+            let fits = fits && !node.inputs.iter().flatten().any(cuts);
             fits && layout.dims().iter().zip(made.dims()).all(|(a, b)| a.is_within(b))
         };
         let layout = match &self.0[..] {

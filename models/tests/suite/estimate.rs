@@ -82,6 +82,15 @@ fn llama_405b_runs_on_16384_ranks_without_weights() -> Result<()> {
 }
 
 #[test]
+fn a_batch_that_outweighs_the_weights_takes_the_same_collectives() -> Result<()> {
+    let config = llama_with(json!({"intermediate_size": 96}))?;
+    let [few, many] =
+        [1, 32].map(|rows| Estimate::training(rows, 16).run(&config, &"tp=2".parse()?));
+    assert_eq!(few?.collectives_per_step, many?.collectives_per_step);
+    Ok(())
+}
+
+#[test]
 fn a_ranking_is_what_trying_every_mesh_gives() -> Result<()> {
     let config =
         llama_with(json!({"num_hidden_layers": 5, "hidden_size": 512, "intermediate_size": 2048}))?;
