@@ -6,7 +6,8 @@
 //!
 //! `graph` records the nodes, `engine` walks them in their `order`, and `saved` holds what formulas
 //! need. Contributions wait in `sums`, and `terms` relates those that lie beyond one mesh. A leaf's end
-//! in a `gradient`, and a `sink` takes those of several leaves together.
+//! in a `gradient`, and a `sink` takes those of several leaves together. `tail` finds what no saved
+//! value comes of.
 
 mod engine;
 mod gradient;
@@ -16,6 +17,7 @@ mod saved;
 mod sink;
 mod staged;
 mod sums;
+mod tail;
 pub(crate) mod terms;
 
 use std::sync::atomic::Ordering::Relaxed;
@@ -34,6 +36,7 @@ pub(crate) use graph::{Crossed, Edge, Part};
 pub use saved::{Saved, from_source};
 pub use sink::Sink;
 pub use staged::{on_stage, stand_in};
+pub(crate) use tail::tail;
 pub(crate) use terms::Terms;
 
 /// Runs `body` without recording any history. A thread that it spawns must enter the
@@ -166,6 +169,7 @@ impl DTensor {
             return self;
         }
         let (saved, wanted) = (saved.map(Saved::new), backward.wanted());
+        let backward = if N == 0 { backward.saving_nothing() } else { backward };
         backward.attach_one(self, move |gradient| {
             let saved = Saved::load_all(saved)?;
             let of =
