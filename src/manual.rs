@@ -24,6 +24,7 @@ pages! {
     #[cfg(all(feature = "hub", feature = "tokenizer"))]
     hub "docs/hub.md"
     models "docs/models.md"
+    pipelines "docs/pipelines.md"
     styles "docs/styles.md"
     training "docs/training.md"
 }
