@@ -127,7 +127,7 @@ impl fmt::Display for Report {
         let parameters = HumanCount(cost.parameters as u64);
         writeln!(
             f,
-            "{parameters} parameters on {}. Rank 0 of {}, in one step:\n",
+            "{parameters} parameters on {}. The fullest rank of {}, in one step:\n",
             cost.mesh,
             cost.mesh.size()
         )?;
@@ -156,7 +156,10 @@ struct Table(Ranking);
 impl fmt::Display for Table {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Ranking { meshes, considered, hardware, .. } = &self.0;
-        writeln!(f, "The quickest that fit, of {considered} meshes. Rank 0, in one step:\n")?;
+        writeln!(
+            f,
+            "The quickest that fit, of {considered} meshes. The fullest rank, in one step:\n"
+        )?;
         let names = meshes.iter().map(|cost| cost.mesh.to_string()).collect_vec();
         let width = names.iter().map(String::len).max().unwrap_or(0);
         let mut row =

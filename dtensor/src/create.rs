@@ -11,6 +11,7 @@ use shardwise_tensor::{Call, DType, Device, Element, Result, Scalar, Tensor, ens
 use crate::layout::{Axes, Dim, DimList, Factor};
 use crate::origin::{Origin, Owner, bits, note_lone_error};
 use crate::replicas::claim_piece;
+use crate::rows::Event;
 use crate::{DTensor, Layout, Placement, Placements, plan};
 
 /// A checksum takes the repeats of an expanded tensor only up to this many elements.
@@ -77,13 +78,18 @@ impl DTensor {
         let _call = Call::enter("from_whole");
         let cut = Self::cut_from(tensor, &Layout::new(tensor.shape(), mesh, placements)?)?;
         // Reading a GPU would make the host wait for it.
-        let origin = Origin::of_whole(mesh, "values", || match tensor.device() {
+        let values = || match tensor.device() {
             Device::Cpu if tensor.numel() <= MAX_EXPANDED => raw::checksum(tensor).map(u64::from),
             Device::Cpu => raw::checksum(&raw::unexpanded(tensor)).map(u64::from),
             _ => Ok(0),
-        })?;
-        let is_own = mesh.sizes().is_empty();
-        Ok(cut.with_origin(if is_own { Origin::owned_by(Owner::THIS_RANK) } else { origin }))
+        };
+        let origin = match mesh.sizes().is_empty() {
+            true => Origin::owned_by(Owner::THIS_RANK),
+            false => Origin::of_whole(mesh, "values", values)?,
+        };
+        Ok(cut
+            .with_origin(origin)
+            .after(|_| Event::Values(tensor.shape().into(), values().unwrap_or(0))))
     }
 
     /// [`from_whole`](Self::from_whole) for row-major values.
@@ -157,7 +163,9 @@ impl DTensor {
         let full = Self::of_pieces(layout, dtype, |_| {
             Tensor::full(&layout.piece_shape(), value, dtype, layout.device())
         })?;
-        Ok(full.with_origin(Origin::of_whole(layout.mesh(), "values", || Ok(bits(value)))?))
+        Ok(full
+            .with_origin(Origin::of_whole(layout.mesh(), "values", || Ok(bits(value)))?)
+            .filled_with(value))
     }
 
     /// The i64 numbers of `range`.
@@ -169,7 +177,8 @@ impl DTensor {
     ) -> Result<DTensor> {
         let _call = Call::enter("arange");
         let length = range.end.saturating_sub(range.start).max(0) as usize;
-        Self::positions(&Layout::new([length], mesh, placements)?, 0)?.add(range.start)
+        let numbers = Self::positions(&Layout::new([length], mesh, placements)?, 0)?;
+        Ok(numbers.add(range.start)?.along(0, &numbers))
     }
 }
 
@@ -208,7 +217,8 @@ impl DTensor {
     pub(crate) fn constant(layout: &Layout, value: Scalar, dtype: DType) -> Result<DTensor> {
         let one = Tensor::full(&[], value, dtype, layout.device())?;
         Ok(DTensor::new(one.expand(&layout.piece_shape())?, layout.reduced())
-            .depending_on(bits(value)))
+            .depending_on(bits(value))
+            .filled_with(value))
     }
 
     /// A replicated 0-D tensor with this tensor's mesh and dtype.

@@ -16,6 +16,7 @@ use crate::autograd::{Backward, Crossed, Edge, Terms, is_grad_enabled};
 use crate::origin::{Origin, Owner, note_lone_error};
 use crate::pieces::{CutSizes, agree_on_layout};
 use crate::replicas::claim_piece;
+use crate::rows::Event;
 use crate::stages::{are_of_one_pipeline, latest, to_stage};
 use crate::{DTensor, Layout, Placement, Placements, lock};
 
@@ -120,7 +121,12 @@ pub fn local_map(
     };
     let piece = piece.inspect_err(|error| note_lone_error(output.mesh(), error))?;
     let (_call, crossings) = (Call::enter("local_map"), std::mem::take(&mut *lock(&map.edges)));
-    join(&piece, output, given.and(&claim_piece(piece.local_tensor(), output)?), crossings)
+    let rows = || inputs.iter().map(|input| input.origin().rows).collect();
+    let origin = given.and(&claim_piece(piece.local_tensor(), output)?);
+    // Nothing is known of the body, so one that takes the rows away is taken to add them up.
+    let origin =
+        origin.after(output.mesh(), || (Event::Operator("sum", output.shape().into()), rows()));
+    join(&piece, output, origin, crossings)
 }
 
 /// This rank's piece of a tensor: a plain [`Tensor`], or a [`DTensor`] on the rank's own mesh.

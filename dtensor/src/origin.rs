@@ -35,10 +35,13 @@ pub struct Origin {
 /// How a tensor depends on the rows of a batch.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Rows {
+    /// It is a constant that a sum may start from.
+    Zero,
     #[default]
     NotAtAll,
-    /// Each of its elements comes from one row.
-    Singly,
+    /// Each of its elements comes from one row. The next row's are `unit` indices on along their dim,
+    /// and `stride` elements on in row-major order.
+    Singly { unit: usize, stride: usize },
     /// It is a sum of a term for each row.
     AsSum,
     /// In any other way, since the operator with this number.

@@ -12,7 +12,7 @@ use shardwise_tensor::{Call, DType, Distribution, Result, Tensor, ensure};
 
 use crate::local::piece_being_mapped;
 use crate::origin::{Origin, Owner};
-use crate::rows::Run;
+use crate::rows::{Run, Window};
 use crate::{DTensor, Layout, Placement, Placements, distribute_tensor, lock};
 
 /// A source of random tensors. Each draw takes the next stream, and gives the same numbers, bit
@@ -121,27 +121,30 @@ impl Generator {
         dtype: DType,
     ) -> Result<DTensor> {
         let _call = Call::enter("sample");
-        self.draw_next(distribution, layout, dtype, None)
+        self.draw_next(distribution, layout, dtype, &Origin::default())
     }
 
-    /// The next draw, for a tensor that may have come from a `piece` of another.
+    /// The next draw, for a tensor of this `origin`.
     fn draw_next(
         &self,
         distribution: Distribution,
         layout: &Layout,
         dtype: DType,
-        piece: Option<Owner>,
+        origin: &Origin,
     ) -> Result<DTensor> {
-        let owner = self.owner(layout.mesh(), piece);
-        let key = self.next(layout.mesh().world(), owner);
-        let Some(run) = Run::current().filter(|_| owner.is_none()) else {
+        let (owner, world) =
+            (self.owner(layout.mesh(), origin.owner), layout.mesh().world().clone());
+        let key = self.next(&world, owner);
+        let Some(run) = Run::current(&world).filter(|_| owner.is_none()) else {
             return draw(key, distribution, layout, dtype);
         };
-        let (positions, world) = (self.positions.clone(), layout.mesh().world().clone());
+        let positions = self.positions.clone();
         let seek = move |stream| std::mem::replace(&mut lock(&positions).of(&world).shared, stream);
-        let id = Arc::as_ptr(&self.positions).addr();
-        let [whole, starts] = run.draw(layout.shape(), id, key.stream, Box::new(seek))?;
-        draw_part(key, distribution, layout, dtype, [&whole, &starts])
+        run.rewind(Arc::as_ptr(&self.positions).addr(), key.stream, Box::new(seek));
+        let drawn =
+            draw_part(key, distribution, layout, dtype, &run.window(layout.shape(), origin.rows)?)?;
+        let origin = drawn.origin().having(origin.rows);
+        Ok(drawn.with_origin(origin))
     }
 
     fn next(&self, world: &World, owner: Option<Owner>) -> RandomKey {
@@ -193,16 +196,16 @@ pub fn draw(
     layout: &Layout,
     dtype: DType,
 ) -> Result<DTensor> {
-    draw_part(key, distribution, layout, dtype, [layout.shape(), &vec![0; layout.shape().len()]])
+    draw_part(key, distribution, layout, dtype, &Window::all(layout.shape()))
 }
 
-/// The part from `starts` on of the tensor of shape `whole` that `key` stands for.
+/// The `window` of the tensor that `key` stands for.
 fn draw_part(
     key: RandomKey,
     distribution: Distribution,
     layout: &Layout,
     dtype: DType,
-    [whole, starts]: [&[usize]; 2],
+    window: &Window,
 ) -> Result<DTensor> {
     let origin = Origin::of_whole(
         layout.mesh(),
@@ -211,10 +214,10 @@ fn draw_part(
     )?;
     let drawn = DTensor::of_pieces(layout, dtype, |held| {
         let offsets = |(dim, runs): (usize, &Vec<Range<usize>>)| {
-            let stride: usize = whole[dim + 1..].iter().product();
+            let stride: usize = window.whole[dim + 1..].iter().product();
             runs.iter()
                 .flat_map(Range::clone)
-                .map(|index| ((starts[dim] + index) * stride) as u64)
+                .map(|index| (window.index(dim, index) * stride) as u64)
                 .collect()
         };
         let offsets: Vec<Vec<u64>> = held.iter().enumerate().map(offsets).collect();
@@ -259,8 +262,9 @@ impl DTensor {
         if p == 0.0 {
             return Ok(self.unchanged());
         }
-        let (layout, piece) = (self.layout().reduced(), self.origin().owner);
-        let dropped = generator.draw_next(UNIT, &layout, DType::F32, piece)?.lt(p)?;
+        let dropped = generator
+            .draw_next(UNIT, &self.layout().reduced(), DType::F32, self.origin())?
+            .lt(p)?;
         self.masked_fill(&dropped, 0.0)?.mul(if p < 1.0 { 1.0 / (1.0 - p) } else { 0.0 })
     }
 }

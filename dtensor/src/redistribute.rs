@@ -74,7 +74,7 @@ impl DTensor {
         let (mesh, rank) = (self.mesh(), self.mesh().world().rank());
         ensure!(
             mesh.coordinate().is_some() || stage_of(mesh).is_some(),
-            "rank {rank} is outside mesh {mesh}: it has no values"
+            "rank {rank} is outside mesh {mesh}: it has no values; move the tensor with to_mesh"
         );
         self.full_tensor()?.to_vec()
     }

@@ -66,7 +66,6 @@ impl Turn {
                 lock(&self.0.0).take();
             }
         }
-        ensure!(Self::current(world).is_none(), "a pipeline can't be run within another's closure");
         let end = End(rank_of(world).shared());
         *lock(&end.0.0) = Some(Arc::new(self));
         body()

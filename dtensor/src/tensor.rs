@@ -13,7 +13,8 @@ use shardwise_tensor::{Call, DType, Error, Result, Tensor, context, ensure, usag
 use crate::autograd::Edge;
 use crate::layout::resolve_dim;
 use crate::origin::Origin;
-use crate::{Layout, Placement, rows};
+use crate::rows::Event;
+use crate::{Layout, Placement};
 
 /// A tensor whose elements lie on the ranks of a mesh.
 ///
@@ -161,15 +162,8 @@ impl DTensor {
     /// This tensor, as one that depends on a `detail` too, such as an operator's argument.
     pub(crate) fn depending_on(self, detail: impl Hash) -> Self {
         let detail = seam::fingerprint(detail);
-        let origin = rows::with_argument(self.0.origin.with(detail), self.mesh(), detail);
-        self.with_origin(origin)
-    }
-
-    /// This tensor, as the result of an operator that mixes the elements along `dim`.
-    pub(crate) fn along(self, dim: usize) -> Self {
-        let origin =
-            rows::with_argument(self.0.origin.with(dim), self.mesh(), self.shape()[dim] as u64);
-        self.with_origin(origin)
+        let origin = self.0.origin.with(detail);
+        self.with_origin(origin).after(|_| Event::Argument(detail))
     }
 
     pub(crate) fn is_widened(&self) -> bool {
@@ -217,7 +211,9 @@ impl DTensor {
         self.note(name, inputs, flops);
         let origins = inputs.iter().map(|input| input.borrow().origin());
         let origin = origins.clone().fold(Origin::default().with(name), Origin::and);
-        let origin = rows::with_operator(origin, name, origins, self.layout());
+        let event =
+            || (Event::Operator(name, self.shape().into()), origins.map(|it| it.rows).collect());
+        let origin = origin.after(self.mesh(), event);
         self.with_origin(origin)
     }
 

@@ -44,7 +44,8 @@ pub(crate) struct Home {
     /// Ascending.
     pub stages: Vec<usize>,
     pub meshes: Arc<StageMeshes>,
-    /// Whether another copy may have a gradient that this one's has not been joined with.
+    /// Whether backward has come to it on another rank's stage. A copy forgets that once it has joined
+    /// their gradients.
     pub has_terms_elsewhere: Arc<AtomicBool>,
 }
 

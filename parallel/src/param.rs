@@ -6,7 +6,8 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 use itertools::Itertools;
 use shardwise_dtensor::seam::{
-    Gradient, Origin, Turn, computed, from_source, mending_replicas, named, on_stage, stand_in,
+    Gradient, Origin, Survey, Turn, computed, from_source, mending_replicas, named, on_stage,
+    stand_in,
 };
 use shardwise_dtensor::{DTensor, Layout, Placement, is_grad_enabled};
 use shardwise_mesh::seam::{count, fingerprint};
@@ -193,6 +194,7 @@ impl Param {
     pub fn set_value(&self, value: &DTensor) -> Result<()> {
         let (_call, _subject) =
             (Call::enter("set_value"), context::subject(self.slot.name.clone()));
+        self.check_changeable()?;
         ensure!(
             value.shape() == self.shape() && value.dtype() == self.dtype(),
             "{self:?} can't be set to {value:?}: they need one shape and one dtype"
@@ -219,11 +221,18 @@ impl Param {
     }
 
     /// The gradient so far, in the parameter's layout, or `None` if none has come. If it is still
-    /// pending this reduces it, so all ranks must call it.
+    /// pending this reduces it, so all ranks must call it. On the ranks of other pipeline stages it
+    /// is only a shape.
     #[track_caller]
     pub fn grad(&self) -> Result<Option<DTensor>> {
         let _call = Call::enter("Param::grad");
         let _labels = (context::subject(self.slot.name.clone()), CAUSE.set(Cause::Gradient));
+        if let Some(home) =
+            self.slot.home.get().filter(|_| self.layout().mesh().coordinate().is_none())
+        {
+            let shape_only = || DTensor::full_in(&self.layout().reduced(), 0, self.dtype());
+            return home.has_terms_elsewhere.load(Ordering::Relaxed).then(shape_only).transpose();
+        }
         self.ready_copies()?;
         let Some(gradient) = self.gradient().get() else { return Ok(None) };
         let gradient = gradient.to_layout(&self.layout().reduced())?;
@@ -306,6 +315,7 @@ impl Param {
     /// one owner and no lock is held.
     #[track_caller]
     pub(crate) fn lend(&self) -> Result<DTensor> {
+        self.check_changeable()?;
         self.will_change();
         let value = self.value()?;
         *lock(&self.slot.value) = Value::Unread(Source::Lent, value.layout().clone());
@@ -389,9 +399,10 @@ impl Param {
         let (stored, gradient) = (self.layout().reduced(), self.gradient().get());
         let (mesh, wide) = (stored.mesh(), self.dtype().accumulator());
         let is_term = |gradient: &DTensor| gradient.placements()[meshes.axis] == Placement::SUM;
-        let has_terms =
-            has_terms_elsewhere.swap(false, Ordering::Relaxed) || gradient.iter().any(is_term);
-        if has_terms && mesh.sizes()[meshes.axis] > 1 && mesh.coordinate().is_some() {
+        let is_copy = mesh.sizes()[meshes.axis] > 1 && mesh.coordinate().is_some();
+        if is_copy
+            && (has_terms_elsewhere.swap(false, Ordering::Relaxed) || gradient.iter().any(is_term))
+        {
             let terms = stored.with([(&mesh.names()[meshes.axis], Placement::SUM)])?;
             let term = gradient
                 .map_or_else(|| DTensor::full_in(&terms, 0, wide), |it| it.to_layout(&terms))?;
@@ -412,6 +423,15 @@ impl Param {
     /// It keeps its first supplier.
     pub(crate) fn supply_by(&self, supplier: impl Supplier + 'static) {
         self.supplier.get_or_init(|| Box::new(supplier));
+    }
+
+    fn check_changeable(&self) -> Result<()> {
+        ensure!(
+            !Survey::is_running(self.layout().mesh().world()),
+            "{} can't be changed in the closure of a pipeline, which runs several times for each micro-batch",
+            self.name()
+        );
+        Ok(())
     }
 
     fn will_change(&self) {

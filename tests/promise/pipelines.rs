@@ -63,7 +63,11 @@ impl Net {
                     first.map_or(Ok(y.clone()), |first| y.add(first.mul(&y)?.sin()?))
                 })?);
             }
-            self.head.forward(&seen[seen.len() - 1].mul(self.gain.get()?)?.add(&seen[0])?)
+            // Here the rows are neither the first dim nor its outermost factor.
+            let last = seen[seen.len() - 1].transpose(0, 1)?;
+            let last =
+                last.flatten(0, 1)?.dropout(0.25, noise)?.reshape(last.shape())?.transpose(0, 1)?;
+            self.head.forward(&last.mul(self.gain.get()?)?.add(&seen[0])?)
         })
     }
 
@@ -184,7 +188,7 @@ fn refusals(shape: &str, terms: fn(DTensor, &DTensor) -> Result<LossTerms>) -> R
         let [ids, targets] = &batch(mesh, 5, 0)?;
         let outcome =
             pipeline.run([ids, targets], |[ids, targets]| terms(net.logits(ids, &noise)?, targets));
-        assert!(outcome.is_ok() || net.gain.grad()?.is_none());
+        assert!(outcome.is_ok() || net.gain.grad()?.is_none_or(|it| it.local_tensor().is_meta()));
         Ok(outcome.err().map(|error| error.to_string()).unwrap_or_default())
     })
 }
@@ -195,7 +199,34 @@ fn a_loss_that_micro_batches_would_change_is_refused_on_every_rank() -> Result<(
         Ok(LossTerms { sum: sum?, count: CrossEntropy::new().count(targets)? })
     }
     type Case = (&'static str, fn(DTensor, &DTensor) -> Result<LossTerms>);
-    let cases: [Case; 7] = [
+    let cases: [Case; 14] = [
+        ("div", |y, t| over_targets(y.sum(..)?.div(y.size(0)?), t)),
+        ("full", |y, t| {
+            over_targets(
+                y.sum(..)?.div(DTensor::full([], y.size(0)?, DType::F64, t.mesh(), "R,R")?),
+                t,
+            )
+        }),
+        ("arange", |y, t| {
+            over_targets(
+                y.sum([1, 2])?
+                    .mul(DTensor::arange(0..y.size(0)? as i64, t.mesh(), "R,R")?)?
+                    .sum(..),
+                t,
+            )
+        }),
+        ("attention", |y, t| {
+            let packed = y.flatten(0, 1)?.unsqueeze(0)?.unsqueeze(0)?;
+            over_targets(packed.attention(&packed, &packed, Mask::Causal)?.sum(..), t)
+        }),
+        ("narrow", |y, t| over_targets(y.narrow(0, 1, y.size(0)? - 1)?.sum(..), t)),
+        ("", |y, t| {
+            over_targets(DTensor::full([], 0, DType::F64, t.mesh(), "R,R")?.add(y.sum(..)?), t)
+        }),
+        ("", |y, t| {
+            let pair = DTensor::cat(&[&y, &y.tanh()?], 0)?.chunk(0, 2)?;
+            over_targets(pair[0].sub(&pair[1])?.sigmoid()?.sum(..), t)
+        }),
         ("cross_entropy", |y, t| over_targets(y.cross_entropy(t), t)),
         ("couples the rows", |y, t| over_targets(y.sub(y.mean(Keep(0))?)?.pow(2)?.sum(..), t)),
         ("softmax", |y, t| over_targets(y.softmax(0)?.pow(2)?.sum(..), t)),
@@ -269,5 +300,35 @@ fn replicated_gradients_are_reduced_once_and_sharded_ones_as_asked() -> Result<(
         })
     };
     assert_eq!([count(false, false)?[0], count(true, false)?[0], count(true, true)?[0]], [1, 3, 1]);
+    Ok(())
+}
+
+#[test]
+fn an_optimizer_may_have_state_before_the_pipeline_and_no_weight_changes_within_it() -> Result<()> {
+    let steps = |mesh: &DeviceMesh| {
+        let (mut net, noise) = (Net::new(mesh, 3)?, Generator::new(mesh, 5)?);
+        let (mut optimizer, [ids, targets]) =
+            (AdamW::new(net.parameters(), 0.1).eps(1e-3), &batch(mesh, 5, 0)?);
+        net.terms([ids, targets], &noise)?.mean()?.backward()?;
+        optimizer.step()?;
+        optimizer.zero_grad();
+        let pipeline = Pipeline::new()
+            .stages("blocks.*")
+            .micro_batches(2)
+            .apply(&mut net, &mesh.submesh(["pp"])?)?;
+        pipeline.run([ids, targets], |batch| net.terms(batch, &noise))?;
+        let gain = read(&net.gain.grad()?.expect("a gradient").to_mesh(mesh, "R,R")?)?;
+        optimizer.step()?;
+        let changing = pipeline
+            .run([ids], |_| net.gain.update(|_| Ok(())).and(net.terms([ids, targets], &noise)));
+        assert!(changing.is_err_and(|error| error.message().contains("can't be changed")));
+        Ok([
+            gain,
+            read(&no_grad(|| pipeline.run([ids, targets], |batch| net.terms(batch, &noise)))?)?,
+        ]
+        .concat())
+    };
+    let (wanted, got) = (on("pp=1,dp=1", steps)?.remove(0), on("pp=3,dp=1", steps)?);
+    got.iter().for_each(|got| approx::assert_abs_diff_eq!(got[..], wanted[..], epsilon = 1e-7));
     Ok(())
 }

@@ -66,7 +66,7 @@ impl DTensor {
         let (out, lse) =
             fused::attention(q.local_tensor(), k.local_tensor(), v.local_tensor(), &options)?;
         let y = DTensor::new(out, q_layout.clone()).made_by("attention", &[&q, &k, &v]);
-        let y = mask.borrow().mark(y.depending_on(scale.to_bits()));
+        let y = mask.borrow().mark(y.depending_on(scale.to_bits()).along(2, keys));
 
         let backward = Backward::new(&[&q, &k, &v]);
         if !backward.is_needed() {

@@ -124,9 +124,11 @@ impl DTensor {
         };
         let (from, indices) = (operands.inputs()[0].layout().clone(), &operands.inputs()[1]);
         let wanted = self.gradient_dtype();
-        Ok(operands.output(piece)?.with_slope(&[self], [indices], move |_, [indices], g| {
-            Self::scattered(&from, wanted, dim, indices, g, frozen)
-        }))
+        Ok(operands.output(piece)?.along(dim, self).with_slope(
+            &[self],
+            [indices],
+            move |_, [indices], g| Self::scattered(&from, wanted, dim, indices, g, frozen),
+        ))
     }
 
     /// This rank's piece of these indices into `dim` of `table`, as positions in its piece of that.

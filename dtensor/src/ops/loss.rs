@@ -79,7 +79,8 @@ impl LossTerms {
     #[track_caller]
     pub fn mean(&self) -> Result<DTensor> {
         let _call = Call::enter("LossTerms::mean");
-        self.sum.mul(self.count.statistic()?.to_dtype(self.sum.dtype())?.reciprocal()?)
+        let (dtype, sum) = (self.sum.dtype(), self.sum.to_accumulator()?);
+        sum.mul(self.count.statistic()?.to_dtype(sum.dtype())?.reciprocal()?)?.to_dtype(dtype)
     }
 }
 

@@ -154,14 +154,14 @@ impl DTensor {
     #[track_caller]
     pub fn softmax(&self, dim: isize) -> Result<DTensor> {
         let _call = Call::enter("softmax");
-        Ok(self.normalized(self.dim(dim)?, false)?.along(self.dim(dim)?))
+        Ok(self.normalized(self.dim(dim)?, false)?.along(self.dim(dim)?, self))
     }
 
     /// The logarithm of [`softmax`](Self::softmax).
     #[track_caller]
     pub fn log_softmax(&self, dim: isize) -> Result<DTensor> {
         let _call = Call::enter("log_softmax");
-        Ok(self.normalized(self.dim(dim)?, true)?.along(self.dim(dim)?))
+        Ok(self.normalized(self.dim(dim)?, true)?.along(self.dim(dim)?, self))
     }
 
     /// The running sum along `dim`, which is gathered if it is cut.
@@ -169,7 +169,7 @@ impl DTensor {
     pub fn cumsum(&self, dim: isize) -> Result<DTensor> {
         let _call = Call::enter("cumsum");
         let x = self.to_dtype(if self.dtype().is_float() { self.dtype() } else { DType::I64 })?;
-        Ok(x.running_sum(self.dim(dim)?, false)?.along(self.dim(dim)?))
+        Ok(x.running_sum(self.dim(dim)?, false)?.along(self.dim(dim)?, self))
     }
 }
 

@@ -6,6 +6,7 @@ use shardwise_tensor::{Call, Result, ensure, usage};
 use super::reshape::{Extent, extents};
 use crate::autograd::Part;
 use crate::layout::{Dim, DimList, Shape, check_shape};
+use crate::rows::Event;
 use crate::{Backward, DTensor};
 
 impl DTensor {
@@ -81,9 +82,9 @@ impl DTensor {
         let (from, layout) = (x.layout().clone(), x.layout().with_dim(dim, part));
         let piece =
             x.local_tensor().narrow(dim, offset, layout.dims()[dim].len_at(layout.here()))?;
-        let y = DTensor::with_dtype(piece, layout, x.dtype())
-            .made_by("narrow", &[&x])
-            .depending_on((dim, start));
+        let y = DTensor::with_dtype(piece, layout, x.dtype()).made_by("narrow", &[&x]);
+        let origin = y.origin().with((dim, start));
+        let y = y.with_origin(origin).after(|_| Event::Part { start, size: length });
         Ok(Backward::new(&[&x]).attach_part(y, Part { of: from, dim, offset }))
     }
 

@@ -9,6 +9,7 @@ mod search;
 
 use std::collections::BTreeMap;
 
+use itertools::Itertools;
 use serde::Serialize;
 use shardwise_dtensor::DTensor;
 use shardwise_mesh::{DeviceMesh, FakeWorld, Log, MeshShape, World};
@@ -44,7 +45,7 @@ pub struct Estimate {
     hardware: Hardware,
 }
 
-/// What rank 0, whose pieces are the largest, needs for a step of training or for one new token.
+/// What the fullest rank needs for a step of training or for one new token.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Cost {
@@ -118,12 +119,31 @@ impl Estimate {
     pub fn run(&self, config: &Config, shape: &MeshShape) -> Result<Cost> {
         let _call = Call::enter("Estimate::run");
         self.check(config)?;
-        let world = FakeWorld::new(0, shape.size()).device(Device::Meta).build()?;
-        // The caller may be a rank itself, whose count this must stay out of.
-        world.context().enter(|| self.run_in(&world, config, shape))
+        let play = |rank| {
+            let world = FakeWorld::new(rank, shape.size()).device(Device::Meta).build()?;
+            // The caller may be a rank itself, whose count this must stay out of.
+            world.context().enter(|| self.run_in(&world, config, shape))
+        };
+        let (mut cost, others) = play(0)?;
+        for rank in others {
+            let (other, _) = play(rank)?;
+            let modelled_seconds = cost.modelled_seconds.max(other.modelled_seconds);
+            cost = Cost {
+                modelled_seconds,
+                ..if other.peak_bytes > cost.peak_bytes { other } else { cost }
+            };
+        }
+        Ok(cost)
     }
 
-    fn run_in(&self, world: &World, config: &Config, shape: &MeshShape) -> Result<Cost> {
+    /// The cost on one rank, and the ranks of later stages that may have a higher one: the last, and
+    /// the one with most layers.
+    fn run_in(
+        &self,
+        world: &World,
+        config: &Config,
+        shape: &MeshShape,
+    ) -> Result<(Cost, Vec<usize>)> {
         let memory = world.memory();
         let weights = Weights::random(&DeviceMesh::new(world, shape)?, 0).dtype(self.dtype);
         let mut model = LanguageModel::new(config, &weights)?;
@@ -144,16 +164,29 @@ impl Estimate {
             *bytes_per_axis.entry(event.axes.join(",")).or_default() += event.bytes;
         }
         let sizes = model.parameters().into_iter().map(|param| param.shape().iter().product());
-        Ok(Cost {
+        let (pipeline, axis) = (model.pipeline(), shape.axis("pp").ok());
+        let ranks = axis.map_or(1, |axis| shape.sizes()[axis]);
+        let stride: usize = axis.map_or(1, |axis| shape.sizes()[axis + 1..].iter().product());
+        let modules = |at: &usize| {
+            pipeline.stages().iter().skip(*at).step_by(ranks).map(Vec::len).sum::<usize>()
+        };
+        let others =
+            (1..ranks).rev().max_by_key(modules).into_iter().chain((1..ranks).last()).dedup();
+        let busy = match self.new_tokens {
+            None => 1.0 - pipeline.timetable(&self.ids(&model, 1)?)?.idle_share(),
+            Some(_) => 1.0 / ranks as f64,
+        };
+        let cost = Cost {
             mesh: shape.clone(),
             parameters: exact(sizes.fold(0, usize::saturating_add), "parameters")?,
             peak_bytes: memory.peak(),
             collectives_per_step: log.counts(),
             bytes_per_axis,
             flops: log.flops(),
-            modelled_seconds: self.hardware.seconds(&log, kinds.weights),
+            modelled_seconds: self.hardware.seconds(&log, kinds.weights) / busy,
             peak_bytes_by_kind: kinds,
-        })
+        };
+        Ok((cost, others.map(|at| at * stride).collect()))
     }
 
     fn check(&self, config: &Config) -> Result<()> {

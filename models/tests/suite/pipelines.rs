@@ -101,6 +101,14 @@ fn a_rank_holds_only_its_stage_and_the_micro_batches_in_flight() -> Result<()> {
     };
     let parts = Pipeline::new().micro_batches(16);
     let (whole, flops) = cost("dp=1", Pipeline::new())?;
+    let (fullest, _) = cost("pp=4", parts.clone().sizes([1, 2, 12, 1]))?;
+    approx::assert_relative_eq!(
+        fullest.weights as f64 / whole.weights as f64,
+        0.75,
+        max_relative = 0.02
+    );
+    // More micro-batches than a rank has rows give it no more work.
+    assert_eq!(cost("dp=8", parts.clone())?.1, flops / 8.0);
     for (shape, pipeline, weights, activations) in [
         ("dp=1", parts.clone(), 1.0, 1.0 / 16.0),
         ("pp=4", parts.clone(), 0.25, 1.0 / 16.0),

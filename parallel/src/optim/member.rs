@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use itertools::Itertools;
 use shardwise_dtensor::DTensor;
-use shardwise_dtensor::seam::note_updated;
+use shardwise_dtensor::seam::{computed, note_updated, origin_of};
 use shardwise_tensor::{Result, ensure};
 
 use super::formula::{Declared, State};
@@ -51,7 +51,14 @@ impl Member {
     pub fn current(&self, state: &Declared) -> Result<DTensor> {
         let kept = self.tensors.get(state.name).map(|tensor| {
             check(state, tensor)?;
-            tensor.to_layout(&state.layout)
+            if Some(tensor.mesh()) != self.param.pipeline_mesh()
+                || state.layout.mesh().coordinate().is_none()
+            {
+                return tensor.to_layout(&state.layout);
+            }
+            // It was made before the pipeline, when every stage had it.
+            let piece = tensor.redistribute(state.layout.placements())?.local_tensor().clone();
+            Ok(computed(piece, &state.layout, origin_of(tensor)))
         });
         match kept.transpose()? {
             Some(master) if state.name == MASTER => self.after_writes(master),

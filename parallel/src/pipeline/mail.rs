@@ -12,7 +12,7 @@ use std::sync::{Arc, Mutex};
 use itertools::Itertools;
 use shardwise_dtensor::seam::{Courier, Message};
 use shardwise_mesh::{Group, Handle};
-use shardwise_tensor::context::{self, CAUSE, Cause, PHASE, Phase, WHOLE, Whole};
+use shardwise_tensor::context::{self, CAUSE, Cause, MODULE, PHASE, Phase, WHOLE, Whole};
 use shardwise_tensor::{Result, Tensor, ensure, usage};
 
 use super::schedule::{Action, Timetable};
@@ -28,8 +28,9 @@ pub(super) fn listing(messages: &Arc<Mutex<Messages>>) -> Courier {
         let (is_backward, Message { from, to, .. }) = (PHASE.get() == Phase::Backward, &message);
         ensure!(
             is_backward == (from > to),
-            "stage {to} needs a value of stage {from} in its {} pass, which runs before that one's; \
-             stages follow the order of the model's fields, and `Pipeline::sizes` moves their bounds",
+            "{} of stage {to} needs a value of stage {from} in its {} pass, which runs before that one's. \
+             Stages follow the order of the model's fields, so declare them in the order of their use",
+            MODULE.get().as_deref().unwrap_or("an operator"),
             PHASE.get()
         );
         lock(&messages)[usize::from(is_backward)].push(message);

@@ -14,9 +14,11 @@ mod schedule;
 mod stages;
 mod step;
 
+use std::ops::Range;
+
 use itertools::Itertools;
 use shardwise_dtensor::seam::abandon_gradients;
-use shardwise_dtensor::{DTensor, LossTerms};
+use shardwise_dtensor::{DTensor, LossTerms, Placement};
 use shardwise_mesh::{DeviceMesh, Group};
 use shardwise_tensor::{Call, Result, ensure, usage};
 
@@ -25,6 +27,9 @@ use crate::home::StageMeshes;
 use crate::module::Tree;
 pub use schedule::{Action, PipelineSchedule, Timetable};
 use step::Step;
+
+/// A rank runs the whole model, on shapes, for each of its stages.
+const MAX_STAGES: usize = 1024;
 
 /// How a step is cut into micro-batches, and a model into stages.
 ///
@@ -82,7 +87,8 @@ impl Pipeline {
         Self { sizes: Some(blocks.into_iter().collect()), ..self }
     }
 
-    /// Into how many parts the rows of a batch are cut. It need not divide them.
+    /// Into how many parts the rows of a batch are cut. It need not divide them, and is lowered where
+    /// a part would have no row for some rank.
     pub fn micro_batches(self, count: usize) -> Self {
         Self { micro_batches: Some(count), ..self }
     }
@@ -182,6 +188,10 @@ impl Pipeline {
             is_interleaved || each == 1,
             "only the interleaved schedule has several stages a rank"
         );
+        ensure!(
+            ranks.saturating_mul(each) <= MAX_STAGES,
+            "{ranks} ranks with {each} stages each are past the limit of {MAX_STAGES} stages"
+        );
         if let Some(sizes) = &self.sizes {
             let stages = ranks.saturating_mul(each);
             ensure!(
@@ -236,11 +246,8 @@ impl Pipelined {
         };
         let (options, ranks, batch) =
             (&self.options, self.line.size(), &batch.map(DTensor::clone)[..]);
-        let Ok(Some(&rows)) = batch.iter().map(|input| input.shape().first()).all_equal_value()
-        else {
-            return Err(usage!("the tensors of a batch need the same number of rows: {batch:?}"));
-        };
-        let count = options.micro_batches.unwrap_or(ranks).min(rows).max(1);
+        let parts = self.parts(batch)?;
+        let count = parts.len();
         if (ranks, count) == (1, 1) {
             let loss = body(batch)?.mean()?;
             if loss.is_tracked() {
@@ -256,11 +263,36 @@ impl Pipelined {
             !batch.iter().any(DTensor::is_tracked),
             "the batch of a pipeline gets no gradient; compute what needs one in the closure"
         );
-        let (parts, line) = (balance::even_parts(rows, count), self.line.clone());
+        let line = self.line.clone();
         let timetable =
             |trains| Timetable::new(options.schedule, ranks, options.each(ranks)?, count, trains);
         let step = Step { batch, parts, line, loss_scale, reduces_once: options.reduces_once };
         step.run(timetable, &mut body).inspect_err(|_| abandon_gradients(batch[0].mesh()))
+    }
+
+    /// The schedule of a step on a `batch` like this one.
+    #[track_caller]
+    pub fn timetable(&self, batch: &DTensor) -> Result<Timetable> {
+        let _call = Call::enter("Pipelined::timetable");
+        let count = self.parts(std::slice::from_ref(batch))?.len();
+        self.options.clone().micro_batches(count).timetable(self.line.size())
+    }
+
+    /// The rows of each micro-batch. They come in runs of one for each rank that shares the rows out,
+    /// since a smaller micro-batch would take as long and as much memory.
+    fn parts(&self, batch: &[DTensor]) -> Result<Vec<Range<usize>>> {
+        let Ok(Some(&rows)) = batch.iter().map(|input| input.shape().first()).all_equal_value()
+        else {
+            return Err(usage!("the tensors of a batch need the same number of rows: {batch:?}"));
+        };
+        let axes = batch[0].placements().into_iter().zip(batch[0].mesh().sizes());
+        let cutting =
+            axes.filter(|(on, _)| matches!(on, Placement::Shard(shard) if shard.dim() == 0));
+        let run: usize = cutting.map(|(_, size)| size).product();
+        let (runs, wanted) =
+            (rows.div_ceil(run), self.options.micro_batches.unwrap_or(self.line.size()));
+        let parts = balance::even_parts(runs, wanted.min(runs).max(1));
+        Ok(parts.into_iter().map(|part| part.start * run..rows.min(part.end * run)).collect())
     }
 
     /// The paths of the modules of each stage, if there are several stages.

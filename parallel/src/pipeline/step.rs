@@ -28,6 +28,17 @@ pub(super) struct Step<'a> {
     pub reduces_once: bool,
 }
 
+/// What the shape-only runs have found.
+struct Plan {
+    survey: Arc<Survey>,
+    /// One over the count, and the gradient of each micro-batch's sum.
+    factor: DTensor,
+    seed: DTensor,
+    trains: bool,
+    /// For each micro-batch.
+    messages: Vec<Arc<Messages>>,
+}
+
 impl Step<'_> {
     /// Gives the mean loss. `timetable` is told whether there is anything to train.
     pub fn run(
@@ -35,31 +46,11 @@ impl Step<'_> {
         timetable: impl FnOnce(bool) -> Result<Timetable>,
         body: &mut Body,
     ) -> Result<DTensor> {
-        let (rows, ignored) = (self.batch[0].shape()[0], Box::new(|_, _: &_| Ok(None)));
-        let (whole, survey) =
-            Survey::of(rows, || self.in_turn(None, ignored, || body(self.batch)))?;
-        let (LossTerms { sum, count }, mesh) = (&whole, whole.count.mesh());
-        ensure!(
-            sum.numel() == 1 && count.numel() == 1 && stage_of(mesh).is_none(),
-            "a loss needs a sum and a count of one element each, and a count that comes from the batch \
-             alone and not from weights, but it has {sum:?} and {count:?}"
-        );
-        let factor =
-            count.redistribute(Placement::Replicate)?.to_dtype(sum.dtype())?.reciprocal()?;
-        let (timetable, seed) =
-            (timetable(sum.is_tracked())?, factor.mul(self.loss_scale)?.reshape(sum.shape())?);
-        drop(whole);
-
         let inputs = self.micro_batches()?;
-        let mut messages = Vec::<Arc<Messages>>::new();
-        for (at, rows) in self.parts.iter().enumerate() {
-            messages.push(
-                match messages.last().filter(|_| self.parts[at - 1].len() == rows.len()) {
-                    Some(alike) => alike.clone(),
-                    None => self.plan(&survey, rows, &inputs[at], &seed, body)?,
-                },
-            );
-        }
+        // What the first run made and kept, as a cache does, puts its calls out of step with later ones.
+        let Plan { survey, factor, seed, trains, messages } =
+            self.plan(&inputs, body)?.or_else(|_| self.plan(&inputs, body)?)?;
+        let timetable = timetable(trains)?;
         let batch =
             fingerprint(self.batch.iter().map(|input| origin_of(input).shared()).collect_vec());
         let mut mail = Mail::new(self.line.clone(), messages, &timetable, batch);
@@ -96,24 +87,53 @@ impl Step<'_> {
 
         let terms: Vec<_> =
             sums.iter().flatten().map(|sum| as_term_on(sum, factor.mesh())).try_collect()?;
-        terms[1..].iter().try_fold(terms[0].clone(), |total, term| total.add(term))?.mul(&factor)
+        let wide = |term: &DTensor| term.to_dtype(factor.dtype());
+        let total =
+            terms[1..].iter().try_fold(wide(&terms[0])?, |total, term| total.add(wide(term)?))?;
+        total.mul(&factor)?.to_dtype(terms[0].dtype())
     }
 
-    /// Runs a micro-batch on shapes alone, which checks it and lists what its stages send.
-    fn plan(
-        &self,
-        survey: &Arc<Survey>,
-        rows: &Range<usize>,
-        inputs: &[DTensor],
-        seed: &DTensor,
-        body: &mut Body,
-    ) -> Result<Arc<Messages>> {
-        let messages = Arc::<Mutex<Messages>>::default();
-        self.in_turn(None, listing(&messages), || {
-            let sum = survey.additive_part(rows.clone(), inputs, |inputs| Ok(body(inputs)?.sum))?;
-            if self.is_staged() && sum.is_tracked() { sum.backward_with(seed) } else { Ok(()) }
-        })?;
-        Ok(Arc::new(std::mem::take(&mut lock(&messages))))
+    /// Runs the batch, and a micro-batch of each size, on shapes alone. The inner error is the refusal of
+    /// a loss that couples rows.
+    fn plan(&self, inputs: &[Vec<DTensor>], body: &mut Body) -> Result<Result<Plan>> {
+        let (rows, ignored) = (self.batch[0].shape()[0], Box::new(|_, _: &_| Ok(None)));
+        let (LossTerms { sum, count }, survey) =
+            Survey::of(self.world(), rows, || self.in_turn(None, ignored, || body(self.batch)))?;
+        ensure!(
+            sum.numel() == 1 && count.numel() == 1,
+            "a loss needs a sum and a count of one element each, not {sum:?} and {count:?}"
+        );
+        ensure!(
+            stage_of(count.mesh()).is_none(),
+            "the count of a loss must come from the batch alone and not from weights; compute it from the \
+             closure's arguments, or make it on their mesh"
+        );
+        let count = count.redistribute(Placement::Replicate)?.reshape(sum.shape())?;
+        let factor = count.to_dtype(sum.dtype().accumulator())?.reciprocal()?;
+        let (seed, trains) = (factor.mul(self.loss_scale)?, sum.is_tracked());
+
+        let mut messages = Vec::<Arc<Messages>>::new();
+        for (at, rows) in self.parts.iter().enumerate() {
+            if let Some(alike) = messages.last().filter(|_| self.parts[at - 1].len() == rows.len())
+            {
+                messages.push(alike.clone());
+                continue;
+            }
+            let listed = Arc::<Mutex<Messages>>::default();
+            let verdict = self.in_turn(None, listing(&listed), || {
+                let (sum, verdict) = survey
+                    .compared_part(rows.clone(), &inputs[at], |inputs| Ok(body(inputs)?.sum))?;
+                if self.is_staged() && trains {
+                    sum.backward_with(&seed)?;
+                }
+                Ok(verdict)
+            })?;
+            if let Err(refusal) = verdict {
+                return Ok(Err(refusal));
+            }
+            messages.push(Arc::new(std::mem::take(&mut lock(&listed))));
+        }
+        Ok(Ok(Plan { survey, factor, seed, trains, messages }))
     }
 
     /// Runs `pass` with values in `stage` alone.
