@@ -9,7 +9,7 @@ use shardwise_tensor::seam::raw::checksum;
 use shardwise_tensor::{Call, Device, Error, ErrorKind, Result, Tensor, context};
 
 use crate::layout::Axes;
-use crate::origin::{Origin, has_peers};
+use crate::origin::{Origin, Rows, has_peers};
 use crate::{DTensor, Layout};
 
 /// Claims that the replicas of this rank's `piece` under `layout` are like it. A piece on a GPU is
@@ -50,6 +50,12 @@ pub fn named(tensor: DTensor, name: impl Hash) -> DTensor {
 /// The tensor in `layout` of which this rank has `piece`, which it computed as its replicas did theirs.
 pub fn computed(piece: Tensor, layout: &Layout, origin: Origin) -> DTensor {
     DTensor::new(piece, layout.clone()).with_origin(origin)
+}
+
+/// `tensor`, as one whose dim 0 has the rows of a batch.
+pub fn as_rows(tensor: &DTensor) -> DTensor {
+    let rows = Rows::Singly { unit: 1, stride: tensor.shape().iter().skip(1).product() };
+    tensor.clone().with_origin(tensor.origin().having(rows))
 }
 
 /// What `tensor` was computed from.

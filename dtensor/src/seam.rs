@@ -11,7 +11,8 @@ pub use crate::origin::Origin;
 pub use crate::program::Program;
 pub use crate::random::{draw, own_streams, with_own_streams};
 pub use crate::replicas::{
-    compare_replicas, computed, mending_replicas, named, note_updated, origin_of, with_claim,
+    as_rows, compare_replicas, computed, mending_replicas, named, note_updated, origin_of,
+    with_claim,
 };
 pub use crate::rows::Survey;
 pub use crate::stages::{Courier, Message, Turn, as_term_on, to_stage};

@@ -8,11 +8,11 @@ use std::sync::Arc;
 use shardwise_mesh::DeviceMesh;
 use shardwise_mesh::seam::{self, rank_of};
 use shardwise_tensor::seam::{program, raw};
-use shardwise_tensor::{Call, DType, Error, Result, Tensor, context, ensure, usage};
+use shardwise_tensor::{Call, DType, Error, Result, Scalar, Tensor, context, ensure, usage};
 
 use crate::autograd::Edge;
 use crate::layout::resolve_dim;
-use crate::origin::Origin;
+use crate::origin::{Origin, Rows, bits};
 use crate::rows::Event;
 use crate::{Layout, Placement};
 
@@ -164,6 +164,26 @@ impl DTensor {
         let detail = seam::fingerprint(detail);
         let origin = self.0.origin.with(detail);
         self.with_origin(origin).after(|_| Event::Argument(detail))
+    }
+
+    /// This tensor after an `event` that is no operator.
+    #[inline]
+    pub(crate) fn after(self, event: impl FnOnce(&DTensor) -> Event) -> Self {
+        let origin = self.origin().after(self.mesh(), || (event(&self), Vec::new()));
+        self.with_origin(origin)
+    }
+
+    /// This tensor, as the result of an operator that mixes the elements along `dim` of `input`, which
+    /// must not be its rows.
+    pub(crate) fn along(self, dim: usize, input: &DTensor) -> Self {
+        self.depending_on(dim).after(|_| Event::Argument(input.shape()[dim] as u64))
+    }
+
+    /// This tensor, which is `value` throughout.
+    pub(crate) fn filled_with(self, value: Scalar) -> Self {
+        let rows = if value.to_f64() == 0.0 { Rows::Zero } else { Rows::NotAtAll };
+        let origin = self.origin().having(rows);
+        self.with_origin(origin).after(|_| Event::Argument(bits(value)))
     }
 
     pub(crate) fn is_widened(&self) -> bool {

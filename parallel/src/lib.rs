@@ -3,7 +3,6 @@
 //! | module | job |
 //! |---|---|
 //! | `pattern`, `target`, `skipped` | dotted paths with wildcards; changes to a layout; noticing a scope that never ran |
-//! | `home` | the pipeline stages that use a parameter |
 //! | `source`, `param`, `weights` | seeds and files, the [`Param`]s whose values come from them, and their names |
 //! | `naming` | lists of parameters, in an order and under a name that ranks share |
 //! | `scope`, `module` | the [`Wrapper`]s around a `forward`, and the tree of [`Module`]s, of which wrappers are part |
@@ -23,7 +22,6 @@ extern crate self as shardwise_parallel;
 mod checkpoint;
 mod data;
 mod experts;
-mod home;
 mod layers;
 mod module;
 mod naming;

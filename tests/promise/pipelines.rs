@@ -183,7 +183,7 @@ fn refusals(shape: &str, terms: fn(DTensor, &DTensor) -> Result<LossTerms>) -> R
         let (mut net, noise) = (Net::new(mesh, 3)?, Generator::new(mesh, 5)?);
         let pipeline = Pipeline::new()
             .stages("blocks.*")
-            .micro_batches(2)
+            .micro_batches(5)
             .apply(&mut net, &mesh.submesh(["pp"])?)?;
         let [ids, targets] = &batch(mesh, 5, 0)?;
         let outcome =

@@ -8,14 +8,13 @@ mod coupling;
 use std::ops::Range;
 use std::sync::{Arc, Mutex, Weak};
 
-use itertools::Itertools;
 use shardwise_mesh::seam::rank_of;
 use shardwise_mesh::{DeviceMesh, World};
-use shardwise_tensor::{Call, Result, Scalar, context, ensure, usage};
+use shardwise_tensor::{Call, Result, context, ensure, usage};
 
 use crate::layout::Shape;
-use crate::origin::{Origin, Rows, bits};
-use crate::{DTensor, lock};
+use crate::lock;
+use crate::origin::{Origin, Rows};
 pub(crate) use coupling::Event;
 use coupling::Sizes;
 
@@ -118,22 +117,17 @@ impl Survey {
         self.run(Some(rows), false, step).map(|(value, _)| value)
     }
 
-    /// [`part`](Self::part) on `inputs`, with the reason if its result is no sum over the rows.
-    pub fn compared_part(
+    /// [`part`](Self::part) for a step that is given [its rows](crate::seam::as_rows), and gives the
+    /// origin of its loss. The inner error says why that is no sum over the rows.
+    pub fn compare(
         self: &Arc<Self>,
         rows: Range<usize>,
-        inputs: &[DTensor],
-        step: impl FnOnce(&[DTensor]) -> Result<DTensor>,
-    ) -> Result<(DTensor, Result<()>)> {
+        step: impl FnOnce() -> Result<Origin>,
+    ) -> Result<Result<()>> {
         let (is_compared, is_one) = (rows.len() < self.rows, rows.len() == 1);
-        let mark = |input: &DTensor| {
-            let rows = Rows::Singly { unit: 1, stride: input.shape()[1..].iter().product() };
-            input.clone().with_origin(input.origin().having(rows))
-        };
-        let inputs = inputs.iter().map(mark).collect_vec();
-        let (sum, progress) = self.run(Some(rows), is_compared, || step(&inputs))?;
+        let (sum, progress) = self.run(Some(rows), is_compared, step)?;
         let is_whole = !progress.is_lost && progress.events == lock(&self.seen).events.len();
-        let why = match sum.origin().rows {
+        let why = match sum.rows {
             // Operators take shortcuts for one row, after which the calls that were compared may be others.
             Rows::Coupled(at) if is_whole || !is_one => {
                 progress.couplings[at as usize]
@@ -141,13 +135,13 @@ impl Survey {
                     + " couples the rows"
             }
             Rows::NotAtAll if is_compared && is_whole => "it has no such terms".into(),
-            _ => return Ok((sum, Ok(()))),
+            _ => return Ok(Ok(())),
         };
         let refusal = usage!(
             "micro-batches would not add up to the batch: the loss must be a sum of one term for each \
              row, but {why}. Give the sum, and in place of a mean, its count"
         );
-        Ok((sum, Err(refusal)))
+        Ok(Err(refusal))
     }
 
     /// Moves the generators past the step's draws.
@@ -263,27 +257,5 @@ impl Origin {
                 .compare(event, if inputs.is_empty() { &own } else { &inputs })
                 .unwrap_or(self.rows),
         )
-    }
-}
-
-impl DTensor {
-    /// This tensor after an `event` that is no operator.
-    #[inline]
-    pub(crate) fn after(self, event: impl FnOnce(&DTensor) -> Event) -> Self {
-        let origin = self.origin().after(self.mesh(), || (event(&self), Vec::new()));
-        self.with_origin(origin)
-    }
-
-    /// This tensor, as the result of an operator that mixes the elements along `dim` of `input`, which
-    /// must not be its rows.
-    pub(crate) fn along(self, dim: usize, input: &DTensor) -> Self {
-        self.depending_on(dim).after(|_| Event::Argument(input.shape()[dim] as u64))
-    }
-
-    /// This tensor, which is `value` throughout.
-    pub(crate) fn filled_with(self, value: Scalar) -> Self {
-        let rows = if value.to_f64() == 0.0 { Rows::Zero } else { Rows::NotAtAll };
-        let origin = self.origin().having(rows);
-        self.with_origin(origin).after(|_| Event::Argument(bits(value)))
     }
 }

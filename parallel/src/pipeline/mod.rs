@@ -23,8 +23,8 @@ use shardwise_mesh::{DeviceMesh, Group};
 use shardwise_tensor::{Call, Result, ensure, usage};
 
 use crate::Module;
-use crate::home::StageMeshes;
 use crate::module::Tree;
+use crate::param::home::StageMeshes;
 pub use schedule::{Action, PipelineSchedule, Timetable};
 use step::Step;
 

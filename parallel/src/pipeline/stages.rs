@@ -12,8 +12,8 @@ use shardwise_tensor::context::{self, UNCOUNTED};
 use shardwise_tensor::{Result, ensure};
 
 use super::balance::balanced;
-use crate::home::{Home, RunningStage, StageMeshes};
 use crate::module::Tree;
+use crate::param::home::{Home, RunningStage, StageMeshes};
 use crate::{Inner, LayerKind, Level, Module, Param, Visitor, Wrapper};
 
 /// The modules that `keys` match, in the order of the model's fields. One within another is left out.

@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
 use itertools::Itertools;
-use shardwise_dtensor::seam::{Courier, Survey, Turn, as_term_on, origin_of};
+use shardwise_dtensor::seam::{Courier, Survey, Turn, as_rows, as_term_on, origin_of};
 use shardwise_dtensor::{DTensor, LossTerms, Placement, Shard};
 use shardwise_mesh::seam::{fingerprint, stage_of};
 use shardwise_mesh::{Group, World};
@@ -112,26 +112,34 @@ impl Step<'_> {
         let factor = count.to_dtype(sum.dtype().accumulator())?.reciprocal()?;
         let (seed, trains) = (factor.mul(self.loss_scale)?, sum.is_tracked());
 
-        let mut messages = Vec::<Arc<Messages>>::new();
-        for (at, rows) in self.parts.iter().enumerate() {
-            if let Some(alike) = messages.last().filter(|_| self.parts[at - 1].len() == rows.len())
-            {
-                messages.push(alike.clone());
-                continue;
-            }
-            let listed = Arc::<Mutex<Messages>>::default();
+        let mut rehearse = |rows: Range<usize>, inputs: &[DTensor]| {
+            let (listed, inputs) =
+                (Arc::<Mutex<Messages>>::default(), inputs.iter().map(as_rows).collect_vec());
             let verdict = self.in_turn(None, listing(&listed), || {
-                let (sum, verdict) = survey
-                    .compared_part(rows.clone(), &inputs[at], |inputs| Ok(body(inputs)?.sum))?;
-                if self.is_staged() && trains {
-                    sum.backward_with(&seed)?;
-                }
-                Ok(verdict)
+                let mut sum = None;
+                let verdict =
+                    survey.compare(rows, || Ok(origin_of(sum.insert(body(&inputs)?.sum))))?;
+                let sum = sum.filter(|_| self.is_staged() && trains);
+                sum.map_or(Ok(()), |sum| sum.backward_with(&seed)).map(|()| verdict)
             })?;
-            if let Err(refusal) = verdict {
+            Result::Ok(verdict.map(|()| Arc::new(std::mem::take(&mut *lock(&listed)))))
+        };
+        // One row shows too little of how rows are used.
+        if self.parts[0].len() == 1 && rows > 2 {
+            let two: Vec<_> = self.batch.iter().map(|input| input.narrow(0, 0, 2)).try_collect()?;
+            if let Err(refusal) = rehearse(0..2, &two)? {
                 return Ok(Err(refusal));
             }
-            messages.push(Arc::new(std::mem::take(&mut lock(&listed))));
+        }
+        let mut messages = Vec::<Arc<Messages>>::new();
+        for (at, rows) in self.parts.iter().enumerate() {
+            let alike = messages.last().filter(|_| self.parts[at - 1].len() == rows.len()).cloned();
+            match alike
+                .map_or_else(|| rehearse(rows.clone(), &inputs[at]), |alike| Ok(Ok(alike)))?
+            {
+                Ok(listed) => messages.push(listed),
+                Err(refusal) => return Ok(Err(refusal)),
+            }
         }
         Ok(Ok(Plan { survey, factor, seed, trains, messages }))
     }
