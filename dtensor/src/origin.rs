@@ -87,19 +87,40 @@ impl Origin {
     /// That of a tensor which is computed from this one and `other`.
     #[inline]
     pub fn and(mut self, other: &Self) -> Self {
+        self.absorb(other);
+        self.rows = self.rows.max(Rows::NotAtAll);
+        self
+    }
+
+    /// That of the result of the operator `name`.
+    #[inline]
+    pub(crate) fn of_operator<'a>(name: &str, inputs: impl Iterator<Item = &'a Self>) -> Self {
+        let name = name.bytes().fold(0_u64, |all, byte| all.rotate_left(7) ^ u64::from(byte));
+        let mut origin = Self { values: name, identity: name, ..Self::default() };
+        inputs.for_each(|input| origin.absorb(input));
+        origin
+    }
+
+    #[inline]
+    fn absorb(&mut self, other: &Self) {
+        (self.values, self.identity) =
+            (mix(self.values, other.values), mix(self.identity, other.identity));
+        let is_plain =
+            other.strays.is_none() && other.owner.is_none() && matches!(other.rows, Rows::NotAtAll);
+        if !is_plain || other.along.iter().fold(0, |any, lane| any | lane) != 0 {
+            self.absorb_the_rest(other);
+        }
+    }
+
+    #[cold]
+    fn absorb_the_rest(&mut self, other: &Self) {
         if other.along != [0; MAX_AXES] {
             for (mine, theirs) in self.along.iter_mut().zip(other.along) {
                 *mine = mix(u64::from(*mine), theirs.into()) as u32;
             }
         }
-        Self {
-            values: mix(self.values, other.values),
-            identity: mix(self.identity, other.identity),
-            strays: self.strays.or(other.strays),
-            owner: Owner::join(self.owner, other.owner),
-            rows: self.rows.max(other.rows),
-            along: self.along,
-        }
+        (self.strays, self.rows) = (self.strays.or(other.strays), self.rows.max(other.rows));
+        self.owner = Owner::join(self.owner, other.owner);
     }
 
     /// That of a tensor which is computed from this one and a `detail`, such as an operator's name.

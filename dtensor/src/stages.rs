@@ -129,11 +129,15 @@ impl DTensor {
         inputs: &[&DTensor],
     ) -> Result<Option<SmallVec<[DTensor; 3]>>> {
         inputs.iter().take(1).try_for_each(|input| check_owner(input.mesh().world()))?;
-        let mut differing =
-            inputs.windows(2).filter(|pair| pair[0].mesh() != pair[1].mesh()).peekable();
-        if differing.peek().is_none() {
-            return Ok(None);
+        match inputs.iter().skip(1).all(|input| input.mesh() == inputs[0].mesh()) {
+            true => Ok(None),
+            false => Self::on_latest_stage(name, inputs),
         }
+    }
+
+    #[cold]
+    fn on_latest_stage(name: &str, inputs: &[&DTensor]) -> Result<Option<SmallVec<[DTensor; 3]>>> {
+        let mut differing = inputs.windows(2).filter(|pair| pair[0].mesh() != pair[1].mesh());
         match differing.find(|pair| !are_of_one_pipeline(pair[0].mesh(), pair[1].mesh())) {
             Some(pair) => Err(other_mesh(name, pair[0].layout(), pair[1].layout())),
             None => {

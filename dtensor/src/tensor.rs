@@ -135,9 +135,14 @@ impl DTensor {
     }
 
     pub(crate) fn with_dtype(piece: Tensor, layout: Layout, dtype: DType) -> Self {
+        Self::assemble(piece, layout, dtype, Origin::default())
+    }
+
+    #[inline]
+    fn assemble(piece: Tensor, layout: Layout, dtype: DType, origin: Origin) -> Self {
         // A rank outside the mesh holds nothing, whatever its shapes say.
         let piece = if layout.mesh().coordinate().is_some() { piece } else { raw::lend(&piece) };
-        Self(Arc::new(Parts { layout, piece, dtype, history: None, origin: Origin::default() }))
+        Self(Arc::new(Parts { layout, piece, dtype, history: None, origin }))
     }
 
     pub(crate) fn parts(&self) -> &Parts {
@@ -217,24 +222,24 @@ impl DTensor {
 
     /// This tensor, as the result of the primitive `name`.
     pub(crate) fn made_by(self, name: &'static str, inputs: &[impl Borrow<DTensor>]) -> Self {
-        self.made_with_flops(name, inputs, 0)
+        self.note(name, inputs, 0);
+        let origin = origin_of_result(self.layout(), name, inputs);
+        self.with_origin(origin)
     }
 
-    /// [`made_by`](Self::made_by), with `flops` if the kernel calls counted fewer.
+    /// A new tensor that is [`made_by`](Self::made_by) `name`, with `flops` if the kernel calls counted
+    /// fewer.
     #[inline]
-    pub(crate) fn made_with_flops(
-        self,
+    pub(crate) fn result(
+        (piece, layout, dtype): (Tensor, Layout, DType),
         name: &'static str,
-        inputs: &[impl Borrow<DTensor>],
+        inputs: &[DTensor],
         flops: u128,
     ) -> Self {
-        self.note(name, inputs, flops);
-        let origins = inputs.iter().map(|input| input.borrow().origin());
-        let origin = origins.clone().fold(Origin::default().with(name), Origin::and);
-        let event =
-            || (Event::Operator(name, self.shape().into()), origins.map(|it| it.rows).collect());
-        let origin = origin.after(self.mesh(), event);
-        self.with_origin(origin)
+        let origin = origin_of_result(&layout, name, inputs);
+        let result = Self::assemble(piece, layout, dtype, origin);
+        result.note(name, inputs, flops);
+        result
     }
 
     /// Tells the recorder, now and in any replay, that the primitive `name` made this tensor.
@@ -243,8 +248,13 @@ impl DTensor {
         let is_recorded = seam::is_recording(self.mesh().world()) || program::is_recording();
         if !is_recorded || self.mesh().coordinate().is_none() {
             context::take_flops();
-            return;
+        } else {
+            self.record(name, inputs, flops);
         }
+    }
+
+    #[cold]
+    fn record(&self, name: &'static str, inputs: &[impl Borrow<DTensor>], flops: u128) {
         let form = |x: &DTensor| (x.layout().clone(), x.dtype());
         let inputs: Vec<_> = inputs.iter().map(|input| form(input.borrow())).collect();
         let (layout, dtype) = form(self);
@@ -258,6 +268,19 @@ impl DTensor {
         note();
         program::when_replayed(&self.0.piece, note);
     }
+}
+
+#[inline]
+fn origin_of_result(
+    layout: &Layout,
+    name: &'static str,
+    inputs: &[impl Borrow<DTensor>],
+) -> Origin {
+    let origins = inputs.iter().map(|input| input.borrow().origin());
+    let event = || {
+        (Event::Operator(name, layout.shape().into()), origins.clone().map(|it| it.rows).collect())
+    };
+    Origin::of_operator(name, origins.clone()).after(layout.mesh(), event)
 }
 
 /// The error for two tensors that `name` got on different meshes.

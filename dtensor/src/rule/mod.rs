@@ -147,11 +147,14 @@ impl Operands {
         if let Some(twin) = self.decision.twin.map(|input| &self.inputs[input])
             && twin.local_tensor().shape().iter().eq(piece.shape())
         {
-            let output = DTensor::with_dtype(piece, twin.layout().clone(), dtype);
-            return Ok(output.made_with_flops(self.name, &self.inputs, self.flops));
+            return Ok(DTensor::result(
+                (piece, twin.layout().clone(), dtype),
+                self.name,
+                &self.inputs,
+                self.flops,
+            ));
         }
-        let output = self.wrap(&self.output_labels::<1>()?[0], piece, dtype);
-        self.check(&output).map(|()| output.made_with_flops(self.name, &self.inputs, self.flops))
+        self.output_for(&self.output_labels::<1>()?[0], piece, dtype)
     }
 
     /// Whether the first output is pending.
@@ -163,15 +166,13 @@ impl Operands {
 
     /// [`output`](Self::output) for a rule with several outputs.
     pub fn outputs<const N: usize>(&self, pieces: [Tensor; N]) -> Result<[DTensor; N]> {
-        let mut labels = self.output_labels::<N>()?.iter();
-        let outputs = pieces.map(|piece| {
+        let output = |(index, (labels, piece)): (usize, (&Labels, Tensor))| {
             let dtype = piece.dtype();
-            self.wrap(labels.next().map_or(&[], |next| next), piece, dtype)
-        });
-        outputs.iter().try_for_each(|output| self.check(output))?;
-        let mut index = 0..;
-        let made = |output: DTensor| output.made_with_flops(self.name, &self.inputs, self.flops);
-        Ok(outputs.map(|output| made(output).depending_on(index.next())))
+            Result::Ok(self.output_for(labels, piece, dtype)?.depending_on(index))
+        };
+        let all = self.output_labels::<N>()?.iter().zip(pieces).enumerate().map(output);
+        let mut all = all.collect::<Result<SmallVec<[_; 2]>>>()?;
+        Ok(std::array::from_fn(|_| all.remove(0)))
     }
 
     fn output_labels<const N: usize>(&self) -> Result<&[Labels]> {
@@ -181,9 +182,9 @@ impl Operands {
         Ok(labels)
     }
 
-    /// Holds the kernel to the rule.
-    fn check(&self, output: &DTensor) -> Result<()> {
-        let (got, layout) = (output.local_tensor().shape(), output.layout());
+    /// One output, whose `piece` is held to the rule.
+    fn output_for(&self, labels: &[Label], piece: Tensor, dtype: DType) -> Result<DTensor> {
+        let (got, layout) = (piece.shape(), self.layout_for(labels, &piece));
         let wanted = layout.dims().iter().map(|dim| dim.len_at(layout.here()));
         ensure!(
             wanted.eq(got.iter().copied()),
@@ -192,10 +193,10 @@ impl Operands {
             self.inputs.iter().map(|input| input.summary()).format(" and "),
             layout.local_shape()
         );
-        Ok(())
+        Ok(DTensor::result((piece, layout, dtype), self.name, &self.inputs, self.flops))
     }
 
-    fn wrap(&self, labels: &[Label], piece: Tensor, dtype: DType) -> DTensor {
+    fn layout_for(&self, labels: &[Label], piece: &Tensor) -> Layout {
         let choice = &self.decision.choice;
         let dims = labels.iter().enumerate().map(|(index, label)| match label.factor() {
             Some(factor) => Cow::Borrowed(&choice.dims[factor]),
@@ -204,14 +205,13 @@ impl Operands {
         let pending = choice.occupied() - dims.clone().map(|dim| dim.axes()).collect();
         // Sharing an input's layout saves making one, and makes later comparisons quick.
         let same = |layout: &&Layout| layout.dims().iter().map(Cow::Borrowed).eq(dims.clone());
-        let layout = match self.inputs.iter().map(DTensor::layout).find(same) {
+        match self.inputs.iter().map(DTensor::layout).find(same) {
             Some(layout) => layout.with_pending(pending, self.reduction),
             None => {
                 let dims = dims.map(Cow::into_owned).collect();
                 Layout::from_dims(self.inputs[0].mesh(), dims, pending, self.reduction)
             }
-        };
-        DTensor::with_dtype(piece, layout, dtype)
+        }
     }
 }
 

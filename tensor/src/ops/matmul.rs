@@ -24,6 +24,17 @@ impl Tensor {
             out == self.dtype || out == self.dtype.accumulator(),
             "the product of {self} and {other} cannot be {out}: cast it afterwards"
         );
+        if batch.is_empty()
+            && other_batch.is_empty()
+            && self.dtype.is_float()
+            && ![m, k, n].contains(&0)
+        {
+            let product = Self::empty(&[m, n], out, device_of(&[self, other])?)?;
+            return product.computed(
+                Kernel::MatMul,
+                &[&self.as_batch([1, m, k])?, &other.as_batch([1, k, n])?],
+            );
+        }
         let batch = broadcast_shape(batch, other_batch).ok_or_else(|| {
             usage!("cannot multiply {self} by {other}: their leading dims do not broadcast")
         })?;
