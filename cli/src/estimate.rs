@@ -23,7 +23,7 @@ pub struct Args {
     /// The branch, tag or commit of a model on the hub [default: main]
     #[arg(long, value_name = "REV")]
     revision: Option<String>,
-    /// The ranks, on axes among dp, fsdp, ep, cp, tp and tp2
+    /// The ranks, on axes among pp, dp, fsdp, ep, cp, tp and tp2
     #[arg(long, default_value = "tp=1", conflicts_with = "ranks")]
     mesh: MeshShape,
     /// In place of a mesh: rank the meshes of this many ranks
@@ -39,7 +39,7 @@ pub struct Args {
     #[arg(long, value_name = "L")]
     seq_len: usize,
     /// Estimate generating this many tokens, rather than a training step
-    #[arg(long, value_name = "N")]
+    #[arg(long, value_name = "N", conflicts_with_all = ["recompute", "micro_batches", "reduce_once"])]
     max_new_tokens: Option<usize>,
     /// The dtype of the weights
     #[arg(long, default_value = "f32")]

@@ -38,7 +38,7 @@ fn the_streamed_text_is_the_prompt_and_the_reported_text() {
 #[test]
 fn bad_input_gets_one_line_that_names_the_cause() {
     for (arguments, cause) in [
-        ("--tokens 1 --mesh tp=2,pp=2", "\"pp\""),
+        ("--tokens 1 --mesh tp=2,sp=2", "\"sp\""),
         ("--tokens 1 --mesh tp=2,tp=2", "\"tp\""),
         ("--tokens 1,101 --mesh tp=3", "token id 101"),
         ("--tokens 1,-2", "\"-2\" is not a token id"),

@@ -119,7 +119,7 @@ fn the_class_of_gpt2_splits_text_as_it_does_in_transformers() {
 fn what_cannot_be_trained_is_refused_in_one_line() {
     let refusals = [
         ("--steps 17", "too little data"),
-        ("--mesh pp=2", "\"pp\""),
+        ("--mesh sp=2", "\"sp\""),
         ("--mesh ep=2", "has none"),
         ("--dtype i64", "i64"),
         ("--weight-decay -1", "weight decay"),
