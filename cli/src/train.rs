@@ -28,7 +28,7 @@ pub struct Args {
     /// A text file, or a .json list of token ids
     #[arg(long, value_name = "FILE")]
     data: PathBuf,
-    /// The ranks, such as fsdp=2,tp=2; the axes are among dp, fsdp, ep, cp, tp and tp2
+    /// The ranks, such as fsdp=2,tp=2; the axes are among pp, dp, fsdp, ep, cp, tp and tp2
     #[arg(long, default_value = "tp=1")]
     mesh: MeshShape,
     /// The steps in all, counting those before a resume [default: one pass over the data]

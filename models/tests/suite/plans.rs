@@ -177,7 +177,7 @@ fn a_dry_run_of_uneven_experts_has_one_schedule_on_all_ranks() -> Result<()> {
 #[test]
 fn a_mesh_that_the_model_cannot_use_is_refused() -> Result<()> {
     let config = llama_with(json!({}))?;
-    assert_refused(on_fake(&config, 0, "dp=2,pp=2"), "no use for the axis \"pp\"");
+    assert_refused(on_fake(&config, 0, "dp=2,sp=2"), "no use for the axis \"sp\"");
     assert_refused(on_fake(&config, 0, "ep=2"), "this model has none");
     assert_refused(on_fake(&config, 0, "tp=2")?.parallelize(&Parallelism::training()), "already");
     Ok(())
