@@ -137,6 +137,11 @@ fn attention(batch: usize, positions: usize, heads: usize, size: usize) -> Resul
 }
 
 fn main() -> Result<()> {
+    // Outside a rank, each operator that takes indices waits to learn whether they are in range.
+    context::Rank::new().context().enter(time_all)
+}
+
+fn time_all() -> Result<()> {
     let given: Vec<usize> = std::env::args().filter_map(|word| word.parse().ok()).collect();
     let [batch, positions, width, tokens] = given.try_into().unwrap_or([4, 2048, 2048, 128_256]);
 

@@ -12,7 +12,7 @@ use crate::{Binary, Error, Reduction, Result, Scalar, Tensor, Unary, usage};
 /// - what it writes is contiguous and holds arbitrary values, and what it reads may have any
 ///   strides, zero included;
 /// - no tensor is empty, all are on one device, and all share one dtype and shape;
-/// - a GPU queues the work, so it reports an index out of range from a later transfer to the host;
+/// - a GPU queues the work, so it tells a rank of an index out of range at a later transfer to the host;
 /// - half precision is computed in `f32` and rounded once, and any nonzero byte is a true `Bool`.
 #[derive(Clone, Debug)]
 pub enum Kernel {

@@ -2,7 +2,7 @@
 
 #![expect(unsafe_op_in_unsafe_fn, reason = "each function passes on what `Kernels::run` asks")]
 
-use super::bad_index::{self, Flag};
+use super::bad_index::{self, with_flag};
 use super::heads::Problem;
 use super::source::{File, is_tuned_binary, is_tuned_unary, lane};
 use super::tuned::launches::{self, Walker};
@@ -180,23 +180,23 @@ impl Gpu {
 
     unsafe fn locate(&self, out: &Tensor, ids: &Tensor, how: &Locate) -> Result<()> {
         let Locate { ref held, size, ignore } = *how;
-        let (flag, mut position) = (Flag::on(self, ids)?, 0);
+        let mut position = 0;
         for first in (0..held.len().max(1)).step_by(BATCH) {
             let runs: [_; BATCH] = std::array::from_fn(|i| {
                 let run = held.get(first + i).unwrap_or(&(0..0));
                 position += run.len();
                 [run.start, run.len(), position - run.len()]
             });
-            self.kernel(File::Index, DType::I64, c"locate")
+            let launch = self
+                .kernel(File::Index, DType::I64, c"locate")
                 .with([out, ids])
                 .with([out.numel(), size])
                 .with(ignore.is_some())
                 .with(ignore.unwrap_or(0))
                 .with(runs)
                 .with(BATCH.min(held.len() - first))
-                .with(first == 0)
-                .with(flag.address())
-                .over_threads(out.numel())?;
+                .with(first == 0);
+            with_flag(self, ids, |flag| launch.with(flag).over_threads(out.numel()))?;
         }
         Ok(())
     }
@@ -205,9 +205,10 @@ impl Gpu {
         let walk = Walk::of([&first_entries(x, dim, ids), ids]);
         let fits = names_rows(x, dim, &walk);
         let walker = Walker::new(self, Tuned::Gather, x.dtype, walk, fits)?;
-        let (entries, flag) = ([x.shape[dim], x.strides[dim]], Flag::on(self, ids)?);
-        walker.run(|launch, walk| {
-            launch.with([out, x, ids]).with(walk).with(entries).with(flag.address())
+        let entries = [x.shape[dim], x.strides[dim]];
+        with_flag(self, ids, |flag| {
+            walker
+                .run(|launch, walk| launch.with([out, x, ids]).with(walk).with(entries).with(flag))
         })
     }
 
@@ -215,9 +216,11 @@ impl Gpu {
         let walk = Walk::of([&first_entries(out, dim, ids), ids, src]);
         let fits = names_rows(out, dim, &walk);
         let walker = Walker::new(self, Tuned::Scatter, out.dtype, walk, fits)?;
-        let (entries, flag) = ([out.shape[dim], out.strides[dim]], Flag::on(self, ids)?);
-        walker.run(|launch, walk| {
-            launch.with([out, ids, src]).with(walk).with(entries).with(flag.address())
+        let entries = [out.shape[dim], out.strides[dim]];
+        with_flag(self, ids, |flag| {
+            walker.run(|launch, walk| {
+                launch.with([out, ids, src]).with(walk).with(entries).with(flag)
+            })
         })
     }
 
@@ -235,14 +238,13 @@ impl Gpu {
         let (first_ids, first_terms) = (ids.narrow(dim, 0, 1)?, src.narrow(dim, 0, 1)?);
         let lines = Walk::of([&first_entries(out, dim, &first_ids), &first_ids, &first_terms]);
         let shares = (self.capacity() / 2 / lines.count()).min(size).min(count).next_power_of_two();
-        let flag = Flag::on(self, ids)?;
-        self.kernel(File::Index, src.dtype, c"scatter_add")
+        let launch = self
+            .kernel(File::Index, src.dtype, c"scatter_add")
             .with([out, ids, src])
             .with(&lines)
             .with([out, ids, src].map(|tensor| tensor.strides[dim]))
-            .with([count, size, shares])
-            .with(flag.address())
-            .over_threads(lines.count() * shares)
+            .with([count, size, shares]);
+        with_flag(self, ids, |flag| launch.with(flag).over_threads(lines.count() * shares))
     }
 
     unsafe fn softmax(&self, out: &Tensor, kind: Softmax, x: &Tensor) -> Result<()> {

@@ -72,6 +72,15 @@ fn a_bad_index_is_reported_once_and_to_its_own_rank_on_any_thread() -> Result<()
 }
 
 #[test]
+fn outside_any_rank_a_bad_index_fails_its_own_operator_and_no_other() -> Result<()> {
+    let ids = Tensor::from_vec(vec![1i64, 12], &[2])?.to_device(GPU)?;
+    let found = fused::locate(&ids, std::slice::from_ref(&(0..10)), 10, None);
+    assert_refused(found, "index 12 is out of range for size 10");
+    assert_eq!(ids.to_vec::<i64>()?, [1, 12]);
+    Ok(())
+}
+
+#[test]
 fn running_out_of_memory_is_an_error_that_passes() -> Result<()> {
     let error = Tensor::empty(&[1 << 42], DType::U8, GPU).unwrap_err();
     assert!(

@@ -61,12 +61,14 @@ fn work() -> Result<Tensor> {
 }
 
 #[test]
-fn only_a_read_waits() -> Result<()> {
-    // A tuned kernel's trial reads its results.
-    work()?;
-    let (before, total) = (waits(), work()?);
-    assert_eq!(waits(), before);
-    total.to_vec::<f32>()?;
-    assert!(waits() > before);
-    Ok(())
+fn a_rank_waits_only_when_it_reads() -> Result<()> {
+    context::Rank::new().context().enter(|| {
+        // A tuned kernel's trial reads its results.
+        work()?;
+        let (before, total) = (waits(), work()?);
+        assert_eq!(waits(), before);
+        total.to_vec::<f32>()?;
+        assert!(waits() > before);
+        Ok(())
+    })
 }

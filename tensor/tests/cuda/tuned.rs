@@ -82,8 +82,8 @@ fn more_ids_than_a_block_lists_at_once_are_added_in_order() -> Result<()> {
 #[test]
 fn a_bad_id_of_a_whole_row_is_named() -> Result<()> {
     let (x, ids) = (Inputs::new(GPU).dense(&[2, 8], BF16)?, vector(&[0., 2.], DType::I64, GPU)?);
-    assert_refused(x.index_select(0, &ids)?.to_device(Device::Cpu), "index 2 is out of range");
-    assert_refused(x.index_add(0, &ids, &x)?.to_device(Device::Cpu), "index 2 is out of range");
+    assert_refused(x.index_select(0, &ids), "index 2 is out of range");
+    assert_refused(x.index_add(0, &ids, &x), "index 2 is out of range");
     Ok(())
 }
 

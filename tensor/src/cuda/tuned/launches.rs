@@ -5,7 +5,7 @@
 
 use super::Tuned;
 use crate::cuda::Gpu;
-use crate::cuda::bad_index::Flag;
+use crate::cuda::bad_index::with_flag;
 use crate::cuda::launch::{Launch, MAX_THREADS, TUNED_THREADS, WARP};
 use crate::cuda::walk::{PACK_BYTES, Transposition, Walk};
 use crate::kernel::Norm;
@@ -100,8 +100,8 @@ pub(in crate::cuda) unsafe fn index_add(
     let Some(launch) = tuned(gpu, Tuned::IndexAdd, src.dtype)? else { return Ok(false) };
     let threads = (len / MIXED).next_power_of_two().clamp(WARP, MOST_THREADS);
     let launch = launch.with([out, ids, src]).with([count, len, out.shape[0]]);
-    let flag = Flag::on(gpu, ids)?;
-    launch.with(flag.address()).queue(count.div_ceil(8).min(MOST_BLOCKS), threads)?;
+    let blocks = count.div_ceil(8).min(MOST_BLOCKS);
+    with_flag(gpu, ids, |flag| launch.with(flag).queue(blocks, threads))?;
     Ok(true)
 }
 
