@@ -30,6 +30,7 @@
 //! | cut its batch | [`replicate`], [`fully_shard`] |
 //! | keep fewer activations | [`Recompute`], [`checkpoint`], [`Linear::cross_entropy`] |
 //! | cut its step, and its depth | [`Pipeline`] |
+//! | train only an adapter | [`Lora`] |
 //! | train, save and resume it | [`Optimizer`], [`AdamW`], [`Schedule`], [`Save`], [`Checkpoint`] |
 //! | see and test what it sends | [`World::record`], [`strict`], [`verify`], [`Redistribution`] |
 //! | work on one rank's piece | [`local_map`], [`collective`], [`Tensor`], [`Group`] |
@@ -66,7 +67,7 @@ pub use shardwise_models as models;
 pub use shardwise_parallel::{
     Action, AdamW, Checkpoint, Clip, ColwiseParallel, DataParallel, Embedding, ExpertParallel,
     ExpertTensorParallel, Experts, Export, Formula, FullyShard, Init, Inner, LayerKind, LayerNorm,
-    Level, Linear, MixedPrecision, Module, NarrowWire, Optim, Optimizer, OptimizerState,
+    Level, Linear, Lora, MixedPrecision, Module, NarrowWire, Optim, Optimizer, OptimizerState,
     OutputFolder, Param, ParamGroup, Pipeline, PipelineSchedule, Pipelined, Plan,
     PrepareModuleInput, PrepareModuleOutput, Recompute, ReplicateOptions, Restore, RmsNorm,
     RowwiseParallel, Save, Schedule, Scope, SequenceParallel, Sgd, Site, State, Style, Submodule,

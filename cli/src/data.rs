@@ -1,50 +1,56 @@
-//! The tokens of `train --data`.
+//! What `train --data` names.
 
 use std::path::Path;
 use std::sync::OnceLock;
 
-use shardwise::models::{Config, Source, Train, read_tokens};
+use shardwise::models::{Config, Data, Dataset, Source, Train, read_tokens};
 use shardwise::{DeviceMesh, Result};
 
 use crate::output;
 
-/// Some tokenizers gave other ids in the first release. A run that began with those keeps them.
-pub struct Data<'a> {
+/// The first release read every file as one text, and some tokenizers gave other ids. A run that began
+/// so keeps those ids.
+pub struct TrainingFile<'a> {
     path: &'a Path,
     source: &'a Source,
     resumes: bool,
-    tokens: Result<Vec<u32>>,
+    dataset: Result<Dataset>,
     of_first_release: OnceLock<Result<Vec<u32>>>,
 }
 
-impl<'a> Data<'a> {
-    /// If the run `resumes`, errors wait until it is known which ids it needs.
+impl<'a> TrainingFile<'a> {
+    /// If the run `resumes`, errors wait until it is known how it needs the file read.
     pub fn read(
         path: &'a Path,
         source: &'a Source,
-        (options, config): (&Train, &Config),
+        config: &Config,
         resumes: bool,
     ) -> Result<Self> {
-        let tokens = read_tokens(path, |text| source.tokenizer()?.encode(text, false))
-            .and_then(|tokens| options.check(config, &tokens).map(|()| tokens));
-        let tokens = if resumes { tokens } else { Ok(tokens?) };
-        Ok(Self { path, source, resumes, tokens, of_first_release: OnceLock::new() })
+        let dataset = Dataset::open(path, config, || source.tokenizer());
+        let dataset = if resumes { dataset } else { Ok(dataset?) };
+        Ok(Self { path, source, resumes, dataset, of_first_release: OnceLock::new() })
     }
 
-    /// All ranks must call it.
-    pub fn tokens(&self, options: &Train, mesh: &DeviceMesh) -> Result<&[u32]> {
+    /// The file as it is read today, if that is sure to be how the run takes it.
+    pub fn settled(&self) -> Option<&Dataset> {
+        self.dataset.as_ref().ok().filter(|_| !self.resumes)
+    }
+
+    /// What the run takes, and whether that is records. All ranks must call it.
+    pub fn data(&self, options: &Train, mesh: &DeviceMesh) -> Result<(Data<'_>, bool)> {
         let encode = |text: &str| self.source.tokenizer_of_first_release()?.encode(text, false);
         let earlier = || {
             let read = self.of_first_release.get_or_init(|| read_tokens(self.path, encode));
             read.as_deref().unwrap_or_default()
         };
-        let today = self.tokens.as_deref().map_err(Clone::clone);
         if !(self.resumes && options.resumes_first_release(mesh, earlier)?) {
-            return today;
+            let dataset = self.dataset.as_ref().map_err(Clone::clone)?;
+            return Ok((dataset.into(), matches!(dataset, Dataset::Records(_))));
         }
-        if mesh.world().rank() == 0 && today.ok() != Some(earlier()) {
+        let is_same = matches!(&self.dataset, Ok(Dataset::Tokens(tokens)) if tokens == earlier());
+        if mesh.world().rank() == 0 && !is_same {
             output::note("this run keeps the token ids of the release that began it");
         }
-        Ok(earlier())
+        Ok((earlier().into(), false))
     }
 }

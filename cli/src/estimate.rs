@@ -101,8 +101,27 @@ pub fn run(args: Args, global: &Global) -> Result<()> {
         Some((ranks, memory)) => {
             global.print(&Table(estimate.rank(&config, ranks, memory.0 as usize)?))
         }
-        None => global.print(&Report { cost: estimate.run(&config, &args.mesh)?, hardware }),
+        None => {
+            let cost = estimate.run(&config, &Parallelism::mesh_for(&config, &args.mesh)?)?;
+            global.print(&Report { cost: on_mesh_as_given(cost, args.mesh), hardware })
+        }
     }
+}
+
+/// `cost` without the axis `tp2`, if that was only split off `tp`.
+fn on_mesh_as_given(mut cost: Cost, mesh: MeshShape) -> Cost {
+    if cost.mesh != mesh {
+        for (axes, bytes) in std::mem::take(&mut cost.bytes_per_axis) {
+            let axes = axes
+                .split(',')
+                .map(|axis| if axis == "tp2" { "tp" } else { axis })
+                .dedup()
+                .join(",");
+            *cost.bytes_per_axis.entry(axes).or_default() += bytes;
+        }
+    }
+    cost.mesh = mesh;
+    cost
 }
 
 #[derive(Serialize)]

@@ -27,7 +27,7 @@ pub struct Global {
     /// Write a Chrome trace of all ranks, which Perfetto opens
     #[arg(long, global = true, value_name = "FILE")]
     pub trace: Option<PathBuf>,
-    /// Let --trace and --export replace what they would otherwise leave alone
+    /// Let --trace, --log and --export replace what they would otherwise leave alone
     #[arg(long, global = true)]
     pub overwrite: bool,
 }

@@ -5,8 +5,8 @@ use std::path::Path;
 use std::sync::{Mutex, PoisonError};
 
 use indicatif::{HumanBytes, ProgressBar, ProgressFinish, ProgressStyle};
-use shardwise::Result;
 use shardwise::models::{Download, Source};
+use shardwise::{Result, ensure};
 
 use crate::output;
 
@@ -14,6 +14,11 @@ pub const DEFAULT_MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 
 /// The model that `--model` and `--revision` name. Downloads are told of on standard error.
 pub fn source(model: &Path, revision: Option<&str>) -> Result<Source> {
+    ensure!(
+        model.join("config.json").exists() || !model.join("adapter_config.json").exists(),
+        "{} holds an adapter; give it as --adapter, with the model that it is for as --model",
+        model.display()
+    );
     let source = match revision {
         Some(revision) => Source::at(model, revision).map_err(|error| error.about("--revision")),
         None => Source::open(model),

@@ -5,13 +5,14 @@
 //! | `global` | the options of every subcommand, and launching ranks with them |
 //! | `output` | reports on standard output, errors on standard error |
 //! | `hub` | the files that `--model` names, and the progress of their download |
-//! | `data` | the tokens that `train` takes |
+//! | `data`, `adapter`, `progress` | what `train` takes, its options for LoRA, and how it is going |
 //! | `parallelism` | the options that say how a model and its step are spread |
 //! | `interrupt`, `trace` | signals, and `--trace` |
 //! | `paths`, `options` | outputs that would replace inputs, and options' names in errors |
 //!
 //! Each subcommand is a module with an `Args` and a `run(args, &Global) -> Result<()>`.
 
+mod adapter;
 mod bench;
 mod data;
 mod doctor;
@@ -26,6 +27,7 @@ mod output;
 mod parallelism;
 mod paths;
 mod plan;
+mod progress;
 mod schedule;
 mod trace;
 mod train;

@@ -3,9 +3,15 @@
 use shardwise::{Error, ErrorKind};
 
 /// What the library says, and what stands for it here.
-const OPTIONS: [(&str, &str); 6] = [
+const OPTIONS: [(&str, &str); 12] = [
     ("Export::overwrite", "--overwrite"),
     ("Parallelism::compute_dtype", "--compute-dtype"),
+    ("LanguageModel::adapt", "--adapter and the options of LoRA"),
+    ("Pipeline::micro_batches", "--micro-batches"),
+    ("Train::epochs", "--epochs"),
+    ("Train::new", "--seq-len"),
+    ("Train::router_loss", "--router-loss"),
+    ("Train::shuffle", "--shuffle and --seed"),
     ("Train::clip", "--clip"),
     ("Train::weight_decay", "--weight-decay"),
     ("the dtype of Pretrained::load", "--dtype"),

@@ -15,7 +15,7 @@ pub fn are_same(one: &Path, other: &Path) -> bool {
 pub fn is_reserved(path: &Path) -> bool {
     let is_reserved = |path: &Path| {
         let name = path.file_name().unwrap_or_default().to_string_lossy();
-        ["config.json", "shardwise.lock"].contains(&&*name)
+        ["config.json", "adapter_config.json", "shardwise.lock"].contains(&&*name)
             || [".safetensors", ".index.json", ".jinja"].iter().any(|end| name.ends_with(end))
             || Pretrained::copies(&name)
     };

@@ -4,16 +4,18 @@ use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 use std::{env, fmt};
 
-use indicatif::{HumanBytes, ProgressBar, ProgressFinish, ProgressStyle};
+use indicatif::HumanBytes;
 use serde::Serialize;
-use shardwise::models::{Config, Parallelism, Progress, Train, Training};
+use shardwise::models::{Config, Data, Dataset, Parallelism, Progress, Train, Training};
 use shardwise::{DType, Error, ErrorKind, MeshShape, OutputFolder, Result, ensure, usage};
 
-use crate::data::Data;
+use crate::adapter::Lora;
+use crate::data::TrainingFile;
 use crate::global::Global;
 use crate::hub::{self, DEFAULT_MODEL};
 use crate::parallelism::Step;
-use crate::{interrupt, output, paths};
+use crate::progress::{Log, Printer};
+use crate::{interrupt, paths};
 
 /// Fine-tune a Hugging Face model on a mesh
 #[derive(clap::Args)]
@@ -25,24 +27,39 @@ pub struct Args {
     /// The branch, tag or commit of a model on the hub [default: main]
     #[arg(long, value_name = "REV")]
     revision: Option<String>,
-    /// A text file, or a .json list of token ids
+    /// Records in a .jsonl file, text, or a .json list of token ids
     #[arg(long, value_name = "FILE")]
     data: PathBuf,
+    /// Data of any of those kinds on which the loss is measured after the last step
+    #[arg(long, value_name = "FILE")]
+    eval_data: Option<PathBuf>,
+    /// Also measure it after this many steps
+    #[arg(long, value_name = "N", requires = "eval_data")]
+    eval_every: Option<u64>,
+    /// How often to go through the data
+    #[arg(long, value_name = "N", default_value_t = 1)]
+    epochs: u64,
+    /// Take each epoch in another order
+    #[arg(long)]
+    shuffle: bool,
+    /// The seed of --shuffle, and of a new adapter
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    seed: u64,
     /// The ranks, such as fsdp=2,tp=2; the axes are among pp, dp, fsdp, ep, cp, tp and tp2
     #[arg(long, default_value = "tp=1")]
     mesh: MeshShape,
-    /// The steps in all, counting those before a resume [default: one pass over the data]
+    /// The steps in all, counting those before a resume [default: all of the epochs]
     #[arg(long, value_name = "N")]
     steps: Option<u64>,
-    /// The rows of a step, over all ranks
+    /// The records or rows of a step, over all ranks
     #[arg(long, value_name = "N", default_value_t = 4)]
     batch: usize,
-    /// The positions of a row [default: 128, or the model's context if that is shorter]
+    /// The most positions of each [default: 2048 for records and else 128, or the model's context if shorter]
     #[arg(long, value_name = "N")]
     seq_len: Option<usize>,
-    /// The highest learning rate
-    #[arg(long, value_name = "X", default_value = "2e-5")]
-    lr: f64,
+    /// The highest learning rate [default: 2e-5, or 2e-4 for an adapter]
+    #[arg(long, value_name = "X")]
+    lr: Option<f64>,
     /// The steps over which the rate rises
     #[arg(long, value_name = "N", default_value_t = 0)]
     warmup: u64,
@@ -58,6 +75,9 @@ pub struct Args {
     /// The limit on the gradient norm, or inf
     #[arg(long, value_name = "X", default_value_t = 1.0)]
     clip: f64,
+    /// The factor on the loss that spreads tokens over a model's experts
+    #[arg(long, value_name = "X", default_value_t = 0.0)]
+    router_loss: f64,
     /// The dtype of the weights: f32, bf16, f16 or f64
     #[arg(long, default_value = "f32")]
     dtype: DType,
@@ -72,13 +92,18 @@ pub struct Args {
     /// Keep this many checkpoints before the latest, in subfolders
     #[arg(long, value_name = "N", default_value_t = 0, requires = "checkpoint")]
     keep: usize,
-    /// Write the trained model as a folder that transformers loads [default: without --checkpoint,
+    /// Write the trained model as a folder that transformers or peft loads [default: without --checkpoint,
     /// a new folder here]
     #[arg(long, value_name = "DIR")]
     export: Option<PathBuf>,
     /// Drop the trained weights. SHARDWISE_NO_SAVE=1 does so for any run that names no output
     #[arg(long, conflicts_with_all = ["checkpoint", "export"])]
     no_save: bool,
+    /// Add a line of JSON to this file for each step
+    #[arg(long, value_name = "FILE")]
+    log: Option<PathBuf>,
+    #[command(flatten)]
+    lora: Lora,
 }
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
@@ -88,9 +113,13 @@ enum Decay {
 }
 
 impl Args {
-    fn options(&self, config: &Config) -> Result<Train> {
-        let mut options = Train::new(self.batch, self.seq_len.unwrap_or(config.context().min(128)))
-            .learning_rate(self.lr)
+    fn options(&self, config: &Config, has_records: bool, has_adapter: bool) -> Result<Train> {
+        let usual_length = config.context().min(if has_records { 2048 } else { 128 });
+        let mut options = Train::new(self.batch, self.seq_len.unwrap_or(usual_length))
+            .learning_rate(self.lr.unwrap_or(if has_adapter { 2e-4 } else { 2e-5 }))
+            .epochs(self.epochs)
+            .router_loss(self.router_loss)
+            .merge(self.lora.merge)
             .warmup(self.warmup)
             .weight_decay(self.weight_decay)
             .clip(self.clip);
@@ -103,6 +132,8 @@ impl Args {
             options = options.checkpoint(folder).save_every(self.save_every.unwrap_or(100));
             options = options.keep(self.keep);
         }
+        options = self.shuffle.then_some(self.seed).into_iter().fold(options, Train::shuffle);
+        options = self.eval_every.into_iter().fold(options, Train::eval_every);
         Ok(self.steps.into_iter().fold(options, Train::steps))
     }
 
@@ -127,30 +158,45 @@ impl Args {
     /// Refuses an output that names an input, but for an export over the model.
     fn check_outputs(&self, trace: Option<&Path>) -> Result<()> {
         let (checkpoint, export) = (self.checkpoint.as_deref(), self.export.as_deref());
-        for (option, path) in
-            [("--trace", trace), ("--checkpoint", checkpoint), ("--export", export)]
+        let outputs = [
+            ("--trace", trace),
+            ("--log", self.log.as_deref()),
+            ("--checkpoint", checkpoint),
+            ("--export", export),
+        ];
+        for (input, file) in
+            [("--data", Some(&self.data)), ("--eval-data", self.eval_data.as_ref())]
         {
-            let is_data = path.is_some_and(|path| paths::are_same(path, &self.data));
-            ensure!(!is_data, "{option} names the file of --data, {}", self.data.display());
+            let Some(file) = file else { continue };
+            for (option, path) in outputs {
+                ensure!(
+                    !path.is_some_and(|path| paths::are_same(path, file)),
+                    "{option} names the file of {input}, {}",
+                    file.display()
+                );
+            }
+            if let Some((folder, name)) = export.zip(file.file_name()) {
+                ensure!(
+                    !(paths::is_reserved(name.as_ref())
+                        && paths::are_same(&folder.join(name), file)),
+                    "--export would replace the file of {input}, {}",
+                    file.display()
+                );
+            }
         }
-        ensure!(
-            trace.is_none() || ![checkpoint, export].contains(&trace),
-            "--trace names the folder of --checkpoint or --export"
-        );
+        for (option, path) in &outputs[..2] {
+            ensure!(
+                path.is_none() || ![checkpoint, export].contains(path),
+                "{option} names the folder of --checkpoint or --export"
+            );
+        }
+        ensure!(trace.is_none() || trace != self.log.as_deref(), "--trace and --log name one file");
         if let Some(folder) = checkpoint.filter(|folder| paths::are_same(folder, &self.model)) {
             // A run that exported beside its checkpoint may go on from there.
             ensure!(
                 self.resumes(),
                 "--checkpoint names the folder of --model, {}; choose another",
                 folder.display()
-            );
-        }
-        if let Some((folder, name)) = export.zip(self.data.file_name()) {
-            ensure!(
-                !(paths::is_reserved(name.as_ref())
-                    && paths::are_same(&folder.join(name), &self.data)),
-                "--export would replace the file of --data, {}",
-                self.data.display()
             );
         }
         Ok(())
@@ -165,8 +211,20 @@ pub fn run(args: Args, global: &Global) -> Result<()> {
     let config = source.config()?;
     let parallelism = args.step.applied_to(Parallelism::training());
     parallelism.check(&config, &args.mesh)?;
-    let options = args.options(&config)?;
-    let data = Data::read(&args.data, &source, (&options, &config), args.resumes())?;
+    let adapter = args.lora.adapter(args.seed)?;
+    adapter.iter().try_for_each(|adapter| adapter.check(&config))?;
+    let options_for = |has_records| args.options(&config, has_records, adapter.is_some());
+    let for_tokens = options_for(false)?;
+    let file = TrainingFile::read(&args.data, &source, &config, args.resumes())?;
+    let held_out = args
+        .eval_data
+        .as_ref()
+        .map(|path| Dataset::open(path, &config, || source.tokenizer()))
+        .transpose()?;
+    if let Some(dataset) = file.settled() {
+        let data = held_out.iter().fold(dataset.into(), Data::evaluated_on);
+        options_for(matches!(dataset, Dataset::Records(_)))?.check(&config, data)?;
+    }
     let pretrained = source.pretrained()?;
     let exports = args.export.is_some() || unnamed.is_some();
     if exports {
@@ -174,27 +232,34 @@ pub fn run(args: Args, global: &Global) -> Result<()> {
     }
 
     let (saves, stopped_after) = (exports || args.checkpoint.is_some(), OnceLock::new());
-    global.launch(&args.mesh, |mesh| {
+    global.launch(&Parallelism::mesh_for(&config, &args.mesh)?, |mesh| {
         let mut model = pretrained.load(mesh, args.dtype)?;
+        adapter.iter().try_for_each(|adapter| model.adapt(adapter))?;
         model.parallelize(&parallelism)?;
         let fresh = unnamed.as_ref().map(|name| OutputFolder::fresh(mesh, name)).transpose();
         let fresh = fresh
             .map_err(|error| usage!("{}; give --export DIR, or --no-save", error.message()))?;
-        let mut options = options.clone();
+        let (data, has_records) = file.data(&for_tokens, mesh)?;
+        let mut options = options_for(has_records)?;
         if let Some(folder) = args.export.as_deref().or(fresh.as_ref().map(AsRef::as_ref)) {
             options = options.export(&pretrained, folder).overwrite(global.overwrite);
         }
         if saves {
             options = options.stop_on(&interrupt::STOP);
         }
-        let mut print =
-            (mesh.world().rank() == 0).then(|| printer(fresh.as_ref().map(AsRef::as_ref)));
-        let training = options.run(&model, data.tokens(&options, mesh)?, |progress| {
-            if saves && matches!(progress, Progress::Started { .. }) {
-                interrupt::defer();
-            }
-            print.iter_mut().for_each(|print| print(&progress));
-        })?;
+        let printer = || {
+            let log =
+                args.log.as_ref().map(|path| Log::open(path, global.overwrite)).transpose()?;
+            Result::Ok(Printer::new(log, fresh.as_ref().map(AsRef::as_ref), has_records))
+        };
+        let mut printer = (mesh.world().rank() == 0).then(printer).transpose()?;
+        let training =
+            options.run(&model, held_out.iter().fold(data, Data::evaluated_on), |progress| {
+                if saves && matches!(progress, Progress::Started { .. }) {
+                    interrupt::defer();
+                }
+                printer.iter_mut().for_each(|printer| printer.show(&progress));
+            })?;
         if training.stopped {
             stopped_after.get_or_init(|| training.resumed_from + training.losses.len() as u64);
         }
@@ -211,39 +276,6 @@ pub fn run(args: Args, global: &Global) -> Result<()> {
     })
 }
 
-/// Writes a line for each event, and keeps a bar beneath them on a terminal.
-fn printer(fresh: Option<&Path>) -> impl FnMut(&Progress) {
-    let bar = ProgressBar::no_length().with_finish(ProgressFinish::AndClear);
-    if let Ok(style) = ProgressStyle::with_template("{wide_bar} {pos}/{len}, {eta} left") {
-        bar.set_style(style);
-    }
-    move |progress| {
-        let line = match *progress {
-            Progress::Started { done, tokens_used, last, .. } => {
-                bar.set_length(last);
-                bar.set_position(done);
-                bar.reset_eta();
-                match (done, fresh) {
-                    (0, None) => return,
-                    (0, Some(folder)) => format!("the weights will go to {}", folder.display()),
-                    _ => format!("resuming after step {done} of {last}, at token {tokens_used}"),
-                }
-            }
-            Progress::Stepped { step, loss, grad_norm, learning_rate, tokens_per_s, .. } => {
-                bar.set_position(step);
-                format!(
-                    "step {step}/{}  loss {loss:.4}  grad norm {grad_norm:.3}  lr \
-                     {learning_rate:.2e}  {tokens_per_s:.0} tokens/s",
-                    bar.length().unwrap_or(step)
-                )
-            }
-            Progress::Saved { step, .. } => format!("saved step {step}"),
-            _ => return,
-        };
-        bar.suspend(|| output::note(line));
-    }
-}
-
 #[derive(Serialize)]
 struct Report {
     #[serde(flatten)]
@@ -255,15 +287,24 @@ struct Report {
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Training { resumed_from, losses, train_tokens_per_s, .. } = &self.training;
-        if let Some((first, last)) = losses.first().zip(losses.last()) {
-            let end = resumed_from + losses.len() as u64;
-            writeln!(f, "loss {first:.4} at step {}, {last:.4} at step {end}", resumed_from + 1)?;
+        let steps: Vec<_> =
+            (resumed_from + 1..).zip(losses).filter(|(_, loss)| loss.is_finite()).collect();
+        if let Some(((start, first), (end, last))) = steps.first().zip(steps.last()) {
+            writeln!(f, "loss {first:.4} at step {start}, {last:.4} at step {end}")?;
             train_tokens_per_s.iter().try_for_each(|speed| write!(f, "{speed:.0} tokens/s, "))?;
             let peak = HumanBytes(self.training.peak_bytes as u64);
             let collectives: usize = self.training.collectives_per_step.values().sum();
             writeln!(f, "{collectives} collectives a step, at most {peak} on rank 0")?;
-        } else {
+        } else if losses.is_empty() {
             writeln!(f, "no step was left after step {resumed_from}")?;
+        }
+        let Training { eval_losses, records_cut, records_without_target, .. } = &self.training;
+        eval_losses.last().iter().try_for_each(|loss| writeln!(f, "eval loss {loss:.4}"))?;
+        if records_cut + records_without_target > 0 {
+            writeln!(
+                f,
+                "records cut short: {records_cut}; records with no target: {records_without_target}"
+            )?;
         }
         self.checkpoint.iter().try_for_each(|folder| writeln!(f, "checkpoint: {folder}"))?;
         self.export.iter().try_for_each(|folder| writeln!(f, "export: {folder}"))

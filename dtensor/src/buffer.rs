@@ -1,6 +1,5 @@
 //! A sharded tensor that is written in place.
 
-use shardwise_tensor::seam::fused;
 use shardwise_tensor::{Call, Result, Tensor, ensure};
 
 use crate::DTensor;
@@ -108,18 +107,4 @@ impl Buffer {
         let _call = Call::enter("Buffer::contents");
         self.room.narrow(self.dim as isize, 0, self.len)
     }
-}
-
-/// [`Buffer::append`] for launches that don't change as the buffer fills: the replicated `positions`
-/// say on the device where the values go. Gives all of the room, of which attention must mask what
-/// is not filled.
-#[track_caller]
-pub fn append_at(buffer: &mut Buffer, positions: &DTensor, values: &DTensor) -> Result<DTensor> {
-    let _call = Call::enter("append_at");
-    let (dim, values) = (buffer.dim, buffer.fitted(buffer.len, values)?);
-    let (positions, piece) = (positions.local_tensor(), values.local_tensor());
-    buffer.room.change_piece(|room| fused::index_copy(room, dim, positions, piece))?;
-    buffer.room.parts_mut().origin = buffer.room.origin().and(values.origin());
-    buffer.len += values.shape()[dim];
-    Ok(buffer.room.clone())
 }

@@ -3,10 +3,9 @@
 
 pub use crate::autograd::{Backward, Gradient, Saved, Sink, after_backward, from_source};
 pub use crate::autograd::{abandon_gradients, on_stage, stand_in};
-pub use crate::buffer::append_at;
 pub use crate::checkpoint::recomputed;
 pub use crate::create::read_pieces;
-pub use crate::ops::swiglu;
+pub use crate::ops::{KvCache, grouped_matmul, low_rank_linear, swiglu};
 pub use crate::origin::Origin;
 pub use crate::program::Program;
 pub use crate::random::{draw, own_streams, with_own_streams};

@@ -1,26 +1,36 @@
 //! Causal attention over heads, and the keys and values that it remembers.
 
-use shardwise_dtensor::seam::append_at;
-use shardwise_dtensor::{Buffer, DTensor, Layout, Mask, Placement};
+use shardwise_dtensor::seam::KvCache;
+use shardwise_dtensor::{DTensor, Layout, Mask, Placement};
 use shardwise_tensor::{DType, Result, Tensor, ensure};
 
 use crate::Config;
+use crate::routing::Routing;
 use crate::window::Window;
 
 /// The keys and values of the positions that a model has seen.
 ///
-/// Each layer's are cut as that layer makes them, so a rank keeps only its own heads.
+/// A rank keeps only its own rows, and of those only the kv heads that its heads use.
 #[derive(Clone, Debug)]
 pub struct Cache {
-    layers: Vec<LayerCache>,
+    layers: Vec<KvCache>,
     capacity: usize,
+    /// Whether all the rows of a rank have `capacity` slots between them.
+    is_shared: bool,
+    /// The rows that it was first used with.
+    rows: Option<usize>,
     pub(crate) len: usize,
 }
 
 impl Cache {
     /// An empty cache with room for `capacity` positions. It takes its memory on first use.
     pub fn new(capacity: usize) -> Self {
-        Self { layers: Vec::new(), capacity, len: 0 }
+        Self { layers: Vec::new(), capacity, is_shared: false, rows: None, len: 0 }
+    }
+
+    /// One in which each sequence has its own run of a rank's `slots`, whichever row it is in.
+    pub(crate) fn shared(slots: usize) -> Self {
+        Self { is_shared: true, ..Self::new(slots) }
     }
 
     /// The number of positions that it holds.
@@ -34,59 +44,33 @@ impl Cache {
     }
 }
 
-#[derive(Clone, Debug)]
-struct LayerCache {
-    capacity: usize,
-    buffers: Option<[Buffer; 2]>,
-}
-
-impl LayerCache {
-    fn new(capacity: usize) -> Self {
-        Self { capacity, buffers: None }
-    }
-
-    /// Writes keys and values at `positions`, which follow the first `past`. Gives all of their room.
-    fn extend(
-        &mut self,
-        past: usize,
-        positions: &DTensor,
-        new: [&DTensor; 2],
-    ) -> Result<[DTensor; 2]> {
-        let room = |like| Buffer::new(like, 2, self.capacity);
-        let [keys, values] = match &mut self.buffers {
-            Some(buffers) => buffers,
-            none => none.insert([room(new[0])?, room(new[1])?]),
-        };
-        let extend = |buffer: &mut Buffer, new| {
-            buffer.truncate(past);
-            append_at(buffer, positions, new)
-        };
-        Ok([extend(keys, new[0])?, extend(values, new[1])?])
-    }
-}
-
 /// What one pass through the layers knows beside its input.
 ///
-/// Kernels learn where the input stands only through `positions`, which lie on the device. So all
-/// steps of a generation launch the same kernels on the same shapes.
+/// Each token has a position in its sequence, and a slot among the keys. A sequence's slots follow one
+/// another, so those two numbers say which keys the token sees. They lie on the device, so all steps of a
+/// generation launch the same kernels on the same shapes.
 pub(crate) struct Pass<'a> {
-    /// Those of the input, replicated.
+    /// `[length]`, or `[rows, length]` where the rows differ.
     pub positions: DTensor,
     /// No pass with this cache, or without one this pass, has a position from here on.
     pub horizon: usize,
-    past: usize,
+    /// What the routers have chosen so far, if that is wanted.
+    pub routing: Option<Routing>,
     config: &'a Config,
     causal: Mask,
     windowed: Option<Mask>,
-    /// One for each layer. With them, only the last position's output is wanted.
-    caches: Option<&'a mut [LayerCache]>,
+    /// The slots, and a cache for each layer. With them, only the last token's output is wanted.
+    cached: Option<(DTensor, &'a mut [KvCache])>,
 }
 
 impl<'a> Pass<'a> {
-    /// The pass of `ids`, which continue the positions in `cache`.
-    pub fn new(config: &'a Config, ids: &DTensor, cache: Option<&'a mut Cache>) -> Result<Self> {
-        let ([rows, length], mesh) = (ids.sizes()?, ids.mesh());
-        ensure!(rows > 0 && length > 0, "a batch of {rows} x {length} holds no token");
+    /// The pass of `ids`, each row of which is one sequence. They continue the positions in `cache`.
+    pub fn of_rows(
+        config: &'a Config,
+        ids: &DTensor,
+        mut cache: Option<&'a mut Cache>,
+    ) -> Result<Self> {
+        let [rows, length] = sizes(ids)?;
         let (past, capacity) =
             cache.as_ref().map_or((0, length), |cache| (cache.len, cache.capacity));
         ensure!(
@@ -94,51 +78,87 @@ impl<'a> Pass<'a> {
             "the cache holds {past} of {capacity} positions, so {length} more don't fit"
         );
         config.check_positions(past + length)?;
+        let held = cache.as_mut().map_or(rows, |cache| *cache.rows.get_or_insert(rows));
+        ensure!(held == rows, "the cache holds {held} rows, so {rows} don't fit");
+        let positions = counting(ids, past)?;
+        let slots = positions.unsqueeze(0)?;
+        Self::new(config, positions, slots, capacity, cache)
+    }
 
-        let line = Layout::new([length], mesh, Placement::Replicate)?;
-        let positions = DTensor::from_pieces(&line, DType::I64, |_| {
-            Tensor::from_vec((past as i64..).take(length).collect(), &[length])
-        })?;
-        let ends = positions.add(1)?.unsqueeze(0)?;
-        let zero = DTensor::full([1, 1], 0, DType::I64, mesh, Placement::Replicate)?;
-        let windowed = |window: &Window| Mask::None.ranges(&ends.sub(window.size)?, &ends);
+    /// The pass of rows in which sequences follow one another. Padding has the position -1.
+    pub fn packed(config: &'a Config, ids: &DTensor, positions: &DTensor) -> Result<Self> {
+        let [_, length] = sizes(ids)?;
+        ensure!(
+            positions.shape() == ids.shape() && positions.dtype() == DType::I64,
+            "{ids:?} needs i64 positions of its own shape, not {positions:?}"
+        );
+        Self::new(config, positions.clone(), counting(ids, 0)?.unsqueeze(0)?, length, None)
+    }
+
+    /// The pass of tokens with these `positions` and `slots`, both of which are -1 for padding. No
+    /// sequence is longer than `horizon`.
+    pub fn new(
+        config: &'a Config,
+        positions: DTensor,
+        slots: DTensor,
+        horizon: usize,
+        cache: Option<&'a mut Cache>,
+    ) -> Result<Self> {
+        let ends = slots.add(1)?;
+        let causal = Mask::None.ranges(&slots.sub(&positions)?, &ends)?;
+        let windowed = |window: &Window| causal.clone().ranges(&ends.sub(window.size)?, &ends);
         Ok(Self {
-            positions,
-            horizon: capacity.min(config.context),
-            past,
+            positions: if positions.ndim() == 1 { positions } else { positions.maximum(0)? },
+            horizon: horizon.min(config.context),
+            routing: None,
             config,
-            causal: Mask::None.ranges(&zero, &ends)?,
             windowed: config.window.as_ref().map(windowed).transpose()?,
-            caches: cache.map(|cache| {
-                cache.layers.resize_with(config.layers, || LayerCache::new(capacity));
-                &mut cache.layers[..]
+            causal,
+            cached: cache.map(|cache| {
+                cache.layers.resize(config.layers, KvCache::new(cache.capacity, cache.is_shared));
+                (slots, &mut cache.layers[..])
             }),
         })
     }
 
     /// Attends over `[batch, heads, positions, width]`, and gives `[batch, positions, all heads]`.
     pub fn attend(&mut self, layer: usize, [q, k, v]: [DTensor; 3], scale: f64) -> Result<DTensor> {
-        let [k, v] = match &mut self.caches {
-            Some(caches) => caches[layer].extend(self.past, &self.positions, [&k, &v])?,
-            None => [k, v],
+        let mask =
+            self.windowed.as_ref().filter(|_| self.config.slides(layer)).unwrap_or(&self.causal);
+        let heads = match &mut self.cached {
+            Some((slots, caches)) => caches[layer].attend([&q, &k, &v], slots, mask, scale)?,
+            None => q.attention_scaled(&k, &v, mask, scale)?,
         };
-        let slides = self.config.window.as_ref().is_some_and(|window| window.applies_to(layer));
-        let mask = self.windowed.as_ref().filter(|_| slides).unwrap_or(&self.causal);
-        q.attention_scaled(&k, &v, mask, scale)?.transpose(1, 2)?.flatten(2, 3)
+        heads.transpose(1, 2)?.flatten(2, 3)
     }
 
     /// The positions of `x` that anything after `layer`'s attention reads. Past the last
     /// attention, positions no longer meet, so those whose logits nobody wants can go.
     pub fn still_needed(&self, layer: usize, x: DTensor) -> Result<DTensor> {
-        match &self.caches {
-            Some(caches) if layer + 1 == caches.len() => x.narrow(1, x.size(1)? - 1, 1),
+        match &self.cached {
+            Some((_, caches)) if layer + 1 == caches.len() => x.narrow(1, x.size(1)? - 1, 1),
             _ => Ok(x),
         }
     }
 }
 
-/// `[batch, positions, heads x width]` as `[batch, heads, positions, width]`.
+fn sizes(ids: &DTensor) -> Result<[usize; 2]> {
+    let [rows, length] = ids.sizes()?;
+    ensure!(rows > 0 && length > 0, "a batch of {rows} x {length} holds no token");
+    Ok([rows, length])
+}
+
+/// A number for each column of `ids`, from `first` on, replicated.
+fn counting(ids: &DTensor, first: usize) -> Result<DTensor> {
+    let length = ids.size(1)?;
+    let line = Layout::new([length], ids.mesh(), Placement::Replicate)?;
+    DTensor::from_pieces(&line, DType::I64, |_| {
+        Tensor::from_vec((first as i64..).take(length).collect(), &[length])
+    })
+}
+
+/// `[batch, positions, heads x width]` as `[batch, positions, heads, width]`.
 pub(crate) fn split_heads(x: &DTensor, width: usize) -> Result<DTensor> {
     let [batch, positions, all] = x.sizes()?;
-    x.reshape([batch, positions, all / width, width])?.transpose(1, 2)
+    x.reshape([batch, positions, all / width, width])
 }

@@ -4,29 +4,22 @@
 //! and that we don't implement, is refused by name.
 
 use std::hash::Hash;
-use std::path::Path;
-use std::str::FromStr;
 
 use shardwise_dtensor::DTensor;
 use shardwise_dtensor::seam::swiglu;
-use shardwise_tensor::{DType, Error, Result, ensure, usage};
+use shardwise_tensor::{DType, Result, ensure, usage};
 
 use crate::decoding::Decoding;
-use crate::family::{Architecture, Family};
-use crate::json::Object;
+use crate::json::Keys;
 use crate::rope::Rope;
 use crate::window::{CacheLimit, Window};
+use crate::{Architecture, Design};
 
 // Each layer, head and expert costs time and memory even where tensors are shape-only.
 const MAX_LAYERS: usize = 4096;
-const MAX_HEADS: usize = 1 << 16;
+pub(crate) const MAX_HEADS: usize = 1 << 16;
 const MAX_EXPERTS: usize = 4096;
 const MAX_EXPERTS_IN_ALL: usize = 1 << 16;
-
-/// Switches, each with the one position that is implemented.
-const FIXED: [(&str, bool); 2] = [("is_causal", true), ("is_encoder_decoder", false)];
-/// Keys by which settings from elsewhere replace those that are read here.
-const OVERRIDES: [&str; 2] = ["per_layer_config", "configuration_files"];
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Activation {
@@ -56,7 +49,7 @@ pub struct Config {
     pub(crate) architecture: Architecture,
     pub(crate) vocabulary: usize,
     pub(crate) width: usize,
-    /// The width inside a feed-forward block, or an expert.
+    /// The width inside a feed-forward block.
     pub(crate) inner: usize,
     pub(crate) layers: usize,
     pub(crate) heads: usize,
@@ -68,9 +61,11 @@ pub struct Config {
     pub(crate) eps: f64,
     pub(crate) activation: Activation,
     pub(crate) tied: bool,
-    pub(crate) biases: Biases,
+    pub(crate) design: Design,
     /// Empty where positions are learned.
     pub(crate) rope: Rope,
+    /// That of the layers with a window, if they have their own.
+    pub(crate) window_rope: Option<Rope>,
     pub(crate) scale_by_width: bool,
     pub(crate) scale_by_layer: bool,
     pub(crate) mixture: Option<Mixture>,
@@ -80,33 +75,75 @@ pub struct Config {
     pub(crate) dtype: Option<DType>,
 }
 
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Biases {
-    pub qkv: bool,
-    pub output: bool,
-    pub mlp: bool,
-}
-
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Mixture {
     pub experts: usize,
     pub per_token: usize,
+    /// The width inside an expert.
+    pub inner: usize,
+    /// Whether each layer has experts.
+    pub layers: Vec<bool>,
+    /// Whether the gates of a token's experts add up to 1.
+    pub normalizes: bool,
+    /// What a layer calls the module of the router and the experts.
+    pub module: &'static str,
+    /// What files call each expert's `w1`, `w2` and `w3`.
+    pub stored_names: [&'static str; 3],
 }
 
 impl Config {
-    /// Reads a `config.json`.
-    pub fn read(path: impl AsRef<Path>) -> Result<Self> {
-        Object::read(path.as_ref(), Self::from_json)
-    }
-
     /// What decides its results, but shows in no shape. Hosts may differ in the last bits of a frequency.
     pub(crate) fn unseen_settings(&self) -> impl Hash {
         let rope = [self.rope.lowest_frequency().into(), self.rope.mean_frequency()]
             .map(|x| format!("{x:.3e}"));
-        let (window, experts) =
-            (self.window.as_ref().map(Window::to_string), self.mixture.map(|it| it.per_token));
+        let (window, experts) = (
+            self.window.as_ref().map(Window::to_string),
+            self.mixture.as_ref().map(|it| it.per_token),
+        );
         let scaling = [self.scale_by_width, self.scale_by_layer];
-        (self.eps.to_bits(), self.activation.name, rope, window, experts, scaling, self.padding)
+        (
+            self.eps.to_bits(),
+            self.activation.name,
+            rope,
+            window,
+            experts,
+            scaling,
+            self.padding,
+            self.factors(),
+        )
+    }
+
+    /// The numbers of its design that are not Llama's, as text. Checkpoints store it.
+    pub(crate) fn factors(&self) -> String {
+        let of_ropes = [
+            ("rope attention_factor", self.rope.attention_factor),
+            (
+                "local rope attention_factor",
+                self.window_rope.as_ref().map_or(1.0, |rope| rope.attention_factor),
+            ),
+            ("local rope frequency", self.window_rope.as_ref().map_or(1.0, Rope::mean_frequency)),
+        ];
+        let numbers =
+            self.design.factors().into_iter().chain(of_ropes).filter(|(_, factor)| *factor != 1.0);
+        let switches = [
+            ("zero-centered norms", self.design.zero_centered_norms),
+            ("gates as they are", self.mixture.as_ref().is_some_and(|mixture| !mixture.normalizes)),
+        ];
+        let switches =
+            switches.into_iter().filter(|(_, is_on)| *is_on).map(|(name, _)| name.to_owned());
+        let all: Vec<_> =
+            numbers.map(|(name, factor)| format!("{name} {factor:.4e}")).chain(switches).collect();
+        if all.is_empty() { "none".into() } else { all.join(", ") }
+    }
+
+    /// The experts of `layer`, if it has any.
+    pub(crate) fn mixture_of(&self, layer: usize) -> Option<&Mixture> {
+        self.mixture.as_ref().filter(|mixture| mixture.layers[layer])
+    }
+
+    /// Whether `layer` has the sliding window.
+    pub(crate) fn slides(&self, layer: usize) -> bool {
+        self.window.as_ref().is_some_and(|window| window.applies_to(layer))
     }
 
     /// The model's family.
@@ -172,56 +209,20 @@ impl Config {
         }
     }
 
-    pub(crate) fn from_json(mut json: Object) -> Result<Self> {
-        let family = Family::of(&json)?;
-        family.resolve_aliases(&mut json);
-        if let Some(quantization) = json.object("quantization_config")? {
-            let method = quantization.get_or("quant_method", "unnamed method".to_owned())?;
-            return Err(usage!(
-                "quantization_config: quantized weights ({}) are not supported",
-                method.escape_debug()
-            ));
-        }
-        for (key, implemented) in FIXED {
-            let given = json.get_or(key, implemented)?;
-            ensure!(given == implemented, "{key}: {given} is not implemented");
-        }
-        for key in OVERRIDES {
-            ensure!(json.is_empty_at(key), "{key} is not implemented");
-        }
-        let config = match family.architecture {
-            Architecture::Gpt2 => Self::gpt2(&json, family)?,
-            _ => Self::llama(&json, family)?,
-        };
-        family.check_class(&json, config.tied)?;
-        let Self { heads, kv_heads, eps, .. } = config;
-        ensure!(heads <= MAX_HEADS, "a model has at most {MAX_HEADS} attention heads, not {heads}");
-        ensure!(eps >= 0.0, "the norms' epsilon is {eps}; it can't be negative");
-        ensure!(
-            heads.is_multiple_of(kv_heads),
-            "num_attention_heads {heads} is no multiple of num_key_value_heads {kv_heads}"
-        );
-        Ok(config)
-    }
-
-    fn llama(json: &Object, family: &Family) -> Result<Self> {
-        use Architecture::{Llama, Mixtral, Qwen2};
-        let architecture = family.architecture;
+    /// What all the families that are built like Llama read alike.
+    pub(crate) fn llama(
+        json: &Keys,
+        architecture: Architecture,
+        kv_heads: Option<usize>,
+    ) -> Result<Self> {
         let (width, heads) = (json.size("hidden_size")?, json.size("num_attention_heads")?);
         let head_width = json.size_or("head_dim", width / heads)?;
         let (vocabulary, layers) = (json.size("vocab_size")?, layers(json, "num_hidden_layers")?);
         // A null is not an absent key here: it gives each head its own.
-        let usual = family.kv_heads.filter(|_| !json.mentions("num_key_value_heads"));
+        let usual = kv_heads.filter(|_| !json.mentions("num_key_value_heads"));
         let usual = usual.filter(|&usual| heads.is_multiple_of(usual)).unwrap_or(heads);
-        let context = json.size_or("max_position_embeddings", family.context)?;
-        let rope = Rope::read(json, head_width, family.rope_theta, context)?;
-        let attention_bias = architecture == Llama && json.get_or("attention_bias", false)?;
-        let activation = activation(json, "hidden_act", "silu")?;
-        ensure!(
-            architecture != Mixtral || activation.name == "silu",
-            "the hidden_act {:?} is not implemented for experts; only silu is",
-            activation.name
-        );
+        let context = json.size("max_position_embeddings")?;
+        let rope = Rope::read(json, head_width, context, architecture == Architecture::Gemma3)?;
         Ok(Self {
             architecture,
             vocabulary,
@@ -231,40 +232,27 @@ impl Config {
             heads,
             kv_heads: json.size_or("num_key_value_heads", usual)?,
             head_width,
-            context: rope.context(context),
-            window: match architecture {
-                Llama => None,
-                Qwen2 => Window::read_qwen2(json, layers)?,
-                Mixtral => Window::read(json, None)?,
-                _ => Window::read_mistral(json, layers)?,
-            },
+            context: rope.context.max(context),
+            window: None,
             cache_limit: CacheLimit::read(json, architecture),
-            eps: json.get_or("rms_norm_eps", family.eps)?,
-            activation,
+            eps: json.require("rms_norm_eps")?,
+            activation: activation(json, "hidden_act", "silu")?,
             tied: json.get_or("tie_word_embeddings", false)?,
-            biases: Biases {
-                qkv: attention_bias || architecture == Qwen2,
-                output: attention_bias,
-                mlp: architecture == Llama && json.get_or("mlp_bias", false)?,
-            },
+            design: Design::default(),
             rope,
+            window_rope: None,
             scale_by_width: true,
             scale_by_layer: false,
-            mixture: (architecture == Mixtral).then(|| Mixture::read(json, layers)).transpose()?,
+            mixture: None,
             padding: padding(json, vocabulary)?,
             decoding: Decoding::stop_tokens_of(json),
             dtype: published_dtype(json)?,
         })
     }
 
-    fn gpt2(json: &Object, family: &Family) -> Result<Self> {
-        ensure!(
-            !json.get_or("add_cross_attention", false)?,
-            "add_cross_attention is not implemented"
-        );
+    pub(crate) fn gpt2(json: &Keys) -> Result<Self> {
         let (width, heads) = (json.size("n_embd")?, json.size("n_head")?);
         ensure!(width.is_multiple_of(heads), "n_embd {width} is no multiple of n_head {heads}");
-        let activation = activation(json, "activation_function", "gelu_new")?;
         Ok(Self {
             architecture: Architecture::Gpt2,
             vocabulary: json.size("vocab_size")?,
@@ -274,16 +262,17 @@ impl Config {
             heads,
             kv_heads: heads,
             head_width: width / heads,
-            context: json.size_or("n_positions", family.context)?,
+            context: json.size("n_positions")?,
             window: None,
             cache_limit: CacheLimit::read(json, Architecture::Gpt2),
-            eps: json.get_or("layer_norm_epsilon", family.eps)?,
-            activation,
-            tied: json.get_or("tie_word_embeddings", true)?,
-            biases: Biases { qkv: true, output: true, mlp: true },
+            eps: json.require("layer_norm_epsilon")?,
+            activation: activation(json, "activation_function", "gelu_new")?,
+            tied: json.require("tie_word_embeddings")?,
+            design: Design::default(),
             rope: Rope::default(),
-            scale_by_width: json.get_or("scale_attn_weights", true)?,
-            scale_by_layer: json.get_or("scale_attn_by_inverse_layer_idx", false)?,
+            window_rope: None,
+            scale_by_width: true,
+            scale_by_layer: false,
             mixture: None,
             padding: None,
             decoding: Decoding::stop_tokens_of(json),
@@ -292,18 +281,17 @@ impl Config {
     }
 }
 
-impl FromStr for Config {
-    type Err = Error;
-
-    fn from_str(text: &str) -> Result<Self> {
-        Self::from_json(Object::parse(text)?)
-    }
-}
-
 impl Mixture {
-    fn read(json: &Object, layers: usize) -> Result<Self> {
-        let experts = json.size_or("num_local_experts", 8)?;
-        let per_token = json.size_or("num_experts_per_tok", 2)?;
+    /// Mixtral's, on every layer.
+    pub fn read(json: &Keys, config: &Config) -> Result<Self> {
+        let Config { layers, inner, activation, .. } = *config;
+        let (experts, per_token) =
+            (json.size("num_local_experts")?, json.size("num_experts_per_tok")?);
+        ensure!(
+            activation.name == "silu",
+            "the hidden_act {:?} is not implemented for experts; only silu is",
+            activation.name
+        );
         ensure!(
             per_token <= experts,
             "num_experts_per_tok {per_token} is more than num_local_experts {experts}"
@@ -313,18 +301,26 @@ impl Mixture {
             "num_local_experts is {experts} in each of {layers} layers, but a model has at most \
              {MAX_EXPERTS} experts in a layer, and {MAX_EXPERTS_IN_ALL} in all"
         );
-        Ok(Self { experts, per_token })
+        Ok(Self {
+            experts,
+            per_token,
+            inner,
+            layers: vec![true; layers],
+            normalizes: true,
+            module: "block_sparse_moe",
+            stored_names: ["w1", "w2", "w3"],
+        })
     }
 }
 
-fn layers(json: &Object, key: &str) -> Result<usize> {
+fn layers(json: &Keys, key: &str) -> Result<usize> {
     let layers = json.size(key)?;
     ensure!(layers <= MAX_LAYERS, "{key} is {layers}, but a model has at most {MAX_LAYERS} layers");
     Ok(layers)
 }
 
 /// A negative id counts from the end, as in PyTorch. One outside the vocabulary names no row.
-fn padding(json: &Object, vocabulary: usize) -> Result<Option<usize>> {
+fn padding(json: &Keys, vocabulary: usize) -> Result<Option<usize>> {
     let row = json.get::<i64>("pad_token_id")?.and_then(|id| {
         let from_start = if id < 0 { id + vocabulary as i64 } else { id };
         usize::try_from(from_start).ok()
@@ -332,7 +328,7 @@ fn padding(json: &Object, vocabulary: usize) -> Result<Option<usize>> {
     Ok(row.filter(|&row| row < vocabulary))
 }
 
-fn activation(json: &Object, key: &str, usual: &str) -> Result<Activation> {
+fn activation(json: &Keys, key: &str, usual: &str) -> Result<Activation> {
     let name = json.get_or(key, usual.to_owned())?;
     match name.as_str() {
         "silu" | "swish" => Ok(Activation { name: "silu", apply: DTensor::silu }),
@@ -347,7 +343,7 @@ fn activation(json: &Object, key: &str, usual: &str) -> Result<Activation> {
     }
 }
 
-fn published_dtype(json: &Object) -> Result<Option<DType>> {
+fn published_dtype(json: &Keys) -> Result<Option<DType>> {
     let name = json.get::<String>("dtype")?.or(json.get("torch_dtype")?);
     Ok(name.and_then(|name| name.parse().ok()).filter(|dtype: &DType| dtype.is_float()))
 }

@@ -9,7 +9,7 @@ use std::path::Path;
 use serde_json::Value;
 use shardwise_tensor::{Error, Result, ensure};
 
-use crate::json::Object;
+use crate::json::Keys;
 
 type DoesNothing = fn(&Value) -> bool;
 
@@ -62,12 +62,12 @@ pub(crate) struct Decoding {
 impl Decoding {
     /// The settings in a `generation_config.json`, or in the `config.json` of a model that has none.
     pub fn read(path: &Path) -> Self {
-        Object::read(path, |json| Self::all_of(&json)).unwrap_or_else(Self::refused)
+        Keys::read(path, |json| Self::all_of(&json)).unwrap_or_else(Self::refused)
     }
 
     /// The stop tokens of a `config.json` whose folder is not at hand. Its other settings count for
     /// nothing if there is a `generation_config.json` there.
-    pub fn stop_tokens_of(json: &Object) -> Self {
+    pub fn stop_tokens_of(json: &Keys) -> Self {
         let stopping_at = |stop_tokens| Self { stop_tokens, ..Self::default() };
         json.tokens("eos_token_id").map_or_else(Self::refused, stopping_at)
     }
@@ -76,7 +76,7 @@ impl Decoding {
         self.refusal.as_ref().map_or(Ok(()), |why| Err(Error::new(why.kind(), why.message())))
     }
 
-    fn all_of(json: &Object) -> Result<Self> {
+    fn all_of(json: &Keys) -> Result<Self> {
         for (key, does_nothing) in UNIMPLEMENTED {
             ensure!(
                 json.0.get(key).is_none_or(|value| value.is_null() || does_nothing(value)),

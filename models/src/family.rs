@@ -1,88 +1,24 @@
-//! Which family a `config.json` describes, and what that family assumes of the keys it leaves out.
+//! Which family a `config.json` describes, and reading it as that family does.
+
+use std::path::Path;
+use std::str::FromStr;
+use std::sync::{PoisonError, RwLock};
 
 use itertools::Itertools;
-use shardwise_tensor::{Result, ensure, usage};
+use shardwise_tensor::{Error, Result, ensure, usage};
 
-use crate::json::Object;
+use crate::config::MAX_HEADS;
+use crate::families::{FAMILIES, Family};
+use crate::json::Keys;
+use crate::{Architecture, Config, Design};
 
-/// A family of models.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Architecture {
-    /// Llama 2 and 3, and SmolLM2.
-    Llama,
-    /// Llama with a sliding window.
-    Mistral,
-    /// Llama with biases on q, k and v.
-    Qwen2,
-    /// Mistral with a mixture of experts.
-    Mixtral,
-    /// GPT-2.
-    Gpt2,
-}
+/// Switches, each with the one position that is implemented.
+const FIXED: [(&str, bool); 2] = [("is_causal", true), ("is_encoder_decoder", false)];
+/// Keys by which settings from elsewhere replace those that are read here.
+const OVERRIDES: [&str; 2] = ["per_layer_config", "configuration_files"];
 
-pub(crate) struct Family {
-    pub architecture: Architecture,
-    /// Its usual `model_type`, then any other under which transformers saves it.
-    model_types: &'static [&'static str],
-    /// Other names of keys, each with the key that it overrides.
-    aliases: &'static [(&'static str, &'static str)],
-    pub eps: f64,
-    pub rope_theta: f32,
-    pub context: usize,
-    /// Without this, each head has its own.
-    pub kv_heads: Option<usize>,
-}
-
-const LLAMA: Family = Family {
-    architecture: Architecture::Llama,
-    model_types: &["llama"],
-    aliases: &[],
-    eps: 1e-6,
-    rope_theta: 1e4,
-    context: 2048,
-    kv_heads: None,
-};
-
-const FAMILIES: [Family; 5] = [
-    LLAMA,
-    Family {
-        architecture: Architecture::Mistral,
-        model_types: &["mistral", "ministral"],
-        context: 131_072,
-        kv_heads: Some(8),
-        ..LLAMA
-    },
-    Family {
-        architecture: Architecture::Qwen2,
-        model_types: &["qwen2"],
-        context: 32_768,
-        kv_heads: Some(32),
-        ..LLAMA
-    },
-    Family {
-        architecture: Architecture::Mixtral,
-        model_types: &["mixtral"],
-        aliases: &[("num_experts", "num_local_experts")],
-        eps: 1e-5,
-        rope_theta: 1e6,
-        context: 131_072,
-        kv_heads: Some(8),
-    },
-    Family {
-        architecture: Architecture::Gpt2,
-        model_types: &["gpt2"],
-        aliases: &[
-            ("hidden_size", "n_embd"),
-            ("max_position_embeddings", "n_positions"),
-            ("num_attention_heads", "n_head"),
-            ("num_hidden_layers", "n_layer"),
-        ],
-        eps: 1e-5,
-        context: 1024,
-        ..LLAMA
-    },
-];
+/// The families that the program has added.
+static ADDED: RwLock<Vec<Family>> = RwLock::new(Vec::new());
 
 /// The heads of transformers' classes, after their family's name, and whether each takes the place
 /// of the one that gives logits.
@@ -96,51 +32,149 @@ const HEADS: [(&str, bool); 7] = [
     ("forquestionanswering", true),
 ];
 
+impl Config {
+    /// Reads a `config.json`.
+    pub fn read(path: impl AsRef<Path>) -> Result<Self> {
+        Keys::read(path.as_ref(), Self::from_json)
+    }
+
+    pub(crate) fn from_json(mut json: Keys) -> Result<Self> {
+        let family = Family::of(&json)?;
+        family.complete(&mut json)?;
+        if let Some(quantization) = json.object("quantization_config")? {
+            let method = quantization.get_or("quant_method", "unnamed method".to_owned())?;
+            return Err(usage!(
+                "quantization_config: quantized weights ({}) are not supported",
+                method.escape_debug()
+            ));
+        }
+        for (key, implemented) in FIXED {
+            let given = json.get_or(key, implemented)?;
+            ensure!(given == implemented, "{key}: {given} is not implemented");
+        }
+        for key in OVERRIDES {
+            ensure!(json.is_empty_at(key), "{key} is not implemented");
+        }
+        let mut config = match family.architecture {
+            Architecture::Gpt2 => Self::gpt2(&json)?,
+            _ => Self::llama(&json, family.architecture, family.kv_heads)?,
+        };
+        (family.describe)(&json, &mut config)?;
+        (family.adjust)(&json, &mut config.design)?;
+        for (name, factor) in config.design.factors() {
+            ensure!(
+                factor > 0.0 && factor.is_finite(),
+                "the settings give the model the {name} {factor}, which is not positive"
+            );
+        }
+        family.check_class(&json, config.tied)?;
+        let Self { heads, kv_heads, eps, .. } = config;
+        ensure!(heads <= MAX_HEADS, "a model has at most {MAX_HEADS} attention heads, not {heads}");
+        ensure!(eps >= 0.0, "the norms' epsilon is {eps}; it can't be negative");
+        ensure!(
+            heads.is_multiple_of(kv_heads),
+            "num_attention_heads {heads} is no multiple of num_key_value_heads {kv_heads}"
+        );
+        Ok(config)
+    }
+}
+
+impl FromStr for Config {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        Self::from_json(Keys::parse(text)?)
+    }
+}
+
 impl Family {
+    /// From now on, this process reads a model of `model_type` as one of `base`, whose design `adjust`
+    /// then changes. It loads, shards, trains and exports as the built-in ones do.
+    ///
+    /// `adjust` should refuse any key that changes the model in a way that a [`Design`] can't say.
+    pub fn register(
+        model_type: &'static str,
+        base: Architecture,
+        adjust: fn(&Keys, &mut Design) -> Result<()>,
+    ) -> Result<()> {
+        let is_free = !model_type.is_empty()
+            && FAMILIES.iter().all(|family| !family.model_types().contains(&model_type));
+        ensure!(is_free, "{model_type:?} can't be the model_type of a new family");
+        let base = FAMILIES
+            .iter()
+            .find(|family| family.architecture == base && base != Architecture::Gpt2);
+        let base = base
+            .ok_or_else(|| usage!("a family can't be based on GPT-2, whose layers are its own"))?;
+        let mut added = ADDED.write().unwrap_or_else(PoisonError::into_inner);
+        added.retain(|family| family.model_type != model_type);
+        added.push(Self { model_type, other_type: None, adjust, ..*base });
+        Ok(())
+    }
+
     /// `model_type` decides, as in transformers, since `architectures` has the name of whatever
     /// class did the saving. That serves only where the type is missing.
-    pub fn of(json: &Object) -> Result<&'static Self> {
+    pub(crate) fn of(json: &Keys) -> Result<Self> {
         let (model_type, class) = (json.get::<String>("model_type")?, class(json)?);
+        let all = [&FAMILIES[..], &ADDED.read().unwrap_or_else(PoisonError::into_inner)].concat();
         let (key, name, family) = match (&model_type, &class) {
             (Some(name), _) => {
-                ("model_type", name, FAMILIES.iter().find(|f| f.model_types.contains(&&name[..])))
+                ("model_type", name, all.iter().find(|f| f.model_types().any(|own| own == name)))
             }
             (None, Some(name)) => {
-                ("architecture", name, FAMILIES.iter().find(|f| f.lacks_logits(name).is_some()))
+                ("architecture", name, all.iter().find(|f| f.lacks_logits(name).is_some()))
             }
             (None, None) => return Err(usage!("model_type is missing")),
         };
-        family.ok_or_else(|| {
+        family.copied().ok_or_else(|| {
             usage!(
                 "the {key} {name:?} is not supported; the causal language models of {} are",
-                FAMILIES.iter().map(|family| family.model_types[0]).join(", ")
+                all.iter().map(|family| family.model_type).join(", ")
             )
         })
     }
 
     /// Makes `json` name the family's language model, whatever class saved it.
-    pub fn name_language_model(json: &mut Object) -> Result<()> {
-        let model_type = json.get_or("model_type", Self::of(json)?.model_types[0].to_owned())?;
-        let class = match model_type.as_str() {
+    pub(crate) fn name_language_model(json: &mut Keys) -> Result<()> {
+        let model_type = json.get_or("model_type", Self::of(json)?.model_type.to_owned())?;
+        let capitalized = |word: &str| {
+            let mut letters = word.chars();
+            letters
+                .next()
+                .into_iter()
+                .flat_map(char::to_uppercase)
+                .chain(letters)
+                .collect::<String>()
+        };
+        let class = match model_type.trim_end_matches("_text") {
             "gpt2" => "GPT2LMHeadModel".to_owned(),
-            name => format!("{}{}ForCausalLM", name[..1].to_uppercase(), &name[1..]),
+            name => name.split('_').map(capitalized).join("") + "ForCausalLM",
         };
         json.0.insert("architectures".into(), [class].into());
         json.0.insert("model_type".into(), model_type.into());
         Ok(())
     }
 
-    /// Gives each key that has an alias in `json` the value of that.
-    pub fn resolve_aliases(&self, json: &mut Object) {
+    /// Gives each key that `json` leaves out its default, and each that has an alias the value of that.
+    pub(crate) fn complete(&self, json: &mut Keys) -> Result<()> {
+        for (key, default) in Keys::parse(self.defaults)?.0 {
+            if json.0.get(&key).is_none_or(|value| value.is_null()) {
+                json.0.insert(key, default);
+            }
+        }
         for (alias, key) in self.aliases {
             if let Some(value) = json.0.remove(*alias).filter(|value| !value.is_null()) {
                 json.0.insert((*key).into(), value);
             }
         }
+        Ok(())
+    }
+
+    fn model_types(&self) -> impl Iterator<Item = &'static str> + Clone {
+        [self.model_type].into_iter().chain(self.other_type)
     }
 
     /// Refuses a class whose weights don't make up this family's language model.
-    pub fn check_class(&self, json: &Object, tied: bool) -> Result<()> {
+    pub(crate) fn check_class(&self, json: &Keys, tied: bool) -> Result<()> {
         let Some(class) = class(json)? else { return Ok(()) };
         let lacks_logits = self.lacks_logits(&class);
         ensure!(
@@ -159,12 +193,13 @@ impl Family {
     /// Wrappers such as FSDP put their own name first.
     fn lacks_logits(&self, class: &str) -> Option<bool> {
         let class = class.to_lowercase();
-        let mut known = self.model_types.iter().cartesian_product(HEADS);
+        let names = self.model_types().flat_map(|name| [name, name.trim_end_matches("_text")]);
+        let mut known = names.map(|name| name.replace('_', "")).cartesian_product(HEADS);
         let found = known.find(|(family, (head, _))| class.ends_with(&format!("{family}{head}")));
         found.map(|(_, (_, lacks_logits))| lacks_logits)
     }
 }
 
-fn class(json: &Object) -> Result<Option<String>> {
+fn class(json: &Keys) -> Result<Option<String>> {
     Ok(json.get_or("architectures", Vec::new())?.into_iter().next())
 }

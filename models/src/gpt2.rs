@@ -118,7 +118,7 @@ impl Attention {
     fn forward(&self, x: &DTensor, index: usize, pass: &mut Pass) -> Result<DTensor> {
         self.scope.run(x, |x| {
             let packed = self.c_attn.forward(x)?.chunk(-1, 3)?;
-            let heads = |part: usize| split_heads(&packed[part], self.head_width);
+            let heads = |part: usize| split_heads(&packed[part], self.head_width)?.transpose(1, 2);
             self.c_proj.forward(&pass.attend(
                 index,
                 [heads(0)?, heads(1)?, heads(2)?],

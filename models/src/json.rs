@@ -18,24 +18,24 @@ pub(crate) fn read_text(path: &Path) -> Result<String> {
     decode(path, &fs::read(path).map_err(|cause| Error::io(path, cause))?)
 }
 
-fn decode(path: &Path, bytes: &[u8]) -> Result<String> {
+pub(crate) fn decode(path: &Path, bytes: &[u8]) -> Result<String> {
     let (text, encoding, is_malformed) = encoding_rs::UTF_8.decode(bytes);
     ensure!(!is_malformed, "{} is not {} text", path.display(), encoding.name());
     Ok(text.into_owned())
 }
 
-/// A JSON object in which a null counts as an absent key.
+/// The keys of a `config.json`, or of another JSON object. A null counts as an absent key.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Object(pub Map<String, Value>);
+pub struct Keys(pub(crate) Map<String, Value>);
 
-impl Object {
-    pub fn parse(text: &str) -> Result<Self> {
+impl Keys {
+    pub(crate) fn parse(text: &str) -> Result<Self> {
         let parsed = serde_json::from_str(text.trim_start_matches('\u{feff}'));
         parsed.map(Self).map_err(|cause| usage!("not a JSON object: {cause}"))
     }
 
     /// Reads the object in a file, and takes what `pick` wants of it. Errors name the file.
-    pub fn read<T>(path: &Path, pick: impl FnOnce(Self) -> Result<T>) -> Result<T> {
+    pub(crate) fn read<T>(path: &Path, pick: impl FnOnce(Self) -> Result<T>) -> Result<T> {
         let mut bytes = Vec::new();
         File::open(path)
             .and_then(|file| file.take(MAX_BYTES as u64 + 1).read_to_end(&mut bytes))
@@ -46,12 +46,12 @@ impl Object {
     }
 
     /// Whether the key is there, even as a null.
-    pub fn mentions(&self, key: &str) -> bool {
+    pub(crate) fn mentions(&self, key: &str) -> bool {
         self.0.contains_key(key)
     }
 
     /// Whether the key is absent, or has a list or an object with nothing in it.
-    pub fn is_empty_at(&self, key: &str) -> bool {
+    pub(crate) fn is_empty_at(&self, key: &str) -> bool {
         match self.0.get(key) {
             None | Some(Value::Null) => true,
             Some(Value::Array(list)) => list.is_empty(),
@@ -59,35 +59,37 @@ impl Object {
         }
     }
 
+    /// The value of `key`, if it has one. One of another type is an error that names the key.
     pub fn get<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
         let value = self.0.get(key).filter(|value| !value.is_null());
         value.map(T::deserialize).transpose().map_err(|cause| usage!("{key}: {cause}"))
     }
 
+    /// The value of `key`, or `default`.
     pub fn get_or<T: DeserializeOwned>(&self, key: &str, default: T) -> Result<T> {
         Ok(self.get(key)?.unwrap_or(default))
     }
 
-    pub fn require<T: DeserializeOwned>(&self, key: &str) -> Result<T> {
+    pub(crate) fn require<T: DeserializeOwned>(&self, key: &str) -> Result<T> {
         self.get(key)?.ok_or_else(|| usage!("{key} is missing"))
     }
 
-    pub fn object(&self, key: &str) -> Result<Option<Self>> {
+    pub(crate) fn object(&self, key: &str) -> Result<Option<Self>> {
         Ok(self.get(key)?.map(Self))
     }
 
-    pub fn size(&self, key: &str) -> Result<usize> {
+    pub(crate) fn size(&self, key: &str) -> Result<usize> {
         self.size_or(key, self.require(key)?)
     }
 
-    pub fn size_or(&self, key: &str, default: usize) -> Result<usize> {
+    pub(crate) fn size_or(&self, key: &str, default: usize) -> Result<usize> {
         let size = self.get_or(key, default)?;
         ensure!((1..=MAX_SIZE).contains(&size), "{key} is {size}, not from 1 to {MAX_SIZE}");
         Ok(size)
     }
 
     /// One token id or a list. A negative id, which some files use for "none", is left out.
-    pub fn tokens(&self, key: &str) -> Result<Vec<u32>> {
+    pub(crate) fn tokens(&self, key: &str) -> Result<Vec<u32>> {
         let ids: Option<Vec<i64>> = match self.0.get(key) {
             Some(Value::Array(_)) => self.get(key)?,
             _ => self.get(key)?.map(|id| vec![id]),

@@ -18,23 +18,32 @@
 //!
 //! | module | job |
 //! |---|---|
-//! | `hub` | a model's files, from a folder or the Hugging Face hub |
-//! | `tokenizer` | between text and token ids |
-//! | `config`, `family`, `rope`, `window`, `decoding`, `json` | the settings that transformers saved |
-//! | `pretrained`, `weight_files`, `names` | a model's folder, and where and under which names it has its weights |
-//! | `layers` | what the families build alike |
-//! | `model` | [`LanguageModel`], one type for all families |
-//! | `llama`, `gpt2`, `attention` | the families' layers, and the KV cache |
-//! | `parallelism`, `plans` | what each mesh axis does, and each family's tensor-parallel plan |
-//! | `generate`, `penalty` | continuing a prompt |
-//! | `train` | fine-tuning, with checkpoints and an export |
+//! | `json`, `decoding`, `rope`, `window`, `design` | parts of the settings that transformers saved |
+//! | `config`, `families`, `family` | all of them, what each family reads from them, and which family they name |
+//! | `layers`, `routing`, `attention` | what the families build alike, the router loss, and the KV cache |
+//! | `llama`, `gpt2` | the families' layers |
+//! | `plans`, `parallelism` | each family's tensor-parallel plan, and what each mesh axis does |
+//! | `adapter` | a LoRA's options, and peft's form of them |
 //! | `lineage` | which weights belong to a run |
+//! | `model` | [`LanguageModel`], one type for all families |
+//! | `names`, `weight_files`, `pretrained` | a model's folder, and where and under which names it has its weights |
+//! | `adapt` | putting an adapter on a model, and merging it in |
+//! | `tokenizer` | between text and token ids, and chat templates |
+//! | `hub` | a model's files, from a folder or the Hugging Face hub |
+//! | `generate` | continuing prompts |
+//! | `examples`, `train` | fine-tuning, with checkpoints and an export |
+//! | `records` | files of examples and of prompts |
 //! | `estimate` | what a step costs on a mesh of any size |
 
+mod adapt;
+mod adapter;
 mod attention;
 mod config;
 mod decoding;
+mod design;
 mod estimate;
+mod examples;
+mod families;
 mod family;
 mod generate;
 mod gpt2;
@@ -47,26 +56,34 @@ mod llama;
 mod model;
 mod names;
 mod parallelism;
-mod penalty;
 mod plans;
 mod pretrained;
+#[cfg(feature = "tokenizer")]
+mod records;
 mod rope;
+mod routing;
 #[cfg(feature = "tokenizer")]
 mod tokenizer;
 mod train;
 mod weight_files;
 mod window;
 
+pub use adapter::Adapter;
 pub use attention::Cache;
 pub use config::Config;
+pub use design::{Architecture, Design};
 pub use estimate::{Cost, Estimate, Footprint, Hardware, Ranking};
-pub use family::Architecture;
-pub use generate::{Generate, Generation, Stop};
+pub use examples::{Example, Examples};
+pub use families::Family;
+pub use generate::{Generate, Generation, Generations, Stop};
 #[cfg(feature = "hub")]
 pub use hub::{Download, Source};
+pub use json::Keys;
 pub use model::LanguageModel;
 pub use parallelism::Parallelism;
 pub use pretrained::Pretrained;
 #[cfg(feature = "tokenizer")]
-pub use tokenizer::{TextStream, Tokenizer};
-pub use train::{LossScale, Progress, Step, Train, Trainer, Training, read_tokens};
+pub use records::{Dataset, Prompt, Records, read_prompts};
+#[cfg(feature = "tokenizer")]
+pub use tokenizer::{Chat, TextStream, Tokenizer};
+pub use train::{Data, LossScale, Progress, Step, Train, Trainer, Training, read_tokens};

@@ -3,10 +3,10 @@
 
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
-use shardwise_dtensor::Placement;
+use shardwise_dtensor::{DTensor, Placement};
 use shardwise_mesh::DeviceMesh;
 use shardwise_mesh::seam::Exchange;
-use shardwise_parallel::{Module, Param};
+use shardwise_parallel::Module;
 use shardwise_tensor::Result;
 
 /// The fingerprints of a run's weights. Checkpoints store it.
@@ -38,14 +38,25 @@ pub(crate) fn fingerprint(mesh: &DeviceMesh, share: Option<u64>) -> Result<Optio
     Ok(sum.map(|sum| format!("{sum:016x}")))
 }
 
-/// This rank's part in the [`fingerprint`] of `module`.
-pub(crate) fn share(module: &impl Module) -> Result<u64> {
-    let add = |sum: u64, (name, param): &(String, Param)| Ok(sum.wrapping_add(hash(name, param)?));
-    module.named_parameters().iter().try_fold(0, add)
+/// Tensors with their paths.
+pub(crate) type Named = Vec<(String, DTensor)>;
+
+/// The [`fingerprint`] of tensors that all ranks have.
+pub(crate) fn fingerprint_of(mesh: &DeviceMesh, values: &Named) -> Result<String> {
+    Ok(fingerprint(mesh, Some(share(values)?))?.unwrap_or_default())
 }
 
-fn hash(name: &str, param: &Param) -> Result<u64> {
-    let value = param.value()?;
+/// The values of the parameters of `module`.
+pub(crate) fn values(module: &impl Module) -> Result<Named> {
+    module.named_parameters().into_iter().map(|(path, param)| Ok((path, param.value()?))).collect()
+}
+
+/// This rank's part in the [`fingerprint`] of `values`.
+pub(crate) fn share(values: &Named) -> Result<u64> {
+    values.iter().try_fold(0_u64, |sum, (name, value)| Ok(sum.wrapping_add(hash(name, value)?)))
+}
+
+fn hash(name: &str, value: &DTensor) -> Result<u64> {
     let (layout, piece) = (value.layout(), value.local_tensor());
     let mut axes = layout.placements().into_iter().zip(layout.mesh().coordinate().unwrap_or(&[]));
     if piece.numel() == 0
@@ -75,7 +86,7 @@ fn hash(name: &str, param: &Param) -> Result<u64> {
 }
 
 /// Each bit of the result depends on all of `x`, and no two inputs give the same.
-fn mix(x: u64) -> u64 {
+pub(crate) fn mix(x: u64) -> u64 {
     const ODD: u64 = 0x9e37_79b9_7f4a_7c15;
     let x = (x ^ x >> 32).wrapping_mul(ODD);
     let x = (x ^ x >> 29).wrapping_mul(ODD);

@@ -12,11 +12,13 @@ use shardwise_parallel::{
 };
 use shardwise_tensor::{Call, DType, Result, ensure};
 
+use crate::adapter::Adapted;
 use crate::attention::Pass;
 use crate::gpt2::Gpt2;
 use crate::lineage::{self, Lineage};
 use crate::llama::Llama;
 use crate::parallelism::batch_placements;
+use crate::routing::Routing;
 use crate::{Architecture, Cache, Config, Parallelism};
 
 /// A causal language model. Its modules have the paths that they have in the family's checkpoints.
@@ -43,13 +45,22 @@ pub struct LanguageModel {
     mesh: DeviceMesh,
     network: Network,
     scope: Scope,
-    is_parallelized: bool,
+    pub(crate) is_parallelized: bool,
+    pub(crate) adapted: Option<Adapted>,
     data_parallel: Option<DataParallel>,
     pipeline: Pipelined,
     pub(crate) compute_dtype: Option<DType>,
     /// Whether its weights are from files, and no run has begun to change them.
     is_as_loaded: AtomicBool,
     lineage: Mutex<Lineage>,
+}
+
+/// The tokens of a training step. With `positions`, its rows are packed.
+#[derive(Clone, Debug)]
+pub(crate) struct Batch {
+    pub inputs: DTensor,
+    pub targets: DTensor,
+    pub positions: Option<DTensor>,
 }
 
 enum Network {
@@ -78,6 +89,7 @@ impl LanguageModel {
             network,
             scope: Scope::new(),
             is_parallelized: false,
+            adapted: None,
             data_parallel: None,
             compute_dtype: None,
             is_as_loaded: AtomicBool::new(!weights.names().is_empty()),
@@ -133,12 +145,7 @@ impl LanguageModel {
     }
 
     pub(crate) fn fingerprint(&self) -> Result<String> {
-        Ok(lineage::fingerprint(&self.mesh, Some(lineage::share(self)?))?.unwrap_or_default())
-    }
-
-    /// Counts the weights as they are now among its run's.
-    pub(crate) fn own_weights(&self) -> Result<()> {
-        self.fingerprint().map(|fingerprint| self.lineage().add(fingerprint))
+        lineage::fingerprint_of(&self.mesh, &lineage::values(self)?)
     }
 
     /// Token ids of shape `[rows, length]`, cut as the mesh wants them: rows on `dp`, `fsdp` and
@@ -163,7 +170,7 @@ impl LanguageModel {
     #[track_caller]
     pub fn forward(&self, ids: &DTensor) -> Result<DTensor> {
         let _call = Call::enter("LanguageModel::forward");
-        self.run(ids, None, Linear::forward)
+        self.logits(ids, &mut Pass::of_rows(&self.config, ids, None)?)
     }
 
     /// Continues the positions in `cache` with ids `[rows, length]`, and gives the logits after the
@@ -171,7 +178,8 @@ impl LanguageModel {
     #[track_caller]
     pub fn forward_cached(&self, ids: &DTensor, cache: &mut Cache) -> Result<DTensor> {
         let _call = Call::enter("LanguageModel::forward_cached");
-        let logits = no_grad(|| self.run(ids, Some(cache), Linear::forward))?;
+        let logits =
+            no_grad(|| self.logits(ids, &mut Pass::of_rows(&self.config, ids, Some(cache))?))?;
         cache.len += ids.size(1)?;
         Ok(logits)
     }
@@ -188,29 +196,82 @@ impl LanguageModel {
     #[track_caller]
     pub fn loss_terms(&self, inputs: &DTensor, targets: &DTensor) -> Result<LossTerms> {
         let _call = Call::enter("LanguageModel::loss_terms");
-        let options = CrossEntropy::new().ignore_index(Self::IGNORED).reduction(LossReduction::Sum);
-        let sum = match self.scope.passes_outputs() {
-            true => self
-                .run(inputs, None, |head, hidden| head.cross_entropy(hidden, targets, &options))?,
-            false => self.forward(inputs)?.cross_entropy_with(targets, &options)?,
-        };
-        Ok(LossTerms { sum, count: options.count(targets)? })
+        self.terms(inputs, targets, None, 0.0)
+    }
+
+    /// [`loss_terms`](Self::loss_terms) for rows in which several sequences follow one another.
+    /// `positions` has each token's place in its own sequence, from 0, and -1 for padding. A sequence
+    /// sees no other, and the rows may be longer than the model's context.
+    #[track_caller]
+    pub fn packed_loss_terms(
+        &self,
+        inputs: &DTensor,
+        targets: &DTensor,
+        positions: &DTensor,
+    ) -> Result<LossTerms> {
+        let _call = Call::enter("LanguageModel::packed_loss_terms");
+        self.terms(inputs, targets, Some(positions), 0.0)
     }
 
     /// Forward and backward by its [`pipeline`](Self::pipeline), for `loss_scale` times the loss.
-    pub(crate) fn step(&self, batch: [&DTensor; 2], loss_scale: f64) -> Result<DTensor> {
-        self.pipeline
-            .run_scaled(batch, loss_scale, |[inputs, targets]| self.loss_terms(inputs, targets))
+    /// That includes `router_loss` times the routers'.
+    pub(crate) fn step(&self, batch: &Batch, loss_scale: f64, router_loss: f64) -> Result<DTensor> {
+        let Batch { inputs, targets, positions } = batch;
+        match positions {
+            None => self.pipeline.run_scaled([inputs, targets], loss_scale, |[inputs, targets]| {
+                self.terms(inputs, targets, None, router_loss)
+            }),
+            Some(positions) => self.pipeline.run_scaled(
+                [inputs, targets, positions],
+                loss_scale,
+                |[inputs, targets, positions]| {
+                    self.terms(inputs, targets, Some(positions), router_loss)
+                },
+            ),
+        }
+    }
+
+    fn terms(
+        &self,
+        inputs: &DTensor,
+        targets: &DTensor,
+        positions: Option<&DTensor>,
+        router_loss: f64,
+    ) -> Result<LossTerms> {
+        let pass = &mut match positions {
+            Some(positions) => Pass::packed(&self.config, inputs, positions)?,
+            None => Pass::of_rows(&self.config, inputs, None)?,
+        };
+        if router_loss > 0.0 {
+            pass.routing = Some(Routing::new(&positions.unwrap_or(inputs).ge(0)?)?);
+        }
+        let options = CrossEntropy::new().ignore_index(Self::IGNORED).reduction(LossReduction::Sum);
+        let mut sum = match self.scope.passes_outputs() && self.config.design.logit_cap.is_none() {
+            true => self
+                .run(inputs, pass, |head, hidden| head.cross_entropy(hidden, targets, &options))?,
+            false => self.logits(inputs, pass)?.cross_entropy_with(targets, &options)?,
+        };
+        let count = options.count(targets)?;
+        if let Some(loss) = pass.routing.as_ref().map(Routing::loss).transpose()?.flatten() {
+            sum = sum.add(loss.mul(router_loss)?.mul(&count)?.to_dtype(sum.dtype())?)?;
+        }
+        Ok(LossTerms { sum, count })
+    }
+
+    pub(crate) fn logits(&self, ids: &DTensor, pass: &mut Pass) -> Result<DTensor> {
+        self.run(ids, pass, |head, hidden| match self.config.design.logit_cap {
+            Some(cap) => head.forward(hidden)?.div(cap)?.tanh()?.mul(cap),
+            None => head.forward(hidden),
+        })
     }
 
     /// The head is used within the model's scope, where its weight is gathered.
     fn run(
         &self,
         ids: &DTensor,
-        cache: Option<&mut Cache>,
+        pass: &mut Pass,
         by_head: impl FnOnce(&Linear, &DTensor) -> Result<DTensor>,
     ) -> Result<DTensor> {
-        let pass = &mut Pass::new(&self.config, ids, cache)?;
         self.scope.run(ids, |ids| match &self.network {
             Network::Llama(llama) => by_head(&llama.lm_head, &llama.hidden(ids, pass)?),
             Network::Gpt2(gpt2) => by_head(&gpt2.lm_head, &gpt2.hidden(ids, pass)?),

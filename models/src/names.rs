@@ -13,10 +13,11 @@ use shardwise_tensor::{Result, ensure};
 /// What `torch.compile`, DDP, FSDP and activation checkpointing put into a name, at any depth.
 const WRAPPERS: [&str; 4] =
     ["_orig_mod", "module", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"];
-/// What a class with a head calls the network under it.
-const NETWORKS: [&str; 2] = ["model", "transformer"];
+/// What a class with a head, or peft, calls the network under it.
+const NETWORKS: [&str; 3] = ["model", "transformer", "base_model"];
 /// Modules that have a second name.
-const SYNONYMS: [(&str, &str); 1] = [("block_sparse_moe", "mlp")];
+const SYNONYMS: [(&str, &str); 4] =
+    [("block_sparse_moe", "mlp"), ("w1", "gate_proj"), ("w2", "down_proj"), ("w3", "up_proj")];
 
 /// The names in the weights' files, and which of them the model has asked for.
 pub(crate) struct Names {
@@ -54,6 +55,12 @@ impl Names {
         self.stored.values().find(|name| {
             is_parameter(name) && !used.contains(*name) && roots.contains(&unwrapped(name).next())
         })
+    }
+
+    /// Any entry that was never asked for.
+    pub fn unused(&self) -> Option<&String> {
+        let used = self.used();
+        self.stored.values().find(|name| !used.contains(*name))
     }
 
     fn used(&self) -> MutexGuard<'_, BTreeSet<String>> {

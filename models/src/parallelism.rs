@@ -11,6 +11,7 @@ use shardwise_tensor::{DType, Result, ensure};
 use crate::{Config, plans};
 
 const AXES: [&str; 7] = ["pp", "dp", "fsdp", "ep", "cp", "tp", "tp2"];
+const DATA_AXES: [&str; 3] = ["dp", "fsdp", "ep"];
 const TENSOR_AXES: [&str; 2] = ["tp", "tp2"];
 
 /// How a [`LanguageModel`](crate::LanguageModel) is spread over its mesh. The names of the axes decide, in any order:
@@ -112,6 +113,29 @@ impl Parallelism {
             .check(active(mesh, &["pp"]).first().map_or(1, |(_, size)| *size), config.layers)
     }
 
+    /// `mesh`, or if its `tp` has more ranks than the model has kv heads, the same ranks with that axis
+    /// split into `tp` and `tp2`. A rank then holds the weights of only those kv heads that it uses.
+    pub fn mesh_for(config: &Config, mesh: &MeshShape) -> Result<MeshShape> {
+        let (Config { heads, kv_heads, .. }, Ok(axis)) = (config, mesh.axis("tp")) else {
+            return Ok(mesh.clone());
+        };
+        let (ranks, group) = (mesh.sizes()[axis], heads / kv_heads);
+        // No rank may get more heads than it would have had.
+        let serves = |&across: &usize| {
+            ranks.is_multiple_of(across)
+                && kv_heads.div_ceil(across) * group.div_ceil(ranks / across)
+                    <= heads.div_ceil(ranks)
+        };
+        let is_needed = ranks > *kv_heads && group > 1 && mesh.axis("tp2").is_err();
+        let Some(across) = (2..=*kv_heads).rfind(serves).filter(|_| is_needed) else {
+            return Ok(mesh.clone());
+        };
+        let mut axes: Vec<_> =
+            mesh.names().iter().map(String::as_str).zip(mesh.sizes().iter().copied()).collect();
+        axes.splice(axis..=axis, [("tp", across), ("tp2", ranks / across)]);
+        MeshShape::new(axes)
+    }
+
     /// The styles that the model gets on the tensor-parallel axes of `mesh`.
     pub fn plan(&self, config: &Config, mesh: &MeshShape) -> Plan {
         plans::tensor_parallel(config, &active(mesh, &TENSOR_AXES), self.sequence_parallel)
@@ -127,8 +151,8 @@ impl Parallelism {
         if let Some(submesh) = submesh(mesh, &TENSOR_AXES)? {
             parallelize_module(model, &submesh, &self.plan(config, mesh.shape()))?;
         }
-        if let Some(submesh) = submesh(mesh, &["ep"])? {
-            parallelize_module(model, &submesh, &plans::expert_parallel())?;
+        if let Some((submesh, mixture)) = submesh(mesh, &["ep"])?.zip(config.mixture.as_ref()) {
+            parallelize_module(model, &submesh, &plans::expert_parallel(mixture))?;
         }
         if let Some(style) = self.recompute.clone() {
             parallelize_module(model, mesh, &Plan::new().with(plans::layers(config), style))?;
@@ -184,10 +208,19 @@ fn submesh(mesh: &DeviceMesh, names: &[&'static str]) -> Result<Option<DeviceMes
 
 /// How `mesh` cuts ids of shape `[rows, length]`.
 pub(crate) fn batch_placements(mesh: &DeviceMesh) -> Vec<Placement> {
-    let on = |axis: &String| match axis.as_str() {
-        "dp" | "fsdp" | "ep" => Placement::shard(0),
-        "cp" => Placement::shard(1),
-        _ => Placement::Replicate,
+    let by_cp = |(axis, on): (&String, _)| if axis == "cp" { Placement::shard(1) } else { on };
+    mesh.names().iter().zip(row_placements(mesh)).map(by_cp).collect()
+}
+
+/// How `mesh` cuts their rows alone.
+pub(crate) fn row_placements(mesh: &DeviceMesh) -> Vec<Placement> {
+    let on = |axis: &String| {
+        if DATA_AXES.contains(&axis.as_str()) { Placement::shard(0) } else { Placement::Replicate }
     };
     mesh.names().iter().map(on).collect()
+}
+
+/// Into how many parts `mesh` cuts the rows.
+pub(crate) fn data_ranks(mesh: &DeviceMesh) -> usize {
+    active(mesh.shape(), &DATA_AXES).iter().map(|(_, size)| size).product()
 }

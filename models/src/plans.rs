@@ -2,11 +2,12 @@
 
 use shardwise_dtensor::{Placement, Shard};
 use shardwise_parallel::{
-    ColwiseParallel, ExpertParallel, ExpertTensorParallel, Param, Plan, PrepareModuleInput,
+    ColwiseParallel, ExpertParallel, ExpertTensorParallel, Plan, PrepareModuleInput,
     PrepareModuleOutput, RowwiseParallel, Site, Style,
 };
 use shardwise_tensor::Result;
 
+use crate::config::Mixture;
 use crate::{Architecture, Config};
 
 /// The plan over one or two `axes`, given with their sizes.
@@ -28,26 +29,28 @@ pub(crate) fn layers(config: &Config) -> &'static str {
     }
 }
 
-pub(crate) fn expert_parallel() -> Plan {
-    Plan::new().with("model.layers.*.block_sparse_moe.experts", ExpertParallel::new())
+pub(crate) fn expert_parallel(mixture: &Mixture) -> Plan {
+    Plan::new().with(format!("model.layers.*.{}.experts", mixture.module), ExpertParallel::new())
 }
 
 fn llama(config: &Config, axes: &[(&str, usize)], between: Placement) -> Plan {
     let gathered = || PrepareModuleInput::new([Some(Placement::Replicate)]);
     let rowwise = || RowwiseParallel::new().output(between.clone());
-    let layer = Plan::new()
+    let mixture = config.mixture.as_ref();
+    let mut layer = Plan::new()
         .with("self_attn", gathered())
-        .with_plan("self_attn", &attention(config, axes, &between));
-    let layer = match config.mixture {
-        None => layer
-            .with("mlp", gathered())
+        .with_plan("self_attn", &attention(config, axes, &between))
+        .with(mixture.map_or("mlp", |mixture| mixture.module), gathered());
+    if mixture.is_none_or(|mixture| mixture.layers.contains(&false)) {
+        layer = layer
             .with("mlp.gate_proj", ColwiseParallel::new())
             .with("mlp.up_proj", ColwiseParallel::new())
-            .with("mlp.down_proj", rowwise()),
-        Some(_) => layer
-            .with("block_sparse_moe", gathered())
-            .with("block_sparse_moe.experts", ExpertTensorParallel::new().output(between.clone())),
-    };
+            .with("mlp.down_proj", rowwise());
+    }
+    if let Some(Mixture { module, .. }) = mixture {
+        layer = layer
+            .with(format!("{module}.experts"), ExpertTensorParallel::new().output(between.clone()));
+    }
     Plan::new().with("model.embed_tokens", rowwise()).with_plan("model.layers.*", &layer)
 }
 
@@ -93,8 +96,8 @@ impl Style for WithinGroups {
         let across = Shard::new(self.dim).unit(self.group * self.head_width);
         let within = Shard::new(self.dim).groups(self.kv_heads).unit(self.head_width);
         // A bias has only the outputs' dim.
-        let has_dim = |param: &Param| param.shape().len() > self.dim as usize;
-        for param in site.parameters().into_iter().filter(has_dim) {
+        let bias = site.param("bias").ok().filter(|_| self.dim == 0);
+        for param in [site.param("weight")?].into_iter().chain(bias) {
             site.place_on(
                 &param,
                 self.axes.iter().zip([across.clone().into(), within.clone().into()]),

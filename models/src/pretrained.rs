@@ -9,7 +9,7 @@ use shardwise_parallel::{Export, Weights};
 use shardwise_tensor::{DType, Error, Result, ensure, usage};
 
 use crate::decoding::Decoding;
-use crate::json::Object;
+use crate::json::Keys;
 use crate::names::Names;
 use crate::{Architecture, Config, LanguageModel, weight_files};
 
@@ -22,6 +22,8 @@ const HEAD: &str = "lm_head.weight";
 /// A model's folder: its configuration, and its weights in one or many safetensors files.
 #[derive(Clone, Debug)]
 pub struct Pretrained {
+    /// Its id on the hub, or its folder.
+    pub(crate) name: String,
     folder: PathBuf,
     config: Config,
     files: Vec<PathBuf>,
@@ -42,13 +44,12 @@ impl Pretrained {
         mut file: impl FnMut(&str) -> Result<Option<PathBuf>>,
     ) -> Result<Self> {
         let path = file(CONFIG)?.ok_or_else(|| usage!("{name} has no {CONFIG}"))?;
-        let (chosen, mut config) = Object::read(&path, |json| {
-            Ok((weight_files::chosen(&json)?, Config::from_json(json)?))
-        })?;
+        let (chosen, mut config) =
+            Keys::read(&path, |json| Ok((weight_files::chosen(&json)?, Config::from_json(json)?)))?;
         let folder = path.with_file_name("");
         config.decoding = Decoding::read(&file(GENERATION_CONFIG)?.unwrap_or(path));
         let files = weight_files::find(&name, &folder, chosen, file)?;
-        Ok(Self { folder, config, files })
+        Ok(Self { name: name.to_string(), folder, config, files })
     }
 
     /// The folder that holds the configuration.

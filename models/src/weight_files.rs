@@ -8,7 +8,7 @@ use std::path::{Component, Path, PathBuf};
 use itertools::Itertools;
 use shardwise_tensor::{Error, Result, ensure, usage};
 
-use crate::json::Object;
+use crate::json::Keys;
 
 const WEIGHTS: &str = "model.safetensors";
 const INDEX: &str = "model.safetensors.index.json";
@@ -16,7 +16,7 @@ const INDEX: &str = "model.safetensors.index.json";
 pub(crate) const CHOSEN: &str = "transformers_weights";
 
 /// The file that a `config.json` names for its weights.
-pub(crate) fn chosen(config: &Object) -> Result<Option<String>> {
+pub(crate) fn chosen(config: &Keys) -> Result<Option<String>> {
     let chosen = config.get::<String>(CHOSEN)?;
     chosen.as_deref().map(check_inside).transpose().map_err(|error| error.about(CHOSEN))?;
     Ok(chosen)
@@ -48,7 +48,7 @@ pub(crate) fn find(
     if !is_index {
         return Ok(vec![first]);
     }
-    let parts = Object::read(&first, indexed_files)?;
+    let parts = Keys::read(&first, indexed_files)?;
     parts.iter().map(|part| file(part)?.ok_or_else(|| missing(part, "index"))).collect()
 }
 
@@ -67,7 +67,7 @@ fn files_of_ranks(folder: &Path) -> Result<Vec<PathBuf>> {
 }
 
 /// The files that an index names, each once.
-fn indexed_files(index: Object) -> Result<BTreeSet<String>> {
+fn indexed_files(index: Keys) -> Result<BTreeSet<String>> {
     let files: BTreeSet<_> =
         index.require::<BTreeMap<String, String>>("weight_map")?.into_values().collect();
     files.iter().try_for_each(|file| check_inside(file))?;

@@ -5,10 +5,7 @@ use std::fmt;
 use shardwise_tensor::{Result, ensure, usage};
 
 use crate::Architecture;
-use crate::json::Object;
-
-/// What Mistral and Qwen2 have unless their configuration says otherwise.
-const USUAL_SIZE: usize = 4096;
+use crate::json::Keys;
 
 /// A query of a layer that has the window sees the last `size` positions, its own included.
 #[derive(Clone, Debug)]
@@ -19,8 +16,11 @@ pub(crate) struct Window {
 }
 
 impl Window {
+    /// What the families have unless their configuration says otherwise.
+    pub const USUAL_SIZE: usize = 4096;
+
     /// A window on every layer. Here alone a null is not an absent key: it turns the default off.
-    pub fn read(config: &Object, default: Option<usize>) -> Result<Option<Self>> {
+    pub fn read(config: &Keys, default: Option<usize>) -> Result<Option<Self>> {
         let default = default.filter(|_| !config.mentions("sliding_window"));
         let size = config.get::<usize>("sliding_window")?.or(default);
         ensure!(size != Some(0), "sliding_window is 0, so no position would see any other");
@@ -28,14 +28,14 @@ impl Window {
         Ok(size.map(|size| Self { size: size.min(1 << 32), full_layers: Vec::new() }))
     }
 
-    pub fn read_mistral(config: &Object, layers: usize) -> Result<Option<Self>> {
-        let window = Self::read(config, Some(USUAL_SIZE))?;
+    pub fn read_mistral(config: &Keys, layers: usize) -> Result<Option<Self>> {
+        let window = Self::read(config, Some(Self::USUAL_SIZE))?;
         Ok(Self::on_layers(window, full_layers(config, layers)?.unwrap_or_default(), layers))
     }
 
-    pub fn read_qwen2(config: &Object, layers: usize) -> Result<Option<Self>> {
+    pub fn read_qwen(config: &Keys, layers: usize) -> Result<Option<Self>> {
         let window = match config.get_or("use_sliding_window", false)? {
-            true => Self::read(config, Some(USUAL_SIZE))?,
+            true => Self::read(config, Some(Self::USUAL_SIZE))?,
             false => None,
         };
         let full_layers = match (full_layers(config, layers)?, &window) {
@@ -46,6 +46,20 @@ impl Window {
         ensure!(
             window.is_some() || full_layers.len() == layers,
             "layer_types has sliding_attention, which needs use_sliding_window and a sliding_window"
+        );
+        Ok(Self::on_layers(window, full_layers, layers))
+    }
+
+    pub fn read_gemma3(config: &Keys, layers: usize) -> Result<Option<Self>> {
+        let period = config.size_or("sliding_window_pattern", 6)?;
+        let usual = || (period - 1..layers).step_by(period).collect();
+        let (window, full_layers) = (
+            Self::read(config, Some(Self::USUAL_SIZE))?,
+            full_layers(config, layers)?.unwrap_or_else(usual),
+        );
+        ensure!(
+            window.is_some() || full_layers.len() == layers,
+            "layers with sliding_attention need a sliding_window"
         );
         Ok(Self::on_layers(window, full_layers, layers))
     }
@@ -61,7 +75,7 @@ impl Window {
 }
 
 /// The layers that `layer_types` gives no window, if it is there.
-fn full_layers(config: &Object, layers: usize) -> Result<Option<Vec<usize>>> {
+fn full_layers(config: &Keys, layers: usize) -> Result<Option<Vec<usize>>> {
     let Some(kinds) = config.get::<Vec<String>>("layer_types")? else { return Ok(None) };
     ensure!(kinds.len() == layers, "layer_types lists {} layers, not {layers}", kinds.len());
     let is_full = |kind: &str| ["full_attention", "attention"].contains(&kind);
@@ -84,7 +98,7 @@ pub(crate) struct CacheLimit {
 }
 
 impl CacheLimit {
-    pub fn read(config: &Object, architecture: Architecture) -> Option<Self> {
+    pub fn read(config: &Keys, architecture: Architecture) -> Option<Self> {
         let limit = |key| Some(Self { key, positions: config.0.get(key)?.as_u64()? });
         let chunks = || limit("attention_chunk_size");
         let kinds = config.0.get("layer_types").and_then(|kinds| kinds.as_array());
@@ -93,8 +107,8 @@ impl CacheLimit {
                 None
             }
             Architecture::Llama | Architecture::Gpt2 => limit("sliding_window").or_else(chunks),
-            Architecture::Mistral | Architecture::Mixtral => chunks(),
-            Architecture::Qwen2 => None,
+            Architecture::Mistral | Architecture::Mixtral | Architecture::Qwen3Moe => chunks(),
+            Architecture::Qwen2 | Architecture::Qwen3 | Architecture::Gemma3 => None,
         }
     }
 

@@ -107,7 +107,7 @@ impl Linear {
         self.bias.as_ref()
     }
 
-    fn init(inputs: usize) -> Init {
+    pub(crate) fn init(inputs: usize) -> Init {
         let bound = (inputs.max(1) as f64).sqrt().recip();
         Init::Uniform { low: -bound, high: bound }
     }
@@ -195,7 +195,7 @@ impl LayerNorm {
     #[track_caller]
     pub fn new(weights: impl Borrow<Weights>, width: usize, eps: f64) -> Result<Self> {
         let (_call, weights) = (Call::enter("LayerNorm::new"), weights.borrow());
-        let RmsNorm { weight, eps, scope } = RmsNorm::new(weights, width, eps)?;
+        let RmsNorm { weight, eps, scope, .. } = RmsNorm::new(weights, width, eps)?;
         Ok(Self { weight, bias: weights.param("bias", [width], Init::Zeros)?, eps, scope })
     }
 
@@ -225,6 +225,8 @@ impl LayerNorm {
 pub struct RmsNorm {
     weight: Param,
     #[module(skip)]
+    is_zero_centered: bool,
+    #[module(skip)]
     eps: f64,
     scope: Scope,
 }
@@ -233,13 +235,28 @@ impl RmsNorm {
     /// With `weight` from `weights`. A fresh one is ones.
     #[track_caller]
     pub fn new(weights: impl Borrow<Weights>, width: usize, eps: f64) -> Result<Self> {
-        let (_call, weights) = (Call::enter("RmsNorm::new"), weights.borrow());
+        let _call = Call::enter("RmsNorm::new");
+        Self::of(weights.borrow(), width, eps, false)
+    }
+
+    /// One that scales by `1 + weight`, as Gemma's do. A fresh weight is zeros.
+    #[track_caller]
+    pub fn zero_centered(weights: impl Borrow<Weights>, width: usize, eps: f64) -> Result<Self> {
+        let _call = Call::enter("RmsNorm::zero_centered");
+        Self::of(weights.borrow(), width, eps, true)
+    }
+
+    fn of(weights: &Weights, width: usize, eps: f64, is_zero_centered: bool) -> Result<Self> {
         ensure!(
             eps.is_finite() && eps >= 0.0,
             "a norm's eps is a small positive number, not {eps}"
         );
-        let weight = weights.param("weight", [width], Init::Ones)?;
-        Ok(Self { weight, eps, scope: Scope::built_in(weights) })
+        let weight = weights.param(
+            "weight",
+            [width],
+            if is_zero_centered { Init::Zeros } else { Init::Ones },
+        )?;
+        Ok(Self { weight, is_zero_centered, eps, scope: Scope::built_in(weights) })
     }
 
     /// From `[..., width]` to the same.
@@ -248,7 +265,14 @@ impl RmsNorm {
         let _call = Call::enter("RmsNorm::forward");
         self.scope.run(x, |x| {
             let (x, weight) = operands(x, &self.weight)?;
-            x.rms_norm(&weight, self.eps)
+            if !self.is_zero_centered {
+                return x.rms_norm(&weight, self.eps);
+            }
+            // Beside the 1, half precision would keep little of a small weight.
+            let wide = x.dtype().accumulator();
+            x.to_dtype(wide)?
+                .rms_norm(&weight.to_dtype(wide)?.add(1)?, self.eps)?
+                .to_dtype(x.dtype())
         })
     }
 

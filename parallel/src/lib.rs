@@ -8,7 +8,7 @@
 //! | `scope`, `module` | the [`Wrapper`]s around a `forward`, and the tree of [`Module`]s, of which wrappers are part |
 //! | `layers` | the built-in layers |
 //! | `experts` | a mixture of [`Experts`], and its styles |
-//! | `style` | tensor parallelism, mixed precision and recomputation: styles, plans and [`parallelize_module`] |
+//! | `style` | tensor parallelism, mixed precision, recomputation and adapters: styles, plans and [`parallelize_module`] |
 //! | `data` | data parallelism: [`replicate`] and [`fully_shard`] |
 //! | `pipeline` | micro-batches, and a [`Pipeline`] of stages |
 //! | `replicas` | [`check_replicas`] |
@@ -58,8 +58,9 @@ pub use scope::{Inner, Level, Scope, Wrapper};
 pub use shardwise_derive::Module;
 pub use source::Init;
 pub use style::{
-    ColwiseParallel, MixedPrecision, NarrowWire, Plan, PrepareModuleInput, PrepareModuleOutput,
-    Recompute, RowwiseParallel, SequenceParallel, Site, Style, parallelize_module,
+    ColwiseParallel, Lora, MixedPrecision, NarrowWire, Plan, PrepareModuleInput,
+    PrepareModuleOutput, Recompute, RowwiseParallel, SequenceParallel, Site, Style,
+    parallelize_module,
 };
 pub use survive::{move_module, move_optimizer};
 pub use weights::Weights;

@@ -78,6 +78,11 @@ fn fits(kernel: &Kernel, writes: &[&Tensor], reads: &[&Tensor]) -> bool {
                 && Some(out.numel()) == (batch * m).checked_mul(n)
                 && (out.dtype == a.dtype || out.dtype == a.dtype.accumulator())
         }
+        (Kernel::GroupedMatMul(counts), [out], [a, b]) => {
+            dense(writes)
+                && (a.numel() > 0 && a.dtype.is_float() && a.dtype == b.dtype)
+                && grouped_shape(counts, a, b).is_some_and(|shape| is(out, a.dtype, &shape))
+        }
         (Kernel::Softmax(Softmax::LogSumExp), [out], [x]) => {
             all_dense()
                 && row(x).is_some()
@@ -150,6 +155,18 @@ fn fits(kernel: &Kernel, writes: &[&Tensor], reads: &[&Tensor]) -> bool {
                 && writes.chunks(each).zip(grads).all(updates)
         }
         _ => false,
+    }
+}
+
+/// That of the result of a [`Kernel::GroupedMatMul`], if the operands fit.
+pub(crate) fn grouped_shape(counts: &[usize], a: &Tensor, b: &Tensor) -> Option<Vec<usize>> {
+    let rows = counts.iter().try_fold(0_usize, |sum, &count| sum.checked_add(count))?;
+    match (a.shape(), b.shape()) {
+        (&[m, k], &[groups, inner, n]) if [m, k, groups] == [rows, inner, counts.len()] => {
+            Some(vec![m, n])
+        }
+        (&[m, k], &[inner, n]) if [k, inner] == [rows; 2] => Some(vec![counts.len(), m, n]),
+        _ => None,
     }
 }
 

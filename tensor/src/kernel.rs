@@ -67,6 +67,13 @@ pub enum Kernel {
     /// `[out]` from floats `[a, b]` of shapes `[batch, m, k]` and `[batch, k, n]`. `out` has those
     /// `batch * m * n` elements in some shape, and may be in the accumulator dtype.
     MatMul,
+    /// `[out]` from floats `[a, b]`: one product for each group, which has the next so many rows.
+    ///
+    /// | `a` | `b` | `out` |
+    /// |---|---|---|
+    /// | `[rows, k]` | `[groups, k, n]` | `[rows, n]` |
+    /// | `[m, rows]` | `[rows, n]` | `[groups, m, n]`, with zeros for a group that has no row |
+    GroupedMatMul(Arc<[usize]>),
     /// `[out]` from the contiguous `[x]`, over its last dim.
     Softmax(Softmax),
     /// `[out]` from the contiguous `[logits, lse, target, scale]`. A target outside the row matches
@@ -117,14 +124,31 @@ impl Kernel {
     /// The floating-point operations of products and attention, with no discount for a mask.
     #[inline]
     pub(crate) fn flops(&self, reads: &[&Tensor]) -> u128 {
-        let (each, a, b) = match (self, reads) {
-            (Self::MatMul, [a, b]) => (2, a, b),
-            (Self::Attention(_), [q, k, ..]) => (4, q, k),
-            (Self::AttentionBackward(_), [q, k, ..]) => (10, q, k),
+        let (each, a, n) = match (self, reads) {
+            (Self::MatMul | Self::GroupedMatMul(_), [a, b]) => (2, a, b.shape[b.ndim() - 1]),
+            (Self::Attention(_), [q, k, ..]) => (4, q, k.shape[2]),
+            (Self::AttentionBackward(_), [q, k, ..]) => (10, q, k.shape[2]),
             _ => return 0,
         };
-        each * a.numel() as u128 * b.shape[2] as u128
+        each * a.numel() as u128 * n as u128
     }
+}
+
+/// The `[out, a, b]` of each group of a [`Kernel::GroupedMatMul`] that has rows, as batches of one.
+pub(crate) fn groups(counts: &[usize], [out, a, b]: [&Tensor; 3]) -> Result<Vec<[Tensor; 3]>> {
+    let (mut products, mut first) = (Vec::new(), 0);
+    for (group, &count) in counts.iter().enumerate().filter(|(_, count)| **count > 0) {
+        let rows = |x: &Tensor, dim| {
+            let part = x.narrow(dim, first, count)?;
+            part.as_batch([1, part.shape[0], part.shape[1]])
+        };
+        products.push(match b.ndim() {
+            3 => [rows(out, 0)?, rows(a, 0)?, b.narrow(0, group, 1)?],
+            _ => [out.narrow(0, group, 1)?, rows(a, 1)?, rows(b, 0)?],
+        });
+        first += count;
+    }
+    Ok(products)
 }
 
 /// What a device supplies.

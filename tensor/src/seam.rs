@@ -7,6 +7,7 @@ pub mod fused {
     pub use crate::ops::attention::{attention, attention_backward};
     pub use crate::ops::elementwise::combine;
     pub use crate::ops::index::{index_copy, locate};
+    pub use crate::ops::matmul::grouped_matmul;
     pub use crate::ops::movement::pack;
     pub use crate::ops::random::random;
     pub use crate::ops::reduce::sum_of_squares;

@@ -330,7 +330,7 @@ pub(crate) fn record_kernel(
     let versions: SmallVec<[_; 2]> = writes.iter().map(renew).collect();
     tapes.each(|tape, recorded| {
         let is_kept = tape.purpose == Purpose::Recompute(Policy::Selective)
-            && matches!(kernel, Kernel::MatMul | Kernel::Attention(_));
+            && matches!(kernel, Kernel::MatMul | Kernel::GroupedMatMul(_) | Kernel::Attention(_));
         for (old, new) in &versions {
             let known = recorded.known.remove(old).filter(|_| !is_kept);
             recorded.known.extend(known.map(|known| (*new, known)));

@@ -13,6 +13,7 @@ use crate::layout::{Dim, Layout};
 use crate::{Backward, DTensor, Placement, Rule, Saved};
 
 const ROPE: Rule = Rule::new("...sd,sh,sh->...sd").whole("dh").linear_in_each(&[0]);
+const ROPE_BY_ROW: Rule = Rule::new("bnsd,bsh,bsh->bnsd").whole("dh").linear_in_each(&[0]);
 
 impl DTensor {
     /// Scaled dot-product attention of these queries, `[batch, heads, queries, width]`, over keys
@@ -89,6 +90,9 @@ impl DTensor {
 
     /// Rotates the two halves of the last dim of `[..., positions, width]` by the angles of
     /// [`rope_tables`](Self::rope_tables).
+    ///
+    /// Where each row of `[batch, heads, positions, width]` has its own positions, the tables are
+    /// `[batch, positions, width / 2]`.
     #[track_caller]
     pub fn rope(&self, cos: &DTensor, sin: &DTensor) -> Result<DTensor> {
         let _call = Call::enter("rope");
@@ -118,20 +122,32 @@ impl DTensor {
     }
 
     fn rotated(&self, cos: &DTensor, sin: &DTensor, inverse: bool) -> Result<DTensor> {
-        let operands = ROPE.align("rope", &[self, cos, sin])?;
-        let y = operands.output(fused::rope(
-            operands.piece(0),
-            operands.piece(1),
-            operands.piece(2),
-            inverse,
-        )?)?;
+        let rule = if cos.ndim() == 3 { ROPE_BY_ROW } else { ROPE };
+        let operands = rule.align("rope", &[self, cos, sin])?;
+        let [x, cos, sin] = [0, 1, 2].map(|input| operands.piece(input));
+        let y = operands.output(match (x.shape(), cos.shape()) {
+            // The rows become one long row, which is a view where the heads were split off last.
+            (&[batch, heads, positions, width], &[_, _, half]) => {
+                let long = |table: &Tensor| {
+                    table.expand(&[batch, positions, half])?.reshape(&[batch * positions, half])
+                };
+                let x = x.transpose(0, 1)?.reshape(&[heads, batch * positions, width])?;
+                let y = fused::rope(&x, &long(cos)?, &long(sin)?, inverse)?;
+                y.reshape(&[heads, batch, positions, width])?.transpose(0, 1)?
+            }
+            _ => fused::rope(x, cos, sin, inverse)?,
+        })?;
         let tables = [1, 2].map(|input| &operands.inputs()[input]);
         Ok(y.with_gradient(&[self], tables, move |_, [cos, sin], g| g.rotated(cos, sin, !inverse)))
     }
 }
 
 /// The layouts in which the kernel takes the queries and the keys, and what it must know of them.
-fn arrange(queries: &Layout, kv_shape: &[usize], scale: f64) -> (Layout, Layout, Attention) {
+pub(super) fn arrange(
+    queries: &Layout,
+    kv_shape: &[usize],
+    scale: f64,
+) -> (Layout, Layout, Attention) {
     let (given, here, group) = (queries.dims(), queries.here(), queries.shape()[1] / kv_shape[1]);
     let (heads, kv_heads, group, first_head) = match given[1].split(group) {
         Some((kv_heads, members)) => (given[1].clone(), kv_heads, members.len_at(here).max(1), 0),

@@ -1,9 +1,10 @@
 //! Matrix products. A product over a factor that is cut is a pending sum, whose terms are f32.
 
 use shardwise_tensor::context::NARROW;
+use shardwise_tensor::seam::fused;
 use shardwise_tensor::{Call, DType, Result, Tensor, ensure};
 
-use crate::{DTensor, Operands, Rule};
+use crate::{DTensor, Layout, Operands, Rule};
 
 pub(super) const LINEAR: Rule = Rule::new("...i,oi->...o").linear_in_each(&[0, 1]);
 const MATRIX: Rule = Rule::new("...i,io->...o").linear_in_each(&[0, 1]);
@@ -70,6 +71,16 @@ impl DTensor {
             _ => a.transpose(-1, -2)?.batched(g)?.unrounded().sum_to(b.shape()),
         }))
     }
+}
+
+/// [`fused::grouped_matmul`] of a rank's own tensors, without history.
+#[track_caller]
+pub fn grouped_matmul(a: &DTensor, b: &DTensor, counts: &[usize]) -> Result<DTensor> {
+    let _call = Call::enter("grouped_matmul");
+    a.check_local().and(b.check_local())?;
+    let piece = fused::grouped_matmul(a.local_tensor(), b.local_tensor(), counts)?;
+    let layout = Layout::replicated(piece.shape(), a.mesh());
+    Ok(DTensor::new(piece, layout).made_by("grouped_matmul", &[a, b]))
 }
 
 fn weight_gradient(gradient: &DTensor, x: &DTensor, dtype: DType) -> Result<DTensor> {

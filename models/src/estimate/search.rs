@@ -96,7 +96,7 @@ impl Estimate {
     /// The meshes that give every rank work, or all of them if none does. The axes that talk most
     /// come last, where their ranks share a host.
     fn meshes(&self, config: &Config, ranks: usize) -> Result<Vec<MeshShape>> {
-        let experts = config.mixture.map_or(1, |mixture| mixture.experts);
+        let experts = config.mixture.as_ref().map_or(1, |mixture| mixture.experts);
         let most_cp = if self.new_tokens.is_some() { 1 } else { self.seq_len };
         let mut all = Vec::new();
         for tp in divisors(ranks) {

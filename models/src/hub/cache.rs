@@ -18,7 +18,7 @@ use std::path::{Path, PathBuf};
 use serde::de::IgnoredAny;
 use shardwise_tensor::{Error, Result};
 
-use crate::json::Object;
+use crate::json::Keys;
 
 /// Whether `name`, joined to a folder, names something inside it.
 pub(super) fn stays_inside(name: &str) -> bool {
@@ -73,7 +73,7 @@ impl Cache {
     /// The names of all files of a commit, if they were recorded.
     pub fn listing(&self, commit: &str) -> Option<Vec<String>> {
         let path = self.folder.join("trees").join(format!("{commit}.json"));
-        let files = Object::read(&path, |tree| tree.require::<BTreeMap<_, IgnoredAny>>("files"));
+        let files = Keys::read(&path, |tree| tree.require::<BTreeMap<_, IgnoredAny>>("files"));
         Some(files.ok()?.into_keys().collect())
     }
 

@@ -60,6 +60,8 @@ pub(super) struct Added {
     listed: BTreeMap<u32, Entry>,
     /// Those that have a role, such as the end of a text.
     roles: Vec<Entry>,
+    /// The text of each of those, by its role.
+    pub by_role: BTreeMap<String, String>,
     /// Special tokens with no role.
     extra: Vec<Entry>,
     class: Class,
@@ -119,8 +121,12 @@ impl Added {
             listed = settings.get("added_tokens_decoder")?.unwrap_or_default();
         }
         let extra = extra.or(list(settings, ADDITIONAL)?).unwrap_or_default();
+        let text_of = |(role, entry): &(String, Option<Entry>)| {
+            Some((role.clone(), entry.as_ref()?.content.clone()))
+        };
+        let by_role = roles.0.iter().filter_map(text_of).collect();
         let roles = roles.0.into_iter().filter_map(|(_, entry)| entry).collect();
-        Ok(Self { listed, roles, extra, class })
+        Ok(Self { listed, roles, by_role, extra, class })
     }
 
     pub fn add_to(&self, tokenizer: &mut tokenizers::Tokenizer) -> tokenizers::Result<()> {

@@ -6,10 +6,10 @@
 use serde_json::{Value, json};
 use shardwise_tensor::{Result, ensure, usage};
 
-use self::Class::{Generic, Gpt2, Llama, Qwen2};
+use self::Class::{Gemma, Generic, Gpt2, Llama, Qwen2};
 use super::File;
 use crate::Architecture;
-use crate::family::Family;
+use crate::Family;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Class {
@@ -18,10 +18,11 @@ pub(super) enum Class {
     Llama,
     Gpt2,
     Qwen2,
+    Gemma,
 }
 
 /// The values of `tokenizer_class`, each of which may end in `Fast`.
-const NAMES: [(&str, Class); 7] = [
+const NAMES: [(&str, Class); 8] = [
     ("TokenizersBackend", Generic),
     ("PreTrainedTokenizer", Generic),
     ("LLaMATokenizer", Generic),
@@ -29,6 +30,7 @@ const NAMES: [(&str, Class); 7] = [
     ("LlamaTokenizer", Llama),
     ("GPT2Tokenizer", Gpt2),
     ("Qwen2Tokenizer", Qwen2),
+    ("GemmaTokenizer", Gemma),
 ];
 
 /// What Qwen2 takes for a word.
@@ -46,6 +48,8 @@ impl Class {
             Architecture::Gpt2 => (Gpt2, true),
             Architecture::Mistral | Architecture::Mixtral => (Generic, false),
             Architecture::Qwen2 => (Qwen2, false),
+            Architecture::Qwen3 | Architecture::Qwen3Moe => (Qwen2, true),
+            Architecture::Gemma3 => (Gemma, true),
         };
         let name_in = |file: &File| {
             Ok(file.get::<String>("tokenizer_class")?.filter(|name| !name.is_empty()))
@@ -86,6 +90,13 @@ impl Class {
                 &[("bos_token", END), ("eos_token", END), ("unk_token", END), ("pad_token", None)]
             }
             Qwen2 => &[("eos_token", END), ("unk_token", END), ("pad_token", END)],
+            Gemma => &[
+                ("bos_token", Some("<bos>")),
+                ("eos_token", Some("<eos>")),
+                ("unk_token", Some("<unk>")),
+                ("pad_token", Some("<pad>")),
+                ("mask_token", Some("<mask>")),
+            ],
         }
     }
 
@@ -117,6 +128,13 @@ impl Class {
                 let steps = json!({"type": "Sequence", "pretokenizers": [words, bytes(false)]});
                 (json!({"type": "NFC"}), steps, bytes(true))
             }
+            Gemma => {
+                let replace = |from, to| json!({"type": "Replace", "pattern": {"String": from}, "content": to});
+                let words = json!({"type": "Split", "pattern": {"String": " "}, "behavior": "MergedWithPrevious", "invert": false});
+                let decoders =
+                    json!([replace("▁", " "), {"type": "ByteFallback"}, {"type": "Fuse"}]);
+                (replace(" ", "▁"), words, json!({"type": "Sequence", "decoders": decoders}))
+            }
             Gpt2 | Generic => (Value::Null, bytes(true), bytes(true)),
         };
 
@@ -131,7 +149,18 @@ impl Class {
         );
         model.retain(|key, _| key == "vocab" || key == "merges");
         model.insert("type".into(), "BPE".into());
-        model.insert("byte_fallback".into(), (self == Llama).into());
+        model.insert("byte_fallback".into(), matches!(self, Llama | Gemma).into());
+        if self == Gemma {
+            let unknown = settings
+                .json
+                .0
+                .get("unk_token")
+                .and_then(|token| token.get("content").unwrap_or(token).as_str());
+            model.extend([
+                ("unk_token".into(), unknown.unwrap_or("<unk>").into()),
+                ("fuse_unk".into(), true.into()),
+            ]);
+        }
         json.insert("normalizer".into(), normalizer);
         json.insert("pre_tokenizer".into(), pre_tokenizer);
         json.insert("decoder".into(), decoder);

@@ -6,11 +6,16 @@
 //! | `added` | the tokens that the other files add |
 //! | `pieces` | the ids of a long text, in little memory |
 //! | `stream` | the text of tokens that come one by one |
+//! | `chat` | a conversation |
+//! | `to_json`, `template` | a model's chat templates, which give its text |
 
 mod added;
+mod chat;
 mod class;
 mod pieces;
 mod stream;
+pub(crate) mod template;
+mod to_json;
 
 use std::fmt;
 use std::path::{Path, PathBuf};
@@ -22,9 +27,12 @@ use shardwise_tensor::{Error, Result, ensure, usage};
 use tokenizers::{Encoding, ModelWrapper, Token};
 
 use self::added::Added;
+pub use self::chat::Chat;
+pub(crate) use self::chat::Message;
 use self::class::Class;
 pub use self::stream::TextStream;
-use crate::json::{Object, read_text};
+use self::template::Templates;
+use crate::json::{Keys, read_text};
 use crate::pretrained::{CONFIG, file_in};
 
 /// Keys of `tokenizer_config.json` that would change the ids, and are not applied.
@@ -35,6 +43,10 @@ pub struct Tokenizer {
     inner: tokenizers::Tokenizer,
     /// Whether decoded text loses the spaces before punctuation.
     cleans_up: bool,
+    /// What is wrong with them matters only to a chat.
+    templates: Result<Templates>,
+    /// The token that ends a text.
+    end: Option<u32>,
 }
 
 impl Tokenizer {
@@ -57,8 +69,9 @@ impl Tokenizer {
             true => None,
             false => Some([read("special_tokens_map.json")?, read("added_tokens.json")?]),
         };
+        let sources = template::Sources::fetch(&name, &settings, &mut file);
         // It is asked for last, so a cache that has it has the others too.
-        let mut saved = read("tokenizer.json")?;
+        let mut saved = File::read("tokenizer.json", file("tokenizer.json")?)?;
         ensure!(
             !saved.text.is_empty(),
             "{name} has no tokenizer.json, so it takes token ids but no text"
@@ -82,7 +95,9 @@ impl Tokenizer {
         let is_bpe = matches!(inner.get_model(), ModelWrapper::BPE(_));
         let cleans_up = settings.get("clean_up_tokenization_spaces")? == Some(true)
             && (!is_bpe || settings.get(FORCED)? == Some(true));
-        Ok(Self { inner, cleans_up })
+        let end = added.by_role.get("eos_token").and_then(|token| inner.token_to_id(token));
+        let templates = sources.map(|sources| Templates::new(sources, added.by_role));
+        Ok(Self { inner, cleans_up, templates, end })
     }
 
     /// The tokenizer as the first release read it, which its runs need to resume: `tokenizer.json`
@@ -100,7 +115,12 @@ impl Tokenizer {
             let space = settings.get("add_prefix_space")?.unwrap_or(false);
             inner.with_pre_tokenizer(Some(ByteLevel::default().add_prefix_space(space)));
         }
-        Ok(Self { inner, cleans_up: false })
+        Ok(Self {
+            inner,
+            cleans_up: false,
+            templates: Err(usage!("that release had no chat templates")),
+            end: None,
+        })
     }
 
     /// The ids of `text`. With `special_tokens`, those that the model expects around a text are
@@ -110,12 +130,56 @@ impl Tokenizer {
         if !special_tokens {
             return Ok(ids);
         }
+        let [before, after] = self.frame()?;
+        Ok([before, ids, after].concat())
+    }
+
+    /// The ids with which the model is asked to answer `chat`: its chat template's text, with the
+    /// generation prompt. A special token that is typed in a message counts as that token.
+    pub fn encode_chat(&self, chat: &Chat) -> Result<Vec<u32>> {
+        self.encode(&self.templates()?.render(chat, true)?, false)
+    }
+
+    pub(crate) fn templates(&self) -> Result<&Templates> {
+        self.templates.as_ref().map_err(Error::clone)
+    }
+
+    pub(crate) fn end(&self) -> Option<u32> {
+        self.end
+    }
+
+    /// The special tokens that the model expects before a text and after it.
+    pub(crate) fn frame(&self) -> Result<[Vec<u32>; 2]> {
         // One token stands in for the text while the others are put around it.
         const TEXT: u32 = u32::MAX;
         let text = Encoding::from_tokens(vec![Token::new(TEXT, String::new(), (0, 0))], 0);
         let frame = self.inner.post_process(text, None, true).map_err(failed)?;
-        let parts: Vec<_> = frame.get_ids().split(|&id| id == TEXT).collect();
-        Ok(parts.join(&ids[..]))
+        let mut parts = frame.get_ids().split(|&id| id == TEXT).map(Vec::from);
+        Ok([parts.next(), parts.next_back()].map(Option::unwrap_or_default))
+    }
+
+    /// The ids of `text`, each with the byte at which it ends. If there are more than `enough`, the
+    /// later ones may be left out.
+    pub(crate) fn encode_start(&self, text: &str, enough: usize) -> Result<Vec<(u32, usize)>> {
+        /// Tokens this far before a cut are those of the whole text.
+        const MARGIN: usize = 256;
+        let mut bytes = enough.saturating_add(MARGIN).saturating_mul(6);
+        loop {
+            let start = &text[..text.floor_char_boundary(bytes)];
+            let encoding = self.inner.encode(start, false).map_err(failed)?;
+            if start.len() == text.len() || encoding.len() > enough.saturating_add(MARGIN) {
+                let ends = encoding.get_offsets().iter().map(|&(_, end)| end);
+                return Ok(encoding.get_ids().iter().copied().zip(ends).collect());
+            }
+            bytes = bytes.saturating_mul(2);
+        }
+    }
+
+    /// The added tokens whose ids are from `size` on, or `None` if there are other such tokens.
+    pub(crate) fn added_beyond(&self, size: usize) -> Option<Vec<String>> {
+        let added = self.inner.get_added_tokens_decoder().into_iter();
+        let beyond = added.filter(|(id, _)| *id as usize >= size).map(|(_, token)| token.content);
+        (self.inner.get_vocab_size(false) <= size).then(|| beyond.collect())
     }
 
     /// The text that `tokens` add to `prompt`, without special tokens. Decoded alone, they could
@@ -142,16 +206,16 @@ impl fmt::Debug for Tokenizer {
 struct File {
     name: String,
     text: String,
-    json: Object,
+    json: Keys,
 }
 
 impl File {
     fn read(name: &str, path: Option<PathBuf>) -> Result<Self> {
         let Some(path) = path else {
-            return Ok(Self { name: name.into(), text: String::new(), json: Object::default() });
+            return Ok(Self { name: name.into(), text: String::new(), json: Keys::default() });
         };
         let (name, text) = (path.display().to_string(), read_text(&path)?);
-        let json = Object::parse(&text).map_err(|error| error.about(&name))?;
+        let json = Keys::parse(&text).map_err(|error| error.about(&name))?;
         Ok(Self { name, text, json })
     }
 
@@ -160,7 +224,7 @@ impl File {
     }
 }
 
-fn parse(Object(mut json): Object) -> Result<tokenizers::Tokenizer> {
+fn parse(Keys(mut json): Keys) -> Result<tokenizers::Tokenizer> {
     json.retain(|key, _| key != "truncation" && key != "padding");
     let json = Value::Object(json);
     ensure!(

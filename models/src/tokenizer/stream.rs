@@ -28,7 +28,7 @@ impl<'a> TextStream<'a> {
 
     /// The text that is settled once `token` has come, which may be none.
     pub fn push(&mut self, token: u32) -> Result<String> {
-        let Tokenizer { inner, cleans_up } = self.tokenizer;
+        let Tokenizer { inner, cleans_up, .. } = self.tokenizer;
         let is_shown = |piece: &String| !inner.get_added_vocabulary().is_special_token(piece);
         let Some(piece) = inner.id_to_token(token).filter(is_shown) else {
             return Ok(String::new());

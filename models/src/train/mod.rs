@@ -1,9 +1,18 @@
-//! Fine-tuning: `trainer` is one step, `scale` its loss scale, `run` the loop around it, `data` the stream of tokens and
-//! the place in it, `resume` and `settings` its checkpoints, and `export` the way back to
-//! transformers.
+//! Fine-tuning.
+//!
+//! | module | job |
+//! |---|---|
+//! | `data`, `order`, `packing` | what a run takes, in which order, and as which batches |
+//! | `scale`, `trainer` | one step, and its loss scale |
+//! | `settings`, `resume` | a run's checkpoints |
+//! | `export` | the way back to transformers and peft |
+//! | `report`, `run` | the loop, and what it tells |
 
 mod data;
 mod export;
+mod order;
+mod packing;
+mod report;
 mod resume;
 mod run;
 mod scale;
@@ -17,15 +26,19 @@ use shardwise_parallel::{Module, Param, Schedule};
 use shardwise_tensor::{DType, Result, ensure};
 
 use crate::{Config, LanguageModel, Pretrained};
-pub use data::read_tokens;
-pub use run::{Progress, Training};
+use data::Source;
+#[cfg(feature = "tokenizer")]
+pub(crate) use data::tokens_in;
+pub use data::{Data, read_tokens};
+use order::{Cursor, Order};
+pub use report::{Progress, Training};
 pub use scale::LossScale;
 pub use trainer::{Step, Trainer};
 
 /// The options of a training run, with AdamW.
 ///
-/// The tokens are cut into consecutive rows of `length + 1`, and each step takes the next `rows` of
-/// them. Any mesh gives the losses of one device.
+/// Each step takes the next `rows` sequences: consecutive rows of `length + 1` of a stream of tokens, or
+/// [`Examples`](crate::Examples), each cut to that many. Any mesh gives the losses of one device.
 ///
 /// ```
 /// # use shardwise_mesh::{DeviceMesh, launch};
@@ -52,6 +65,10 @@ pub struct Train {
     rows: usize,
     length: usize,
     steps: Option<u64>,
+    epochs: u64,
+    shuffle: Option<u64>,
+    eval_every: Option<u64>,
+    router_loss: f64,
     learning_rate: f64,
     warmup: u64,
     cosine_floor: Option<f64>,
@@ -62,6 +79,7 @@ pub struct Train {
     save_every: Option<u64>,
     keep: usize,
     export: Option<(Pretrained, PathBuf)>,
+    merge: bool,
     overwrite: bool,
     stop: Option<Abort>,
 }
@@ -74,6 +92,10 @@ impl Train {
             rows,
             length,
             steps: None,
+            epochs: 1,
+            shuffle: None,
+            eval_every: None,
+            router_loss: 0.0,
             learning_rate: 2e-5,
             warmup: 0,
             cosine_floor: None,
@@ -84,6 +106,7 @@ impl Train {
             save_every: None,
             keep: 0,
             export: None,
+            merge: false,
             overwrite: false,
             stop: None,
         }
@@ -92,6 +115,28 @@ impl Train {
     /// Stops after this many steps in all, counting those before a resume.
     pub fn steps(self, steps: u64) -> Self {
         Self { steps: Some(steps), ..self }
+    }
+
+    /// Goes through the data this many times, unless [`steps`](Self::steps) ends the run first.
+    pub fn epochs(self, epochs: u64) -> Self {
+        Self { epochs, ..self }
+    }
+
+    /// Takes each epoch in another order, which depends on `seed` alone.
+    pub fn shuffle(self, seed: u64) -> Self {
+        Self { shuffle: Some(seed), ..self }
+    }
+
+    /// [Evaluates](Data::evaluated_on) after each step whose number is a multiple of `steps`, and not
+    /// only after the last.
+    pub fn eval_every(self, steps: u64) -> Self {
+        Self { eval_every: Some(steps), ..self }
+    }
+
+    /// Adds this much of transformers' load-balancing loss, for a model with experts. It couples all the
+    /// rows of a batch, so there must be one micro-batch.
+    pub fn router_loss(self, factor: f64) -> Self {
+        Self { router_loss: factor, ..self }
     }
 
     /// The highest learning rate.
@@ -146,6 +191,11 @@ impl Train {
         Self { export: Some((source.clone(), folder.into())), ..self }
     }
 
+    /// Exports a model that has an adapter as a [whole one](Pretrained::export_merged).
+    pub fn merge(self, merge: bool) -> Self {
+        Self { merge, ..self }
+    }
+
     /// Lets the export replace another run's, or any other model.
     pub fn overwrite(self, overwrite: bool) -> Self {
         Self { overwrite, ..self }
@@ -159,14 +209,15 @@ impl Train {
     }
 
     /// Refuses what [`run`](Self::run) would, as far as that is known before any rank is started.
-    pub fn check(&self, config: &Config, tokens: &[u32]) -> Result<()> {
-        let Self { rows, length, .. } = *self;
+    pub fn check<'a>(&self, config: &Config, data: impl Into<Data<'a>>) -> Result<()> {
+        let (&Self { rows, length, .. }, data) = (self, data.into());
         ensure!(rows > 0 && length > 0, "a batch of {rows} x {length} holds no token");
         config.check_positions(length)?;
         let rates = [
             ("learning rate", self.learning_rate),
             ("final learning rate", self.cosine_floor.unwrap_or(0.0)),
             ("weight decay", self.weight_decay),
+            ("factor on the router loss", self.router_loss),
         ];
         for (name, rate) in rates {
             ensure!(rate.is_finite() && rate >= 0.0, "the {name} must be from 0 up, not {rate}");
@@ -185,25 +236,67 @@ impl Train {
             self.keep == 0 || self.checkpoint.is_some(),
             "keeping earlier checkpoints needs a checkpoint folder"
         );
-        config.check_tokens(tokens)?;
+        ensure!(self.epochs > 0, "a run needs at least one epoch");
+        ensure!(self.eval_every != Some(0), "a run can't be evaluated every 0 steps");
+        ensure!(
+            self.eval_every.is_none() || data.evaluation.is_some(),
+            "evaluating every few steps needs data for it"
+        );
+        ensure!(
+            self.router_loss == 0.0 || config.mixture.is_some(),
+            "a router loss is for a model with experts, and this one has none"
+        );
+        if let Some(Source::Tokens(tokens)) = data.evaluation {
+            ensure!(tokens.len() > 1, "the data for evaluation needs at least two tokens");
+            config.check_tokens(tokens).map_err(|error| error.about("the data for evaluation"))?;
+        }
+        if let Source::Tokens(tokens) = data.training {
+            config.check_tokens(tokens)?;
+        }
         // A checkpoint may have got this far with fewer tokens.
         match self.checkpoint {
             Some(_) => Ok(()),
-            None => self.last_step(tokens, 0, 0).map(drop),
+            None => {
+                self.last_step(&Order::new(self, data.training), 0, Cursor::default()).map(drop)
+            }
         }
     }
 
-    /// The step after which a run ends that has taken `done` steps and `used` tokens.
-    fn last_step(&self, tokens: &[u32], done: u64, used: usize) -> Result<u64> {
-        let (rows, length, all) = (self.rows, self.length, tokens.len());
-        let possible = done + ((all - used) / (length + 1) / rows) as u64;
+    /// What is known only of a model that is ready to be trained.
+    fn check_model(&self, model: &LanguageModel) -> Result<()> {
+        let dropout = model.adapted.as_ref().map_or(0.0, |adapted| adapted.adapter.dropout);
+        ensure!(
+            dropout == 0.0,
+            "the adapter's lora_dropout of {dropout} is not implemented; set it to 0 to train without it"
+        );
+        ensure!(!self.merge || model.adapted.is_some(), "there is no adapter to merge");
+        ensure!(
+            self.router_loss == 0.0 || model.pipeline().micro_batches() == 1,
+            "the router loss couples all the rows of a batch, so it needs one micro-batch (Pipeline::micro_batches)"
+        );
+        Ok(())
+    }
+
+    /// The step after which a run ends that has taken `done` steps and stands at `cursor`.
+    fn last_step(&self, order: &Order, done: u64, cursor: Cursor) -> Result<u64> {
+        let (rows, source, possible) =
+            (self.rows, order.source, done.saturating_add(order.steps_left(cursor)));
         let last = self.steps.unwrap_or(possible.max(1));
         ensure!(done <= last, "the checkpoint is at step {done}, which is past step {last}");
+        let takes = match source {
+            Source::Tokens(_) => format!("{rows} rows of {} tokens", self.length + 1),
+            Source::Examples(_) => format!("{rows} records"),
+        };
         ensure!(
             last <= possible,
-            "too little data to reach step {last}: a step takes {rows} rows of {} tokens, so the \
-             {all} tokens are enough for {possible} steps",
-            length + 1
+            "too little data to reach step {last}: a step takes {takes}, so the {} {} are enough for {possible} steps{}",
+            source.len(),
+            source.items(),
+            if possible > 0 {
+                "; for more, go through them more often (Train::epochs)"
+            } else {
+                ""
+            }
         );
         Ok(last)
     }

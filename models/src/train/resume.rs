@@ -5,9 +5,10 @@ use std::path::Path;
 
 use shardwise_mesh::DeviceMesh;
 use shardwise_parallel::{Checkpoint, Module, OutputFolder, Save};
-use shardwise_tensor::{Result, ensure};
+use shardwise_tensor::{Result, ensure, usage};
 
-use super::data::Position;
+use super::data::Source;
+use super::order::{Cursor, Order, Position};
 use super::settings::Settings;
 use super::{Train, Trainer};
 use crate::LanguageModel;
@@ -18,9 +19,9 @@ const LOSS_SCALE: &str = "loss_scale";
 
 /// Where a run starts and ends.
 pub(super) struct Start {
-    /// The steps and the tokens that are behind it.
+    /// The steps that are behind it, and its place in the data.
     pub done: u64,
-    pub used: usize,
+    pub cursor: Cursor,
     pub last: u64,
     /// Its checkpoint folder, if it has one and a step to take.
     pub folder: Option<OutputFolder>,
@@ -39,7 +40,7 @@ impl Train {
             self.checkpoint.as_ref().map(|path| Checkpoint::find(mesh, path)).transpose()?;
         let Some(saved) = saved.flatten() else { return Ok(false) };
         Ok(lineage_of(&saved)?.is_of_first_release
-            && saved.value::<Position>("data")?.is_in(tokens()))
+            && saved.value::<Position>("data")?.is_in(Source::Tokens(tokens()))?)
     }
 
     /// Loads the weights, from the checkpoint if there is one.
@@ -47,22 +48,22 @@ impl Train {
         &self,
         model: &LanguageModel,
         trainer: &mut Trainer,
-        tokens: &[u32],
+        order: &Order,
     ) -> Result<Start> {
         let (mesh, is_as_loaded) = (model.mesh(), model.leave_loaded_state());
         let Some(path) = &self.checkpoint else {
-            let last = self.last_step(tokens, 0, 0)?;
-            return model.materialize().map(|()| Start { done: 0, used: 0, last, folder: None });
+            let (cursor, last) = (Cursor::default(), self.last_step(order, 0, Cursor::default())?);
+            return model.materialize().map(|()| Start { done: 0, cursor, last, folder: None });
         };
         // It is claimed before it is read. A finished run only reads, so it needs no claim.
         let claim = OutputFolder::claim(mesh, path);
         let examine = || {
             let saved = Checkpoint::find(mesh, path)?;
-            let place = saved.as_ref().map(|saved| self.place_in(saved, path, model, tokens));
-            let (done, used) = place.transpose()?.unwrap_or_default();
-            Ok((saved, done, used, self.last_step(tokens, done, used)?))
+            let place = saved.as_ref().map(|saved| self.place_in(saved, path, model, order));
+            let (done, cursor) = place.transpose()?.unwrap_or_default();
+            Ok((saved, done, cursor, self.last_step(order, done, cursor)?))
         };
-        let (saved, done, used, last) =
+        let (saved, done, cursor, last) =
             examine().map_err(|error| claim.as_ref().err().cloned().unwrap_or(error))?;
         let folder = (done < last).then_some(claim).transpose()?;
         if let Some(folder) = &folder {
@@ -76,16 +77,16 @@ impl Train {
             None => model.materialize().map(|()| Lineage { start, ..model.lineage().clone() })?,
         };
         *model.lineage() = lineage;
-        Ok(Start { done, used, last, folder })
+        Ok(Start { done, cursor, last, folder })
     }
 
-    /// Saves the run after `step`, which has `used` these tokens.
+    /// Saves the run after `step`, which has brought it to `position`.
     pub(super) fn save(
         &self,
         folder: &OutputFolder,
         model: &LanguageModel,
         trainer: &mut Trainer,
-        (step, used): (u64, &[u32]),
+        (step, position): (u64, Position),
     ) -> Result<()> {
         let lineage = model.lineage().clone();
         let save = Save::new(model.mesh());
@@ -93,24 +94,24 @@ impl Train {
             .loss_scale()
             .into_iter()
             .fold(save, |save, scale| save.value(LOSS_SCALE, scale));
-        save.module("model", model)
+        save.module("model", &model.trained())
             .optimizer("optimizer", trainer.optimizer())
             .value("step", &step)
-            .value("data", &Position::after(used))
+            .value("data", &position)
             .value("settings", &Settings::of(model, self).stored())
             .value("lineage", &lineage)
             .keep("step", self.keep)
             .write(folder)
     }
 
-    /// The steps and the tokens that are behind a checkpoint, if it is of this run.
+    /// The steps that are behind a checkpoint, and its place in the data, if it is of this run.
     fn place_in(
         &self,
         saved: &Checkpoint,
         path: &Path,
         model: &LanguageModel,
-        tokens: &[u32],
-    ) -> Result<(u64, usize)> {
+        order: &Order,
+    ) -> Result<(u64, Cursor)> {
         let (folder, ours) = (path.display(), model.dtype());
         if let Some((_, dtype, _)) = saved.tensors().find(|(name, ..)| name.starts_with("model.")) {
             ensure!(
@@ -121,13 +122,11 @@ impl Train {
         }
         Settings::of(model, self).check(saved.value("settings")?, path)?;
         let (step, position): (u64, Position) = (saved.value("step")?, saved.value("data")?);
-        ensure!(
-            position.is_in(tokens) && step <= position.tokens as u64,
-            "the checkpoint in {folder} was trained on other data: these tokens don't start with \
-             its {}; to train its weights on new data, export them and start from the export",
-            position.tokens
-        );
-        Ok((step, position.tokens))
+        let cursor = order.cursor(&position, step);
+        Ok((
+            step,
+            cursor.map_err(|error| usage!("the checkpoint in {folder} {}", error.message()))?,
+        ))
     }
 
     /// A save is whole before the one that it replaces goes.
@@ -140,7 +139,7 @@ impl Train {
     ) -> Result<()> {
         const HEADERS: u64 = 500;
         let (ranks, mut weights, mut state) = (model.mesh().size() as u64, 0, 0);
-        for param in model.parameters() {
+        for param in model.trained().parameters() {
             let (own, wide) = (param.dtype().size(), param.dtype().accumulator().size());
             let (count, master) =
                 (param.shape().iter().product::<usize>(), usize::from(own < wide));
@@ -167,7 +166,11 @@ fn restore(
     given: Option<String>,
 ) -> Result<Lineage> {
     let mut lineage = lineage_of(saved)?;
-    saved.restore().module("model", model).optimizer("optimizer", trainer.optimizer()).run()?;
+    saved
+        .restore()
+        .module("model", &model.trained())
+        .optimizer("optimizer", trainer.optimizer())
+        .run()?;
     if let Some(scale) = trainer.loss_scale().filter(|_| saved.has_value(LOSS_SCALE)) {
         *scale = saved.value(LOSS_SCALE)?;
     }

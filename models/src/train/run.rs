@@ -1,173 +1,193 @@
-//! The training loop: when it saves or stops, and what it reports.
+//! The training loop: when it evaluates, saves or stops.
 
-use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::Instant;
 
-use serde::Serialize;
+use itertools::Itertools;
 use shardwise_dtensor::no_grad;
 use shardwise_mesh::{DeviceMesh, ReduceOp};
 use shardwise_parallel::Optimizer;
-use shardwise_tensor::{Call, Error, Result, Tensor, usage};
+use shardwise_tensor::{Call, Error, Result, Tensor, ensure, usage};
 
+use super::data::Source;
 use super::export::Exporter;
+use super::order::Order;
+use super::packing::{self, Loaded};
 use super::resume::Start;
 use super::trainer::number;
-use super::{Train, Trainer, data};
+use super::{Data, Progress, Train, Trainer, Training};
 use crate::LanguageModel;
 use crate::generate::median;
-
-/// What a run has just done. Steps count from 1.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub enum Progress {
-    /// The weights are loaded.
-    #[non_exhaustive]
-    Started {
-        /// The steps that the checkpoint had taken, or 0.
-        done: u64,
-        /// The tokens that those steps used.
-        tokens_used: usize,
-        /// The step after which the run ends.
-        last: u64,
-    },
-    /// A step was taken.
-    #[non_exhaustive]
-    Stepped {
-        /// Its number.
-        step: u64,
-        /// The loss before the update.
-        loss: f64,
-        /// The gradient norm before clipping.
-        grad_norm: f64,
-        /// The learning rate.
-        learning_rate: f64,
-        /// Its speed.
-        tokens_per_s: f64,
-    },
-    /// A checkpoint is on the disk.
-    #[non_exhaustive]
-    Saved {
-        /// The step that it follows.
-        step: u64,
-    },
-}
-
-/// What a run did, as one rank saw it.
-#[derive(Clone, Debug, Default, Serialize)]
-#[non_exhaustive]
-pub struct Training {
-    /// The steps that the checkpoint had taken before this run, or 0.
-    pub resumed_from: u64,
-    /// The loss of each step of this run.
-    pub losses: Vec<f64>,
-    /// The gradient norm of each, before clipping.
-    pub grad_norms: Vec<f64>,
-    /// The speed of the median step after the first, if there was one.
-    pub train_tokens_per_s: Option<f64>,
-    /// The most bytes that this rank's tensors held at once.
-    pub peak_bytes: usize,
-    /// The collectives of a step by name, reading the loss included.
-    pub collectives_per_step: BTreeMap<&'static str, usize>,
-    /// Whether it was [stopped](Train::stop_on) before its last step.
-    pub stopped: bool,
-    /// Where it exported the weights.
-    #[serde(skip)]
-    pub export: Option<PathBuf>,
-}
+use crate::model::Batch;
 
 impl Train {
-    /// Trains `model` on `tokens`. All ranks must call it, with the same tokens.
+    /// Trains `model` on `data`. All ranks must call it, with the same data.
     ///
     /// A run may resume on another mesh, with other rates, and with another batch or length: it goes
-    /// on from the first token that it hasn't used. Other data, starting weights or settings are
-    /// refused. So are too little data, and a folder that can't take the results or that another
+    /// on from the first token or example that it hasn't used. Other data, starting weights or settings
+    /// are refused. So are too little data, and a folder that can't take the results or that another
     /// job has, all before the first step. A loss that is not finite is an error, also right after
     /// the last step, and such weights are never saved.
     #[track_caller]
-    pub fn run(
+    pub fn run<'a>(
         &self,
         model: &LanguageModel,
-        tokens: &[u32],
+        data: impl Into<Data<'a>>,
         mut progress: impl FnMut(Progress),
     ) -> Result<Training> {
-        let (_call, world) = (Call::enter("Train::run"), model.mesh().world());
-        self.check(model.config(), tokens)?;
-        let mut trainer = Trainer::new(model, self)?;
-        let export = self.export.as_ref().map(|(source, to)| Exporter::claim(source, model, to));
+        let (_call, world, data) = (Call::enter("Train::run"), model.mesh().world(), data.into());
+        self.check(model.config(), data)?;
+        let (mut trainer, order) = (Trainer::new(model, self)?, Order::new(self, data.training));
+        let export =
+            self.export.as_ref().map(|(source, to)| Exporter::claim(source, model, to, self.merge));
         let mut exporter = export.transpose()?;
-        let Start { done, mut used, last, folder } = self.start(model, &mut trainer, tokens)?;
+        let Start { done, mut cursor, last, folder } = self.start(model, &mut trainer, &order)?;
         exporter.iter_mut().try_for_each(|exporter| exporter.judge(self.overwrite))?;
-        progress(Progress::Started { done, tokens_used: used, last });
+        progress(Progress::Started { done, epochs_done: cursor.epoch, used: cursor.used, last });
 
         let (schedule, mut speeds) = (self.schedule(last), Vec::new());
         let mut report = Training { resumed_from: done, ..Training::default() };
-        let mut saved = done;
+        let (mut saved, mut latest) = (done, None);
+        let evaluate = |step, report: &mut Training, progress: &mut dyn FnMut(Progress)| {
+            let Some(source) = data.evaluation else { return Ok(()) };
+            let loss = self.mean_loss(model, source)?;
+            report.eval_losses.push(loss);
+            report.eval_steps.push(step);
+            progress(Progress::Evaluated { step, loss });
+            Result::Ok(())
+        };
         for step in done + 1..=last {
             let (started, learning_rate) = (Instant::now(), schedule.at(step - 1));
-            let taken = &tokens[used..][..self.rows * (self.length + 1)];
-            let [inputs, targets] = data::batch(model, taken, self.length)?;
-            used += taken.len();
-            trainer.optimizer().set_learning_rate(learning_rate);
-            let mut measure = || {
-                let step = trainer.step(&inputs, &targets)?;
-                Ok([number(&step.loss)?, number(&step.grad_norm)?])
-            };
-            let [loss, grad_norm] = if step == done + 1 {
-                let (values, log) = world.record(measure)?;
-                report.collectives_per_step = log.counts();
-                values
-            } else {
-                measure()?
-            };
-            let tokens_per_s = (self.rows * self.length) as f64 / started.elapsed().as_secs_f64();
-            self.check_finite(loss, &format!("the loss at step {step}"), saved)?;
-            self.check_finite(grad_norm, &format!("the gradient norm at step {step}"), saved)?;
+            let Loaded { batch, tokens, cut, without_target, .. } =
+                packing::load(model, order.source, &order.take(&mut cursor), self.length)?;
+            let [mut loss, mut grad_norm] = [f64::NAN; 2];
+            if let Some(batch) = batch {
+                trainer.optimizer().set_learning_rate(learning_rate);
+                let mut measure = || {
+                    let step = trainer.step_on(&batch)?;
+                    Ok([number(&step.loss)?, number(&step.grad_norm)?])
+                };
+                if latest.is_none() {
+                    let (values, log) = world.record(measure)?;
+                    ([loss, grad_norm], report.collectives_per_step) = (values, log.counts());
+                } else {
+                    [loss, grad_norm] = measure()?;
+                    speeds.push(tokens as f64 / started.elapsed().as_secs_f64());
+                }
+                self.check_finite(loss, &format!("the loss at step {step}"), saved)?;
+                self.check_finite(grad_norm, &format!("the gradient norm at step {step}"), saved)?;
+                latest = Some(batch);
+            }
+            let (epoch, tokens_per_s) =
+                (cursor.epoch + 1, tokens as f64 / started.elapsed().as_secs_f64());
             report.losses.push(loss);
             report.grad_norms.push(grad_norm);
-            speeds.extend((step > done + 1).then_some(tokens_per_s));
-            progress(Progress::Stepped { step, loss, grad_norm, learning_rate, tokens_per_s });
+            report.records_cut += cut;
+            report.records_without_target += without_target;
+            progress(Progress::Stepped {
+                step,
+                epoch,
+                tokens,
+                cut,
+                without_target,
+                loss,
+                grad_norm,
+                learning_rate,
+                tokens_per_s,
+            });
 
             report.stopped = step < last && self.must_stop(model.mesh())?;
-            let is_due = self.save_every.is_some_and(|every| step % every == 0);
-            if !(is_due || step == last || report.stopped) {
-                continue;
-            }
-            // The step's own loss came before its update, which may be the one that diverged.
-            let loss = number(&no_grad(|| model.step([&inputs, &targets], 1.0))?)?;
-            self.check_finite(loss, &format!("the loss after step {step}"), saved)?;
-            if step == last && exporter.is_some() {
-                model.own_weights()?;
-            }
-            if let Some(folder) = &folder {
-                self.save(folder, model, &mut trainer, (step, &tokens[..used]))?;
-                saved = step;
-                progress(Progress::Saved { step });
+            let is_due =
+                |every: Option<u64>| step == last || every.is_some_and(|every| step % every == 0);
+            if is_due(self.save_every) || report.stopped {
+                self.check_weights(
+                    model,
+                    latest.as_ref(),
+                    (step, step == last && done == 0),
+                    saved,
+                )?;
+                exporter.iter().filter(|_| step == last).try_for_each(Exporter::own_weights)?;
+                if let Some(folder) = &folder {
+                    self.save(folder, model, &mut trainer, (step, order.position(cursor)?))?;
+                    saved = step;
+                    progress(Progress::Saved { step });
+                }
             }
             if report.stopped {
                 break;
             }
+            if is_due(self.eval_every) && step < last {
+                evaluate(step, &mut report, &mut progress)?;
+            }
         }
         report.train_tokens_per_s = median(speeds.into_iter());
-        report.peak_bytes = world.memory().peak();
+        // The weights are safe before the last evaluation, which may be long.
         let step = done + report.losses.len() as u64;
-        report.export = match (exporter, report.stopped, &self.checkpoint) {
-            (None, ..) | (_, true, Some(_)) => None,
-            (Some(exporter), true, None) => Some(exporter.write_unfinished(step)?),
-            (Some(exporter), false, checkpoint) => {
-                // Something may have got in the way since the start, and nothing else has the weights.
-                let rescue =
-                    |error: Error| match checkpoint.is_none().then(|| exporter.write_aside(step)) {
-                        Some(Ok(aside)) => {
-                            error.about(format_args!("the weights went to {}", aside.display()))
-                        }
-                        _ => error,
-                    };
-                exporter.write().map_err(rescue)?;
-                Some(exporter.path().to_owned())
-            }
-        };
+        report.peak_bytes = world.memory().peak();
+        report.export =
+            exporter.map_or(Ok(None), |exporter| self.finish(&exporter, step, report.stopped))?;
+        if !report.stopped {
+            evaluate(step, &mut report, &mut progress)?;
+        }
         Ok(report)
+    }
+
+    /// The mean loss over all the targets of `data`, in batches like a step's. It is NaN if there is no
+    /// target. All ranks must call it.
+    #[track_caller]
+    pub fn evaluate<'a>(&self, model: &LanguageModel, data: impl Into<Data<'a>>) -> Result<f64> {
+        let (_call, &Self { rows, length, .. }) = (Call::enter("Train::evaluate"), self);
+        ensure!(rows > 0 && length > 0, "a batch of {rows} x {length} holds no token");
+        model.config().check_positions(length)?;
+        self.mean_loss(model, data.into().training)
+    }
+
+    fn mean_loss(&self, model: &LanguageModel, source: Source) -> Result<f64> {
+        let (mut sum, mut count) = (0.0, 0);
+        for items in &(0..source.len()).step_by(source.unit(self.length)).chunks(self.rows) {
+            let Loaded { batch, targets, .. } =
+                packing::load(model, source, &items.collect_vec(), self.length)?;
+            if let Some(batch) = batch {
+                sum += loss_on(model, &batch)? * targets as f64;
+                count += targets;
+            }
+        }
+        Ok(sum / count as f64)
+    }
+
+    /// Tries the weights after `step` on the `latest` batch. A step's own loss came before its update,
+    /// which may be the one that diverged.
+    fn check_weights(
+        &self,
+        model: &LanguageModel,
+        latest: Option<&Batch>,
+        (step, is_whole_run): (u64, bool),
+        saved: u64,
+    ) -> Result<()> {
+        ensure!(
+            latest.is_some() || !is_whole_run,
+            "nothing was learned, since no record had a target among its first {} tokens; give a greater length (Train::new)",
+            self.length + 1
+        );
+        let loss = latest.map_or(Ok(0.0), |batch| loss_on(model, batch))?;
+        self.check_finite(loss, &format!("the loss after step {step}"), saved)
+    }
+
+    /// Exports a run that has ended after `step`, unless it was `stopped` and can resume. Gives the folder.
+    fn finish(&self, exporter: &Exporter, step: u64, stopped: bool) -> Result<Option<PathBuf>> {
+        if stopped {
+            return self.checkpoint.is_none().then(|| exporter.write_unfinished(step)).transpose();
+        }
+        // Something may have got in the way since the start, and nothing else has the weights.
+        let rescue =
+            |error: Error| match self.checkpoint.is_none().then(|| exporter.write_aside(step)) {
+                Some(Ok(aside)) => {
+                    error.about(format_args!("the weights went to {}", aside.display()))
+                }
+                _ => error,
+            };
+        exporter.write().map_err(rescue)?;
+        Ok(Some(exporter.path().to_owned()))
     }
 
     /// Ranks hear of a signal at different times, or not at all, so they vote.
@@ -195,4 +215,8 @@ impl Train {
             kept.unwrap_or_default()
         ))
     }
+}
+
+fn loss_on(model: &LanguageModel, batch: &Batch) -> Result<f64> {
+    number(&no_grad(|| model.step(batch, 1.0, 0.0))?)
 }

@@ -8,6 +8,7 @@ use shardwise_tensor::{Result, ensure, usage};
 
 use super::Train;
 use crate::LanguageModel;
+use crate::adapter::Adapted;
 use crate::window::Window;
 
 struct Setting {
@@ -44,7 +45,7 @@ impl Settings {
         let (config, rope) = (model.config(), "rope_theta and rope_scaling");
         let window = config.window.as_ref().map_or("none".into(), Window::to_string);
         let padding = config.padding.map_or("none".into(), |row| row.to_string());
-        let experts = config.mixture.map_or(0, |mixture| mixture.per_token);
+        let experts = config.mixture.as_ref().map_or(0, |mixture| mixture.per_token);
         let compute_dtype = model.compute_dtype.unwrap_or(model.dtype());
         let new = |key, label, set_by, value: &dyn ToString| {
             Setting { key, label, set_by, value: value.to_string() }
@@ -60,11 +61,14 @@ impl Settings {
             new("scale_by_width", "scaling by width", "scale_attn_weights", &config.scale_by_width),
             new("scale_by_layer", "scaling by layer", "scale_attn_by_inverse_layer_idx", &config.scale_by_layer),
             new("experts_per_token", "number of experts for a token", "num_experts_per_tok", &experts),
+            new("factors", "list of factors", "config.json", &config.factors()),
         ];
         let of_run = vec![
             new("compute_dtype", "compute dtype", "Parallelism::compute_dtype", &compute_dtype),
             new("weight_decay", "weight decay", "Train::weight_decay", &options.weight_decay),
             new("clip", "limit on the gradient norm", "Train::clip", &options.clip),
+            new("router_loss", "factor on the router loss", "Train::router_loss", &options.router_loss),
+            new("adapter", "adapter", "LanguageModel::adapt", &model.adapted.as_ref().map_or("none".into(), Adapted::summary)),
         ];
         Self { of_model, of_run }
     }
@@ -80,6 +84,9 @@ impl Settings {
             stored.extend(moved);
         }
         stored.remove(RETIRED_KEY);
+        for (key, before) in [("adapter", "none"), ("router_loss", "0")] {
+            stored.entry(key.into()).or_insert_with(|| before.into());
+        }
         let folder = folder.display();
         let of_model = self.of_model.iter().map(|setting| (setting, "is of another model"));
         let of_run = self.of_run.iter().map(|setting| (setting, "was trained with other options"));

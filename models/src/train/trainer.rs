@@ -6,6 +6,7 @@ use shardwise_tensor::{Call, DType, Result};
 
 use super::{LossScale, Train};
 use crate::LanguageModel;
+use crate::model::Batch;
 
 /// A model with its optimizer, for a loop of one's own. It runs on the fake backend too.
 #[derive(Debug)]
@@ -14,6 +15,7 @@ pub struct Trainer<'a> {
     optimizer: AdamW,
     clip: Clip,
     loss_scale: Option<LossScale>,
+    router_loss: f64,
 }
 
 /// What a step measured. Reading a value takes all ranks.
@@ -27,14 +29,16 @@ pub struct Step {
 }
 
 impl<'a> Trainer<'a> {
-    /// With the learning rate, weight decay, clipping and loss scaling of `options`.
+    /// With the learning rate, weight decay, clipping, loss scaling and router loss of `options`.
     pub fn new(model: &'a LanguageModel, options: &Train) -> Result<Self> {
-        let (params, scales) = (model.parameters(), options.scales_loss(model));
+        let (params, scales) = (model.trained().parameters(), options.scales_loss(model));
+        options.check_model(model)?;
         Ok(Self {
             model,
             optimizer: AdamW::new(params, options.learning_rate).weight_decay(options.weight_decay),
             clip: Clip::l2(options.clip),
             loss_scale: scales.then_some(LossScale::FIRST),
+            router_loss: options.router_loss,
         })
     }
 
@@ -53,9 +57,29 @@ impl<'a> Trainer<'a> {
     #[track_caller]
     pub fn step(&mut self, inputs: &DTensor, targets: &DTensor) -> Result<Step> {
         let _call = Call::enter("Trainer::step");
-        let Some(mut scale) = self.loss_scale else { return self.attempt(inputs, targets, 1.0) };
+        self.step_on(&Batch { inputs: inputs.clone(), targets: targets.clone(), positions: None })
+    }
+
+    /// [`step`](Self::step) on rows that are [packed](LanguageModel::packed_loss_terms).
+    #[track_caller]
+    pub fn packed_step(
+        &mut self,
+        inputs: &DTensor,
+        targets: &DTensor,
+        positions: &DTensor,
+    ) -> Result<Step> {
+        let _call = Call::enter("Trainer::packed_step");
+        self.step_on(&Batch {
+            inputs: inputs.clone(),
+            targets: targets.clone(),
+            positions: Some(positions.clone()),
+        })
+    }
+
+    pub(super) fn step_on(&mut self, batch: &Batch) -> Result<Step> {
+        let Some(mut scale) = self.loss_scale else { return self.attempt(batch, 1.0) };
         loop {
-            let step = self.attempt(inputs, targets, scale.factor())?;
+            let step = self.attempt(batch, scale.factor())?;
             if step.grad_norm.local_tensor().is_meta() || number(&step.grad_norm)?.is_finite() {
                 self.loss_scale = Some(scale.after_step());
                 return Ok(step);
@@ -67,8 +91,8 @@ impl<'a> Trainer<'a> {
     }
 
     /// It leaves no gradient behind, also if it fails.
-    fn attempt(&mut self, inputs: &DTensor, targets: &DTensor, scale: f64) -> Result<Step> {
-        let step = self.model.step([inputs, targets], scale).and_then(|loss| {
+    fn attempt(&mut self, batch: &Batch, scale: f64) -> Result<Step> {
+        let step = self.model.step(batch, scale, self.router_loss).and_then(|loss| {
             let grad_norm = self.optimizer.clip_and_step_with(self.clip.loss_scale(scale))?;
             Ok(Step { loss, grad_norm })
         });

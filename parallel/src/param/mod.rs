@@ -75,6 +75,8 @@ pub(crate) struct Slot {
     /// The norm that clipping found for the gradient and its companions.
     measured_norm: Mutex<Option<Arc<Tensor>>>,
     home: OnceLock<Home>,
+    /// Parameters that are cut as this one is along one dim, each with that dim.
+    followers: Mutex<Vec<(Param, isize)>>,
     frozen: AtomicBool,
     revision: AtomicU64,
     serial: u64,
@@ -119,6 +121,7 @@ impl Param {
             first_run: OnceLock::new(),
             measured_norm: Mutex::default(),
             home: OnceLock::new(),
+            followers: Mutex::default(),
             frozen: AtomicBool::new(!dtype.is_float()),
             revision: AtomicU64::new(0),
             serial: MADE.fetch_add(1, Ordering::Relaxed),
@@ -285,7 +288,27 @@ impl Param {
         let changes = changes.into_iter().map(|(axis, to)| (axis.as_ref().to_owned(), to));
         let changes = changes.collect_vec();
         let layout = self.placed(&self.layout(), &changes)?;
-        self.move_to(&layout, &changes.into_iter().map(|(axis, _)| axis).collect_vec())
+        self.move_to(&layout, &changes.into_iter().map(|(axis, _)| axis).collect_vec())?;
+        self.place_followers()
+    }
+
+    /// Has `follower` be cut along `dim` as this one is, now and whenever it is placed.
+    pub(crate) fn lead(&self, follower: &Param, dim: isize) -> Result<()> {
+        lock(&self.slot.followers).push((follower.clone(), dim));
+        self.place_followers()
+    }
+
+    pub(crate) fn place_followers(&self) -> Result<()> {
+        let followers = lock(&self.slot.followers).clone();
+        followers.iter().try_for_each(|(follower, dim)| {
+            let layout = self.layout();
+            let along = |placement| match placement {
+                Placement::Shard(ref shard) if shard.dim() == *dim => placement,
+                _ => Placement::Replicate,
+            };
+            follower
+                .place(layout.mesh().names().iter().zip(layout.placements().into_iter().map(along)))
+        })
     }
 
     /// The layout that `changes` would give it if it had `layout`.

@@ -289,10 +289,14 @@ impl Pipelined {
         let cutting =
             axes.filter(|(on, _)| matches!(on, Placement::Shard(shard) if shard.dim() == 0));
         let run: usize = cutting.map(|(_, size)| size).product();
-        let (runs, wanted) =
-            (rows.div_ceil(run), self.options.micro_batches.unwrap_or(self.line.size()));
-        let parts = balance::even_parts(runs, wanted.min(runs).max(1));
+        let runs = rows.div_ceil(run);
+        let parts = balance::even_parts(runs, self.micro_batches().min(runs).max(1));
         Ok(parts.into_iter().map(|part| part.start * run..rows.min(part.end * run)).collect())
+    }
+
+    /// Into how many parts it cuts a batch that has enough rows.
+    pub fn micro_batches(&self) -> usize {
+        self.options.micro_batches.unwrap_or(self.line.size())
     }
 
     /// The paths of the modules of each stage, if there are several stages.

@@ -4,6 +4,7 @@
 
 mod builtin;
 mod hook;
+mod lora;
 mod precision;
 mod recompute;
 mod site;
@@ -24,6 +25,7 @@ use crate::{Module, Param};
 pub use builtin::{
     ColwiseParallel, PrepareModuleInput, PrepareModuleOutput, RowwiseParallel, SequenceParallel,
 };
+pub use lora::Lora;
 pub use precision::{MixedPrecision, NarrowWire};
 pub use recompute::Recompute;
 pub use site::Site;
@@ -133,10 +135,11 @@ pub fn parallelize_module(
     precision::assign(&tree, &dtypes)?;
     for Move { param, layout, axes } in moves(&sites)? {
         param.move_to(&layout, &axes)?;
+        param.place_followers()?;
     }
     tree.label_scopes();
     wrapped.into_iter().for_each(|index| watch::expect_run(&tree, index));
-    sites.into_iter().for_each(Site::install);
+    sites.into_iter().try_for_each(Site::install)?;
     if !dtypes.is_empty() {
         // The module is listed again, since its new wrappers' parameters compute like its own.
         for (param, dtype, extent) in precision::assign(&Tree::of(module), &dtypes)? {

@@ -20,6 +20,8 @@ pub struct Site<'a> {
     params: &'a [(String, Param)],
     mesh: &'a DeviceMesh,
     placed: Vec<(Param, Changes)>,
+    /// Each parameter that is to be cut as another is, after that one, and with the dim.
+    followers: Vec<(Param, Param, isize)>,
     wrappers: Vec<Arc<dyn Wrapper>>,
     compute_dtype: Option<DType>,
 }
@@ -115,12 +117,25 @@ impl<'a> Site<'a> {
         self.wrappers.len() > usize::from(self.compute_dtype.is_some())
     }
 
+    /// Has `follower` be cut along `dim` as `leader` is, by this plan or any other.
+    pub(super) fn follow(&mut self, follower: &Param, leader: &Param, dim: isize) {
+        self.followers.push((leader.clone(), follower.clone(), dim));
+    }
+
     pub(super) fn compute_in(&mut self, dtype: DType) {
         self.compute_dtype = Some(dtype);
     }
 
     pub(super) fn new(node: &'a Node, params: &'a [(String, Param)], mesh: &'a DeviceMesh) -> Self {
-        Self { node, params, mesh, placed: Vec::new(), wrappers: Vec::new(), compute_dtype: None }
+        Self {
+            node,
+            params,
+            mesh,
+            placed: Vec::new(),
+            followers: Vec::new(),
+            wrappers: Vec::new(),
+            compute_dtype: None,
+        }
     }
 
     pub(super) fn name(&self) -> &'a str {
@@ -145,9 +160,10 @@ impl<'a> Site<'a> {
         self.compute_dtype.map(|dtype| (self.path(), dtype))
     }
 
-    pub(super) fn install(self) {
+    pub(super) fn install(self) -> Result<()> {
         if let Some(scope) = &self.node.scope {
             self.wrappers.into_iter().for_each(|wrapper| scope.add(wrapper));
         }
+        self.followers.iter().try_for_each(|(leader, follower, dim)| leader.lead(follower, *dim))
     }
 }

@@ -23,7 +23,7 @@ use self::lane::{in_float, in_lane};
 use self::line::Line;
 use self::reduce::{Fold, cumsum, reduce};
 use self::rows::{cross_entropy_grad, norm, norm_backward, rope, softmax};
-use crate::kernel::{Kernel, Kernels};
+use crate::kernel::{Kernel, Kernels, groups};
 use crate::{Result, Tensor};
 
 pub(crate) struct Cpu;
@@ -68,6 +68,14 @@ impl Kernels for Cpu {
                     in_lane!(table.dtype, scatter_add(table, dim, ids, src))?
                 }
                 (Kernel::MatMul, [out], [a, b]) => matmul::matmul(out, a, b),
+                (Kernel::GroupedMatMul(counts), [out], [a, b]) => {
+                    if out.ndim() == 3 && counts.contains(&0) {
+                        in_lane!(out.dtype, fill(out, 0.into()));
+                    }
+                    for [out, a, b] in groups(counts, [out, a, b])? {
+                        matmul::matmul(&out, &a, &b);
+                    }
+                }
                 (&Kernel::Softmax(kind), [out], [x]) => in_float!(x.dtype, softmax(out, kind, x)),
                 (&Kernel::CrossEntropyGrad { on_target, everywhere }, [out], &[a, b, c, d]) => {
                     in_float!(

@@ -26,9 +26,20 @@ functions!(Cublas -> sys::cublasStatus_t {
     );
 });
 
+// cuBLAS has this from 12.5 on.
+functions!(Grouped -> sys::cublasStatus_t {
+    multiply = cublasGemmGroupedBatchedEx(
+        cublasHandle_t, *const cublasOperation_t, *const cublasOperation_t, *const c_int, *const c_int,
+        *const c_int, *const c_void, *const c_void, cudaDataType, *const c_int, *const c_void,
+        cudaDataType, *const c_int, *const c_void, *const c_void, cudaDataType, *const c_int, c_int,
+        *const c_int, cublasComputeType_t
+    );
+});
+
 /// A cuBLAS handle on a GPU's stream, which is never destroyed.
 pub(super) struct Blas {
     cublas: Cublas,
+    grouped: Option<Grouped>,
     handle: Handle<sys::cublasContext>,
     /// cuBLAS loads each of its kernels at the first product that needs it, and does not say when.
     /// So the first product of each kind counts as a load.
@@ -38,6 +49,7 @@ pub(super) struct Blas {
 /// Roughly what cuBLAS chooses a kernel by. It is coarse, so that ragged sizes soon bring no new one.
 #[derive(PartialEq, Eq, Hash)]
 struct Kind {
+    is_grouped: bool,
     dtypes: [DType; 2],
     operations: [cublasOperation_t; 2],
     /// The logarithms of the sizes.
@@ -61,7 +73,15 @@ impl Blas {
             check((cublas.set_stream)(handle, gpu.stream.as_ptr()))?;
             check((cublas.set_math_mode)(handle, exact))?;
         }
-        Ok(Self { cublas, handle: Handle(handle), seen: HashSet::new() })
+        let grouped = Grouped::load(Library::cublas()?).ok();
+        Ok(Self { cublas, grouped, handle: Handle(handle), seen: HashSet::new() })
+    }
+
+    fn of<'a>(gpu: &Gpu, made: &'a mut Option<Self>) -> Result<&'a mut Self> {
+        match made {
+            Some(blas) => Ok(blas),
+            unset => Ok(unset.insert(Self::new(gpu)?)),
+        }
     }
 }
 
@@ -104,34 +124,91 @@ fn data_type(tensor: &Tensor) -> cudaDataType {
     }
 }
 
+/// The type of the arithmetic, and in it `count` factors on the product and on the old values.
+fn arithmetic(dtype: DType, count: usize) -> (cublasComputeType_t, [Vec<u64>; 2]) {
+    let (compute, one) = match dtype {
+        DType::F64 => (cublasComputeType_t::CUBLAS_COMPUTE_64F, 1_f64.to_bits()),
+        // A word holds two.
+        _ => (cublasComputeType_t::CUBLAS_COMPUTE_32F, u64::from(1_f32.to_bits()) * 0x1_0000_0001),
+    };
+    (compute, [vec![one; count], vec![0; count]])
+}
+
 impl Gpu {
+    /// Each `[out, a, b]` as by [`multiply`](Self::multiply), with one launch for all where cuBLAS can.
+    /// They are batches of one matrix, and share a dtype.
+    pub(super) unsafe fn multiply_groups(&self, products: &[[Tensor; 3]]) -> Result<()> {
+        let dtype = products[0][0].dtype;
+        // Unlike in a plain product, cuBLAS can't see these addresses, and takes them to be aligned.
+        let is_aligned =
+            dtype.size() > 2 || products.iter().flatten().all(|x| x.ptr().addr() % 16 == 0);
+        if !(is_aligned
+            && self.is_tuned()
+            && Blas::of(self, &mut lock(&self.blas))?.grouped.is_some())
+        {
+            // SAFETY: each product is as the caller has promised.
+            return products.iter().try_for_each(|[out, a, b]| unsafe { self.multiply(out, a, b) });
+        }
+        let operands = |at: usize| {
+            products.iter().map(|product| Matrices::of(&product[at])).collect::<Result<Vec<_>>>()
+        };
+        let sizes = |at: usize, dim: usize| {
+            products.iter().map(|product| size(product[at].shape[dim])).collect::<Result<Vec<_>>>()
+        };
+        let (a, b, m, n, k) =
+            (operands(1)?, operands(2)?, sizes(0, 1)?, sizes(0, 2)?, sizes(1, 2)?);
+        let [(a_operations, a_leading), (b_operations, b_leading)]: [(Vec<_>, Vec<_>); 2] =
+            [&a, &b].map(|all| all.iter().map(|x| (x.operation, x.leading)).unzip());
+        let tensors =
+            b.iter().chain(&a).map(|x| &*x.tensor).chain(products.iter().map(|[out, ..]| out));
+        let addresses: Vec<i64> = tensors.map(|x| x.ptr().addr() as i64).collect();
+        let addresses = Tensor::from_slice(&addresses, &[addresses.len()])?
+            .to_device(products[0][0].device())?;
+        let (count, data_type) = (products.len(), data_type(&products[0][0]));
+        let list = |at: usize| addresses.ptr().wrapping_add(at * count * size_of::<i64>()).cast();
+        let ((compute, [alpha, beta]), ones) = (arithmetic(dtype, count), vec![1; count]);
+
+        let mut blas = lock(&self.blas);
+        let Blas { grouped: Some(grouped), handle, seen, .. } = Blas::of(self, &mut blas)? else {
+            unreachable!("it was there above")
+        };
+        let kind = Kind {
+            is_grouped: true,
+            dtypes: [dtype; 2],
+            operations: [a_operations[0], b_operations[0]],
+            magnitudes: [&ones, &m, &n, &k].map(|sizes| sizes.iter().max()?.checked_ilog2()),
+            alignments: [&a_leading, &b_leading, &n]
+                .map(|leading| ((leading[0] as usize * dtype.size()) | 16).trailing_zeros()),
+        };
+        let _load = seen.insert(kind).then(|| self.begin_load()).transpose()?;
+        let _may_wait = exclusion::may_wait();
+        self.bind()?;
+        // SAFETY: as in `multiply`. The lists of addresses are on this GPU, and the others on the host.
+        #[rustfmt::skip]
+        let status = unsafe {
+            (grouped.multiply)(
+                handle.0, b_operations.as_ptr(), a_operations.as_ptr(), n.as_ptr(), m.as_ptr(), k.as_ptr(),
+                alpha.as_ptr().cast(), list(0), data_type, b_leading.as_ptr(), list(1), data_type, a_leading.as_ptr(),
+                beta.as_ptr().cast(), list(2), data_type, n.as_ptr(), size(count)?, ones.as_ptr(), compute,
+            )
+        };
+        check(status)
+    }
+
     /// `[batch, m, k]` times `[batch, k, n]` into `[batch, m, n]`, whose matrices are each contiguous.
     pub(super) unsafe fn multiply(&self, out: &Tensor, a: &Tensor, b: &Tensor) -> Result<()> {
         let (batch, m) = (size(out.shape[0])?, size(out.shape[1])?);
         let (n, k) = (size(out.shape[2])?, size(a.shape[2])?);
-        // The factors on the product and on the old values have the type of the arithmetic.
-        let (doubles, singles) = ([1.0_f64, 0.0], [1.0_f32, 0.0]);
-        let (compute, [alpha, beta]): (_, [*const c_void; 2]) = if out.dtype == DType::F64 {
-            (
-                cublasComputeType_t::CUBLAS_COMPUTE_64F,
-                doubles.each_ref().map(|x| (&raw const *x).cast()),
-            )
-        } else {
-            (
-                cublasComputeType_t::CUBLAS_COMPUTE_32F,
-                singles.each_ref().map(|x| (&raw const *x).cast()),
-            )
-        };
+        let (compute, factors) = arithmetic(out.dtype, 1);
+        let [alpha, beta] = factors.each_ref().map(|factor| factor.as_ptr().cast());
         let (a, b) = (Matrices::of(a)?, Matrices::of(b)?);
         let mut blas = lock(&self.blas);
-        let Blas { cublas, handle, seen } = match &mut *blas {
-            Some(blas) => blas,
-            unset => unset.insert(Blas::new(self)?),
-        };
+        let Blas { cublas, handle, seen, .. } = Blas::of(self, &mut blas)?;
         let alignment = |x: &Tensor, leading: c_int| {
             (x.ptr().addr() | (leading as usize * x.dtype.size()) | 16).trailing_zeros()
         };
         let kind = Kind {
+            is_grouped: false,
             dtypes: [a.tensor.dtype, out.dtype],
             operations: [a.operation, b.operation],
             magnitudes: [batch, m, n, k].map(c_int::checked_ilog2),

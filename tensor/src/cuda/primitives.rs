@@ -9,7 +9,7 @@ use super::tuned::launches::{self, Walker};
 use super::tuned::{self, Tuned};
 use super::walk::Walk;
 use super::{Gpu, attention, lists, reduce};
-use crate::kernel::{Attention, Kernel, Kernels, Locate, Norm, Softmax};
+use crate::kernel::{Attention, Kernel, Kernels, Locate, Norm, Softmax, groups};
 use crate::random::Draw;
 use crate::{Binary, DType, Device, Distribution, Reduction, Result, Scalar, Tensor, Unary};
 
@@ -43,6 +43,12 @@ impl Kernels for Gpu {
             }
             (Kernel::MatMul, [out], [a, b]) => {
                 self.multiply(&out.reshape(&[a.shape[0], a.shape[1], b.shape[2]])?, a, b)
+            }
+            (Kernel::GroupedMatMul(counts), [out], [a, b]) => {
+                if out.ndim() == 3 && counts.contains(&0) {
+                    self.fill(out, 0.into())?;
+                }
+                self.multiply_groups(&groups(counts, [out, a, b])?)
             }
             (&Kernel::Softmax(kind), [out], [x]) => self.softmax(out, kind, x),
             (&Kernel::CrossEntropyGrad { on_target, everywhere }, [out], &[a, b, c, d]) => {

@@ -1,6 +1,7 @@
-//! The matrix product.
+//! Matrix products.
 
 use super::device_of;
+use crate::contract::grouped_shape;
 use crate::tensor::dims;
 use crate::view::broadcast_shape;
 use crate::{Binary, DType, Kernel, Result, Tensor, ensure, usage};
@@ -67,5 +68,20 @@ impl Tensor {
             let b = other.expand(&batched(k, n))?.reshape(&[count, k, n])?;
             out.computed(Kernel::MatMul, &[&a, &b])
         }
+    }
+}
+
+/// One product for each group of rows, in one call. `counts` says how many rows each group has.
+///
+/// `[rows, k]` and `[groups, k, n]` give `[rows, n]`. `[m, rows]` and `[rows, n]` give `[groups, m, n]`.
+pub fn grouped_matmul(a: &Tensor, b: &Tensor, counts: &[usize]) -> Result<Tensor> {
+    a.expect_float("a grouped product")?;
+    a.expect_dtype_of(b, "a grouped product")?;
+    let shape = grouped_shape(counts, a, b)
+        .ok_or_else(|| usage!("cannot multiply {a} by {b} in groups of {counts:?} rows"))?;
+    let out = Tensor::empty(&shape, a.dtype, device_of(&[a, b])?)?;
+    match a.numel() {
+        0 => out.filled(0),
+        _ => out.computed(Kernel::GroupedMatMul(counts.into()), &[a, b]),
     }
 }

@@ -5,7 +5,7 @@ pub(crate) mod attention;
 mod create;
 pub(crate) mod elementwise;
 pub(crate) mod index;
-mod matmul;
+pub(crate) mod matmul;
 pub(crate) mod movement;
 pub(crate) mod random;
 pub(crate) mod reduce;

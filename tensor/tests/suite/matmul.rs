@@ -1,6 +1,7 @@
 //! Matrix products.
 
 use ndarray::{ArrayD, Ix2, s};
+use shardwise_tensor::seam::fused::grouped_matmul;
 use shardwise_tensor::*;
 
 use crate::oracle::*;
@@ -8,6 +9,7 @@ use crate::oracle::*;
 on_each_device!(
     products_match_in_every_order_and_size,
     batches_broadcast,
+    each_group_has_the_product_of_its_own_rows,
     integer_products_are_exact,
     infinities_stay_in_their_own_sums,
     every_half_is_widened_exactly
@@ -50,6 +52,35 @@ fn products_match_in_every_order_and_size(device: Device) -> Result<()> {
                     assert_close(&a.matmul(&b, out)?, &want, 8.0 + 2.0 * k as f64);
                 }
             }
+        }
+    }
+    Ok(())
+}
+
+fn each_group_has_the_product_of_its_own_rows(device: Device) -> Result<()> {
+    let mut inputs = Inputs::new(device);
+    for dtype in FLOATS {
+        for (counts, k, n) in
+            [(&[3, 0, 21, 1][..], 16, 24), (&[0, 5, 2], 7, 33), (&[0, 0], 8, 8), (&[], 8, 8)]
+        {
+            let rows = counts.iter().sum();
+            let (x, g) = (inputs.dense(&[rows, k], dtype)?, inputs.any(&[rows, n], dtype)?);
+            let matrices = inputs.dense(&[counts.len(), n, k], dtype)?.transpose(1, 2)?;
+            let (mut by_rows, mut by_group) =
+                (ndarray::Array2::zeros([rows, n]), ndarray::Array3::zeros([counts.len(), k, n]));
+            let mut first = 0;
+            for (group, &count) in counts.iter().enumerate() {
+                let [x, g] = [&x, &g].map(|all| {
+                    array(all).slice(s![first..first + count, ..]).to_owned().into_dyn()
+                });
+                let matrix = array(&matrices).slice(s![group, .., ..]).to_owned().into_dyn();
+                by_group.slice_mut(s![group, .., ..]).assign(&product(x.t().to_owned(), g));
+                by_rows.slice_mut(s![first..first + count, ..]).assign(&product(x, matrix));
+                first += count;
+            }
+            assert_close(&grouped_matmul(&x, &matrices, counts)?, &by_rows, 50.0);
+            assert_close(&grouped_matmul(&x.transpose(0, 1)?, &g, counts)?, &by_group, 50.0);
+            assert_refused(grouped_matmul(&x, &matrices, &[rows + 1]), "in groups of");
         }
     }
     Ok(())

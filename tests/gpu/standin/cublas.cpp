@@ -10,6 +10,7 @@ namespace standin {
 namespace {
 
 const char* const GEMM = "cublasGemmStridedBatchedEx";
+const char* const GROUPED = "cublasGemmGroupedBatchedEx";
 
 enum { BLAS_INVALID_VALUE = 7, BLAS_NOT_SUPPORTED = 15 };
 enum Type { F32 = 0, F64 = 1, F16 = 2, BF16 = 14 };
@@ -109,6 +110,24 @@ void queue(Stream* stream, Matrices a, Matrices b, Matrices c, long count, const
     });
 }
 
+// One product of a group. Its addresses are on the device, so they are known only when its turn comes.
+struct Product {
+    Matrices a, b, c;
+    double alpha, beta;
+
+    void run(int device) const {
+        long bytes = a.columns * a.width(), alignment = a.width() > 2 ? 1 : bytes % 16 == 0 ? 16 : bytes % 4 == 0 ? 4 : 1;
+        for (const Matrices* x : {&a, &b, &c}) {
+            if (uintptr_t(x->data) % alignment) {
+                reject(BLAS_INVALID_VALUE, "%s: %s is not aligned to %ld bytes", GROUPED, x->name, alignment);
+                return;
+            }
+            if (x->check(1, device) || access(GROUPED, x->data, x->bytes(1), x == &c ? Access::Write : Access::Read)) return;
+        }
+        a.type == F64 ? multiply<double>(a, b, c, 1, alpha, beta) : multiply<float>(a, b, c, 1, alpha, beta);
+    }
+};
+
 }  // namespace
 
 API int cublasGetProperty(int property, int* value) {
@@ -161,6 +180,53 @@ API int cublasGemmStridedBatchedEx(Handle* handle, int a_operation, int b_operat
     auto held = [&](const Matrices& x) { return size_t((x.stride ? count : 1) * x.rows * x.columns * x.width()); };
     if (is_dry()) return note_in_ledger("gemm", {held(c), held(a), held(b)}), 0;
     (a_type == F64 ? queue<double> : queue<float>)(handle->stream, a, b, c, count, alpha, beta);
+    return 0;
+}
+
+API int cublasGemmGroupedBatchedEx(Handle* handle, const int* a_operations, const int* b_operations, const int* m,
+                                   const int* n, const int* k, const void* alpha, char** a_list, int a_type,
+                                   const int* lda, char** b_list, int b_type, const int* ldb, const void* beta,
+                                   char** c_list, int c_type, const int* ldc, int groups, const int* sizes, int compute) {
+    if (check_current(GROUPED, handle->device) || check_stream(GROUPED, handle->stream)) return BLAS_INVALID_VALUE;
+    if (!(a_type == F16 || a_type == BF16 || a_type == F32 || a_type == F64) || b_type != a_type || c_type != a_type ||
+        compute != (a_type == F64 ? COMPUTE_64F : COMPUTE_32F)) {
+        return reject(BLAS_NOT_SUPPORTED, "%s: types %d and %d into %d by %d", GROUPED, a_type, b_type, c_type, compute);
+    }
+    auto factor = [&](const void* list, int at) {
+        return a_type == F64 ? static_cast<const double*>(list)[at] : static_cast<const float*>(list)[at];
+    };
+    std::vector<Product> products;
+    std::vector<size_t> held(3);
+    for (int at = 0; at < groups; at++) {
+        if (m[at] <= 0 || n[at] <= 0 || k[at] <= 0 || sizes[at] <= 0) {
+            return reject(BLAS_INVALID_VALUE, "%s: %d products of %d x %d x %d", GROUPED, sizes[at], m[at], n[at], k[at]);
+        }
+        Product product{{"A", nullptr, a_type, a_operations[at], m[at], k[at], lda[at], 0},
+                        {"B", nullptr, b_type, b_operations[at], k[at], n[at], ldb[at], 0},
+                        {"C", nullptr, c_type, PLAIN, m[at], n[at], ldc[at], 0},
+                        factor(alpha, at), factor(beta, at)};
+        products.insert(products.end(), sizes[at], product);
+        int which = 0;
+        for (const Matrices& x : {product.c, product.a, product.b}) held[which++] += sizes[at] * x.rows * x.columns * x.width();
+    }
+    if (products.empty()) return reject(BLAS_INVALID_VALUE, "%s: %d groups", GROUPED, groups);
+    size_t bytes = products.size() * sizeof(char*);
+    for (char** list : {a_list, b_list, c_list}) {
+        if (check_buffer(GROUPED, list, bytes, handle->device)) return BLAS_INVALID_VALUE;
+    }
+    if (handle->loaded.insert({a_type, a_operations[0], b_operations[0]}).second) load(GROUPED);
+    if (is_dry()) return note_in_ledger("gemm", held), 0;
+    submit(handle->stream, [=, device = handle->device] {
+        for (char** list : {a_list, b_list, c_list}) {
+            if (access(GROUPED, list, bytes, Access::Read)) return true;
+        }
+        for (size_t at = 0; at < products.size(); at++) {
+            Product product = products[at];
+            product.a.data = a_list[at], product.b.data = b_list[at], product.c.data = c_list[at];
+            product.run(device);
+        }
+        return true;
+    });
     return 0;
 }
 

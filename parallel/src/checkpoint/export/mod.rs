@@ -22,7 +22,7 @@ use super::folder::{self, Folder};
 use super::team;
 use install::Changes;
 use route::Route;
-use shards::{Earlier, Filling, INDEX, Part, Shards, WEIGHTS};
+use shards::{ADAPTER, Earlier, Filling, INDEX, Part, Shards, WEIGHTS};
 
 /// A folder in the manner of Hugging Face: `model.safetensors` or several files with an index, and
 /// small files beside them.
@@ -47,6 +47,7 @@ pub struct Export {
     entries: Vec<Entry>,
     files: Vec<(String, Vec<u8>)>,
     shard_bytes: usize,
+    is_adapter: bool,
     replaces: Replaces,
 }
 
@@ -81,7 +82,14 @@ impl Export {
     /// An empty export, for the ranks of `mesh`.
     pub fn new(mesh: &DeviceMesh) -> Self {
         let (entries, files, replaces) = (Vec::new(), Vec::new(), Replaces::Export);
-        Self { mesh: mesh.clone(), entries, files, shard_bytes: 5_000_000_000, replaces }
+        Self {
+            mesh: mesh.clone(),
+            entries,
+            files,
+            shard_bytes: 5_000_000_000,
+            is_adapter: false,
+            replaces,
+        }
     }
 
     /// Adds a tensor.
@@ -108,6 +116,11 @@ impl Export {
     /// The most bytes of tensors in one file, unless it holds just one; 5 GB by default.
     pub fn shard_bytes(self, shard_bytes: usize) -> Self {
         Self { shard_bytes, ..self }
+    }
+
+    /// Writes the tensors to `adapter_model.safetensors`, where peft looks for an adapter's.
+    pub fn adapter(self) -> Self {
+        Self { is_adapter: true, ..self }
     }
 
     /// Takes an earlier export for a stranger's, which is in the way.
@@ -208,7 +221,11 @@ impl Export {
         let parts = self.in_order().flat_map(|Entry { names, shape, tensor }| {
             names.iter().map(move |name| Part { name, dtype: tensor.dtype(), shape })
         });
-        Shards::deal(parts, self.shard_bytes)
+        if self.is_adapter {
+            Shards::of_adapter(parts)
+        } else {
+            Shards::deal(parts, self.shard_bytes)
+        }
     }
 
     fn file_names(&self) -> impl Iterator<Item = &str> {
@@ -245,7 +262,7 @@ impl Export {
             _ => [].iter(),
         };
         for name in self.file_names().chain(stale.clone().map(String::as_str)) {
-            let is_taken = shards.names().chain([WEIGHTS, INDEX]).contains(name);
+            let is_taken = shards.names().chain([WEIGHTS, ADAPTER, INDEX]).contains(name);
             ensure!(
                 folder::is_inside(name) && !name.contains('\\') && !is_taken,
                 "{name:?} can't be the name of a file beside {WEIGHTS}"

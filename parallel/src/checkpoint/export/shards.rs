@@ -15,6 +15,8 @@ use crate::checkpoint::folder;
 use crate::checkpoint::write::Writer;
 
 pub(super) const WEIGHTS: &str = "model.safetensors";
+/// The file of an adapter's weights, which peft never splits.
+pub(super) const ADAPTER: &str = "adapter_model.safetensors";
 pub(super) const INDEX: &str = "model.safetensors.index.json";
 /// The note in the weights' headers that lists the export's small files. It has `/` between them,
 /// and `\` after a subfolder.
@@ -54,6 +56,10 @@ impl<'a> Shards<'a> {
             count => format!("model-{:05}-of-{count:05}.safetensors", at + 1),
         };
         Self((0..files.len()).map(name).collect_vec().into_iter().zip(files).collect())
+    }
+
+    pub fn of_adapter(parts: impl Iterator<Item = Part<'a>>) -> Self {
+        Self(vec![(ADAPTER.to_owned(), parts.collect())])
     }
 
     /// The one by which a reader finds the others comes last.
@@ -129,7 +135,7 @@ impl Filling<'_> {
     }
 }
 
-/// The model that a folder holds.
+/// The model or the adapter that a folder holds.
 pub(super) struct Earlier {
     /// Its files of weights. Those by which a reader finds the others come first.
     pub weights: Vec<String>,
@@ -141,7 +147,7 @@ impl Earlier {
     pub fn of(folder: &Path) -> Self {
         let there = |name: &String| folder.join(name).symlink_metadata().is_ok();
         let indexed = indexed_files(&folder.join(INDEX)).unwrap_or_default();
-        let all = [WEIGHTS, INDEX].map(String::from).into_iter().chain(indexed);
+        let all = [WEIGHTS, ADAPTER, INDEX].map(String::from).into_iter().chain(indexed);
         let weights = all.filter(|name| folder::is_inside(name) && there(name)).collect_vec();
         let notes =
             weights.iter().filter(|&name| name != INDEX).map(|name| note(&folder.join(name)));

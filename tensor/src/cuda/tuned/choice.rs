@@ -36,6 +36,11 @@ impl Choices {
 }
 
 impl Gpu {
+    /// Whether anything but the plain way may be used.
+    pub(in crate::cuda) fn is_tuned(&self) -> bool {
+        self.choices.is_on
+    }
+
     /// Whether to use `kernel`. The first time on this model of card, that takes a trial.
     pub(in crate::cuda) fn trusts(&self, kernel: Tuned, dtype: DType) -> Result<bool> {
         let Choices { is_on, trusted, trying } = &self.choices;

@@ -1,0 +1,183 @@
+//! A model's chat templates, run as transformers runs them.
+//!
+//! A template comes with a model, so it is not trusted. It can reach no file, and its work and memory
+//! are bounded by fuel, which grows with the conversation.
+
+use std::collections::BTreeMap;
+use std::fmt::Display;
+use std::path::PathBuf;
+use std::sync::{LazyLock, OnceLock};
+
+use jiff::ZonedDateTime;
+use minijinja::syntax::SyntaxConfig;
+use minijinja::{Environment, ErrorKind, Value};
+use rayon::{ThreadPool, ThreadPoolBuilder};
+use regex::Regex;
+use shardwise_tensor::{Error, Result, ensure, usage};
+
+use super::to_json::to_json;
+use super::{Chat, File};
+use crate::json::read_text;
+use crate::pretrained::TEMPLATES;
+
+/// The fuel for any conversation, and what each message adds. A unit pays for one instruction or 64 bytes.
+const FUEL: (u64, u64) = (200_000, 2_000);
+const MAX_BYTES: usize = 1 << 20;
+/// Each unit of fuel can nest a value one level deeper, and printing or dropping that recurses.
+const STACK: usize = 256 << 20;
+const MAX_THREADS: usize = 8;
+
+/// The threads on which templates run.
+pub(crate) fn pool() -> Result<&'static ThreadPool> {
+    static POOL: LazyLock<Result<ThreadPool>> = LazyLock::new(|| {
+        let threads = std::thread::available_parallelism().map_or(1, usize::from).min(MAX_THREADS);
+        let pool = ThreadPoolBuilder::new().num_threads(threads).stack_size(STACK).build();
+        pool.map_err(|cause| usage!("can't start the threads that run chat templates: {cause}"))
+    });
+    POOL.as_ref().map_err(Error::clone)
+}
+
+/// The text of the usual template, and of the one for a conversation with tools.
+pub(super) struct Sources {
+    default: String,
+    tool_use: Option<String>,
+}
+
+impl Sources {
+    /// Files of their own go before `tokenizer_config.json`, and that before a processor's file.
+    pub fn fetch(
+        model: impl Display,
+        settings: &File,
+        mut file: impl FnMut(&str) -> Result<Option<PathBuf>>,
+    ) -> Result<Self> {
+        ensure!(
+            settings.get("sanitize_control_tokens")? != Some(true),
+            "{}: sanitize_control_tokens is not supported",
+            settings.name
+        );
+        let mut text = |name: &str| file(name)?.map(|path| read_text(&path)).transpose();
+        let mut named = BTreeMap::new();
+        named.extend(text("chat_template.jinja")?.map(|text| ("default".to_owned(), text)));
+        for name in ["default", "tool_use"] {
+            named.extend(
+                text(&format!("{TEMPLATES}/{name}.jinja"))?.map(|text| (name.to_owned(), text)),
+            );
+        }
+        if named.is_empty() {
+            named = listed_in(settings)?;
+        }
+        if named.is_empty() {
+            named = listed_in(&File::read("chat_template.json", file("chat_template.json")?)?)?;
+        }
+        let default = named.remove("default").ok_or_else(|| {
+            usage!("{model} has no chat template; use a chat model, or put one in its chat_template.jinja")
+        })?;
+        Ok(Self { default, tool_use: named.remove("tool_use") })
+    }
+}
+
+/// The templates under the key `chat_template`, by name.
+fn listed_in(file: &File) -> Result<BTreeMap<String, String>> {
+    #[derive(serde::Deserialize)]
+    struct Named {
+        name: String,
+        template: String,
+    }
+    const KEY: &str = "chat_template";
+    Ok(match file.json.0.get(KEY) {
+        Some(serde_json::Value::String(text)) => [("default".to_owned(), text.clone())].into(),
+        Some(serde_json::Value::Object(_)) => file.get(KEY)?.unwrap_or_default(),
+        _ => file
+            .get::<Vec<Named>>(KEY)?
+            .into_iter()
+            .flatten()
+            .map(|it| (it.name, it.template))
+            .collect(),
+    })
+}
+
+pub(crate) struct Templates {
+    sources: Sources,
+    /// Such as `bos_token`.
+    special_tokens: BTreeMap<String, String>,
+    /// For each source, once it has been used.
+    compiled: [OnceLock<Result<Environment<'static>>>; 2],
+}
+
+impl Templates {
+    pub(super) fn new(sources: Sources, special_tokens: BTreeMap<String, String>) -> Self {
+        Self { sources, special_tokens, compiled: Default::default() }
+    }
+
+    /// The text of `chat`, and if it `asks`, what the model's next turn begins with.
+    pub fn render(&self, chat: &Chat, asks: bool) -> Result<String> {
+        let (slot, source) = match self.sources.tool_use.as_ref().filter(|_| chat.tools.is_some()) {
+            Some(source) => (&self.compiled[1], source),
+            None => (&self.compiled[0], &self.sources.default),
+        };
+        let context = minijinja::context! {
+            messages => chat.messages.iter().map(|message| message.0.clone()).collect::<Value>(),
+            tools => chat.tools.clone(),
+            documents => (),
+            add_generation_prompt => asks,
+        };
+        pool()?.install(|| {
+            let mut engine = slot.get_or_init(|| self.compile(source)).clone()?;
+            engine.set_fuel(Some(
+                FUEL.0 + FUEL.1 * chat.messages.len() as u64 + chat.bytes() as u64 / 4,
+            ));
+            engine.get_template(NAME).and_then(|template| template.render(context)).map_err(failed)
+        })
+    }
+
+    fn compile(&self, source: &str) -> Result<Environment<'static>> {
+        /// transformers' marks around an answer, which change no text.
+        static MARKS: LazyLock<Regex> = LazyLock::new(|| {
+            Regex::new(r"(\{%[-+]?)[ \t\n]*(end)?generation[ \t\n]*([-+]?%\})")
+                .expect("the pattern is valid")
+        });
+        ensure!(
+            source.len() <= MAX_BYTES,
+            "the chat template is longer than {} MiB",
+            MAX_BYTES >> 20
+        );
+        // Jinja reads any line end in a template as `\n`.
+        let source = source.replace("\r\n", "\n");
+        let source = MARKS.replace_all(&source, "$1 ${2}with $3").into_owned();
+
+        let (mut engine, now) = (Environment::new(), ZonedDateTime::now());
+        engine.set_syntax(
+            SyntaxConfig::builder()
+                .trim_blocks(true)
+                .lstrip_blocks(true)
+                .build()
+                .map_err(failed)?,
+        );
+        engine.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+        engine.add_filter("tojson", to_json);
+        engine.add_function("raise_exception", |message: Value| Err::<Value, _>(refusal(message)));
+        engine.add_function("strftime_now", move |format: &str| {
+            jiff::fmt::strtime::format(format, &now).map_err(refusal)
+        });
+        for (role, token) in &self.special_tokens {
+            engine.add_global(role.clone(), token.clone());
+        }
+        engine.add_template_owned(NAME, source).map_err(failed)?;
+        Ok(engine)
+    }
+}
+
+const NAME: &str = "chat template";
+
+fn refusal(cause: impl Display) -> minijinja::Error {
+    minijinja::Error::new(ErrorKind::InvalidOperation, cause.to_string())
+}
+
+fn failed(cause: minijinja::Error) -> Error {
+    match cause.kind() {
+        ErrorKind::OutOfFuel => {
+            usage!("the chat template does too much work, or gives too much text")
+        }
+        _ => usage!("the chat template failed: {}", cause.to_string().escape_debug()),
+    }
+}
