@@ -41,7 +41,7 @@
 //! |---|---|
 //! | `cuda` | NVIDIA GPUs and NCCL. Their libraries are loaded at run time, so it builds anywhere |
 //! | `hub` | `models::Source`, which downloads models from the Hugging Face hub |
-//! | `tokenizer` | `models::Tokenizer`, between text and token ids |
+//! | `tokenizer` | `models::Tokenizer`, between text and token ids; chat templates; and files of records |
 //! | `mpi` | CPU ranks in several processes. It links the system's MPI |
 //!
 //! A program that follows the manual (the README, `docs/` and `examples/`) keeps working in later

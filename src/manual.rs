@@ -22,6 +22,10 @@ pages! {
     debugging "docs/debugging.md"
     estimate "docs/estimate.md"
     #[cfg(all(feature = "hub", feature = "tokenizer"))]
+    fine_tuning "docs/fine-tuning.md"
+    #[cfg(all(feature = "hub", feature = "tokenizer"))]
+    generation "docs/generation.md"
+    #[cfg(all(feature = "hub", feature = "tokenizer"))]
     hub "docs/hub.md"
     models "docs/models.md"
     pipelines "docs/pipelines.md"

@@ -3,6 +3,7 @@
 use std::borrow::Borrow;
 use std::fmt::Display;
 
+use shardwise_dtensor::seam::Backward;
 use shardwise_dtensor::{CrossEntropy, DTensor, Placement};
 use shardwise_tensor::{Call, Result, context, ensure};
 
@@ -270,9 +271,11 @@ impl RmsNorm {
             }
             // Beside the 1, half precision would keep little of a small weight.
             let wide = x.dtype().accumulator();
-            x.to_dtype(wide)?
-                .rms_norm(&weight.to_dtype(wide)?.add(1)?, self.eps)?
-                .to_dtype(x.dtype())
+            let scale = weight.detach().to_dtype(wide)?.add(1)?;
+            // Its gradient is the weight's, and stays pending to be reduced with the others.
+            let backward = Backward::new(&[&weight]).keep_pending();
+            let scale = backward.attach_one(scale, |gradient| Ok(vec![Some(gradient)]));
+            x.to_dtype(wide)?.rms_norm(&scale, self.eps)?.to_dtype(x.dtype())
         })
     }
 

@@ -6,10 +6,12 @@ mod generate;
 mod hub;
 mod mock_hub;
 mod output;
+mod prompts;
 mod runs;
 mod stand_in;
 mod text;
 mod train;
+mod tune;
 
 use std::fs;
 use std::path::{Path, PathBuf};

@@ -2,6 +2,7 @@
 
 mod autograd;
 mod checkpoint;
+mod fused;
 mod layout;
 mod local;
 mod masks;

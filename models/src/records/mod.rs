@@ -9,14 +9,14 @@ mod turns;
 use std::fmt;
 use std::path::Path;
 
+use itertools::Itertools;
 use rayon::prelude::*;
 use shardwise_tensor::{Result, ensure, usage};
 
 use self::file::{Index, Input, Raw};
 pub use self::prompts::{Prompt, read_prompts};
-use self::record::{KEYS, Record};
+use self::record::{KEYS, Record, Text, Words};
 use crate::json::{Keys, decode};
-use crate::tokenizer::template;
 use crate::train::tokens_in;
 use crate::{Config, Data, Example, Examples, Tokenizer};
 
@@ -87,23 +87,32 @@ pub struct Records {
 impl Records {
     fn scan(input: Input, config: &Config, load: impl Fn() -> Result<Tokenizer>) -> Result<Self> {
         let (mut index, mut tokenizer, mut has_target) = (Index::default(), None, false);
-        let pool = template::pool()?;
         input.scan(|raw: &[Raw]| {
-            let records: Vec<_> =
-                pool.install(|| raw.par_iter().map(|raw| Record::parse(raw.bytes)).collect());
-            if tokenizer.is_none()
-                && records.iter().any(|record| matches!(record, Ok(Record::Words(_))))
+            let (mut verdicts, mut lines, mut words) = (Vec::new(), Vec::new(), Vec::new());
+            for (raw, record) in raw
+                .iter()
+                .zip(raw.par_iter().map(|raw| Record::parse(raw.bytes)).collect::<Vec<_>>())
             {
-                tokenizer = Some(
-                    load()
-                        .map(|tokenizer| (tokenizer.added_beyond(config.vocabulary), tokenizer))?,
-                );
-            }
-            let check = |record: Result<Record>| check(record?, config, tokenizer.as_ref());
-            let verdicts: Vec<_> = pool.install(|| records.into_par_iter().map(check).collect());
-            for (raw, verdict) in raw.iter().zip(verdicts) {
-                has_target |= verdict.map_err(|error| input.at_line(raw.line, error))?;
                 index.add(raw);
+                match record {
+                    Ok(Record::Words(record)) => {
+                        lines.push(raw.line);
+                        words.push(record);
+                    }
+                    Ok(Record::Ids(example)) => verdicts
+                        .push((raw.line, example.check(config).map(|()| example.targets() > 0))),
+                    Err(error) => verdicts.push((raw.line, Err(error))),
+                }
+            }
+            if !words.is_empty() {
+                let tokenizer = match &mut tokenizer {
+                    Some(tokenizer) => tokenizer,
+                    none => none.insert(load()?),
+                };
+                verdicts.extend(lines.into_iter().zip(check(words, tokenizer, config)));
+            }
+            for (line, verdict) in verdicts.into_iter().sorted_by_key(|(line, _)| *line) {
+                has_target |= verdict.map_err(|error| input.at_line(line, error))?;
             }
             Ok(())
         })?;
@@ -113,34 +122,21 @@ impl Records {
             has_target,
             "no record of {name} has anything to learn, such as a turn of the assistant"
         );
-        Ok(Self { input, index, tokenizer: tokenizer.map(|(_, tokenizer)| tokenizer) })
+        Ok(Self { input, index, tokenizer })
     }
 }
 
-/// Gives whether the record has a target. It is tokenized only if that could give ids `beyond` the model's.
-fn check(
-    record: Record,
-    config: &Config,
-    tokenizer: Option<&(Option<Vec<String>>, Tokenizer)>,
-) -> Result<bool> {
-    match (record, tokenizer) {
-        (Record::Ids(example), _) => example.check(config).map(|()| example.targets() > 0),
-        (Record::Words(words), Some((beyond, tokenizer))) => {
-            let text = words.text(tokenizer)?;
-            if beyond
-                .as_ref()
-                .is_none_or(|tokens| tokens.iter().any(|token| text.text.contains(token)))
-            {
-                text.example(tokenizer, config.context)?.check(config)?;
-            }
-            Ok(text.counted.iter().any(|bytes| !bytes.is_empty()))
+/// Whether each record has a target. One is tokenized only if that could give ids beyond the model's.
+fn check(records: Vec<Words>, tokenizer: &Tokenizer, config: &Config) -> Vec<Result<bool>> {
+    let beyond = tokenizer.added_beyond(config.vocabulary);
+    let check = |text: Text| {
+        if beyond.as_ref().is_none_or(|tokens| tokens.iter().any(|token| text.text.contains(token)))
+        {
+            text.example(tokenizer, config.context)?.check(config)?;
         }
-        (_, None) => Err(no_tokenizer()),
-    }
-}
-
-fn no_tokenizer() -> shardwise_tensor::Error {
-    usage!("text needs a tokenizer")
+        Ok(text.counted.iter().any(|bytes| !bytes.is_empty()))
+    };
+    Words::texts(records, tokenizer).into_par_iter().map(|text| check(text?)).collect()
 }
 
 impl Examples for Records {
@@ -152,8 +148,9 @@ impl Examples for Records {
         self.index.with_record(&self.input, index, |bytes| match Record::parse(bytes)? {
             Record::Ids(example) => Ok(example),
             Record::Words(words) => {
-                let tokenizer = self.tokenizer.as_ref().ok_or_else(no_tokenizer)?;
-                words.text(tokenizer)?.example(tokenizer, enough)
+                let tokenizer =
+                    self.tokenizer.as_ref().ok_or_else(|| usage!("text needs a tokenizer"))?;
+                Words::texts(vec![words], tokenizer).remove(0)?.example(tokenizer, enough)
             }
         })
     }

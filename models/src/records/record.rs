@@ -1,12 +1,15 @@
 //! One record of a training file, and the example that it gives.
 
 use std::ops::Range;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use minijinja::Value;
+use rayon::prelude::*;
 use serde::Deserialize;
-use shardwise_tensor::{Result, ensure, usage};
+use shardwise_tensor::{Error, Result, ensure, usage};
 
 use super::{file, turns};
+use crate::tokenizer::template::Renderer;
 use crate::tokenizer::{Chat, Message};
 use crate::{Example, LanguageModel, Tokenizer};
 
@@ -110,13 +113,39 @@ fn of_ids(
 }
 
 impl Words {
-    pub fn text(self, tokenizer: &Tokenizer) -> Result<Text> {
+    /// The text of each of `all`. Those after one that fails may be left out.
+    pub fn texts(all: Vec<Self>, tokenizer: &Tokenizer) -> Vec<Result<Text>> {
+        let has_chat = all.iter().any(|words| matches!(words, Self::Chat(..)));
+        match tokenizer.templates() {
+            Ok(templates) if has_chat => {
+                let texts = templates.run(|renderer| {
+                    let failed = AtomicUsize::new(usize::MAX);
+                    let wanted = all
+                        .into_par_iter()
+                        .enumerate()
+                        .filter(|(at, _)| *at < failed.load(Relaxed));
+                    let text = |(at, words): (usize, Self)| {
+                        words.text(Ok(renderer)).inspect_err(|_| _ = failed.fetch_min(at, Relaxed))
+                    };
+                    wanted.map(text).collect()
+                });
+                texts.unwrap_or_else(|error| vec![Err(error)])
+            }
+            other => {
+                let lack = other.err().unwrap_or_else(|| usage!("no record is a chat"));
+                all.into_iter().map(|words| words.text(Err(&lack))).collect()
+            }
+        }
+    }
+
+    fn text(self, renderer: Result<&Renderer, &Error>) -> Result<Text> {
         match self {
             Self::Plain(text, start) => {
                 Ok(Text { counted: Vec::from_iter(Some(start..text.len())), text, is_framed: true })
             }
             Self::Chat(chat, first) => {
-                let (text, counted) = turns::answers(tokenizer.templates()?, &chat, first)?;
+                let (text, counted) =
+                    turns::answers(renderer.map_err(Error::clone)?, &chat, first)?;
                 Ok(Text { text, counted, is_framed: false })
             }
         }

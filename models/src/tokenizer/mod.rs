@@ -137,7 +137,8 @@ impl Tokenizer {
     /// The ids with which the model is asked to answer `chat`: its chat template's text, with the
     /// generation prompt. A special token that is typed in a message counts as that token.
     pub fn encode_chat(&self, chat: &Chat) -> Result<Vec<u32>> {
-        self.encode(&self.templates()?.render(chat, true)?, false)
+        let chat = chat.clone();
+        self.encode(&self.templates()?.run(move |renderer| renderer.render(&chat, true))??, false)
     }
 
     pub(crate) fn templates(&self) -> Result<&Templates> {

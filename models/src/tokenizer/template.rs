@@ -1,12 +1,16 @@
 //! A model's chat templates, run as transformers runs them.
 //!
 //! A template comes with a model, so it is not trusted. It can reach no file, and its work and memory
-//! are bounded by fuel, which grows with the conversation.
+//! are bounded by fuel, which grows with the conversation. Fuel misses some work within one instruction,
+//! such as comparing lists that hold one list many times over, so there is a deadline too.
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::path::PathBuf;
-use std::sync::{LazyLock, OnceLock};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::sync::{Arc, LazyLock, OnceLock};
+use std::time::Duration;
 
 use jiff::ZonedDateTime;
 use minijinja::syntax::SyntaxConfig;
@@ -26,16 +30,8 @@ const MAX_BYTES: usize = 1 << 20;
 /// Each unit of fuel can nest a value one level deeper, and printing or dropping that recurses.
 const STACK: usize = 256 << 20;
 const MAX_THREADS: usize = 8;
-
-/// The threads on which templates run.
-pub(crate) fn pool() -> Result<&'static ThreadPool> {
-    static POOL: LazyLock<Result<ThreadPool>> = LazyLock::new(|| {
-        let threads = std::thread::available_parallelism().map_or(1, usize::from).min(MAX_THREADS);
-        let pool = ThreadPoolBuilder::new().num_threads(threads).stack_size(STACK).build();
-        pool.map_err(|cause| usage!("can't start the threads that run chat templates: {cause}"))
-    });
-    POOL.as_ref().map_err(Error::clone)
-}
+/// How long nothing may come of a template, in ticks. A process that was suspended has lost one tick.
+const PATIENCE: (u32, Duration) = (30, Duration::from_millis(100));
 
 /// The text of the usual template, and of the one for a conversation with tools.
 pub(super) struct Sources {
@@ -97,18 +93,75 @@ fn listed_in(file: &File) -> Result<BTreeMap<String, String>> {
 }
 
 pub(crate) struct Templates {
+    renderer: Arc<Renderer>,
+    pool: OnceLock<Result<ThreadPool>>,
+    has_hung: AtomicBool,
+}
+
+impl Templates {
+    pub(super) fn new(sources: Sources, special_tokens: BTreeMap<String, String>) -> Self {
+        let renderer = Renderer {
+            sources,
+            special_tokens,
+            compiled: Default::default(),
+            rendered: AtomicUsize::new(0),
+        };
+        Self {
+            renderer: Arc::new(renderer),
+            pool: OnceLock::new(),
+            has_hung: AtomicBool::new(false),
+        }
+    }
+
+    /// Runs `work` on the templates' own threads, and gives up on it once it has rendered nothing for a while.
+    pub fn run<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Renderer) -> T + Send + 'static,
+    ) -> Result<T> {
+        let pool = self.pool.get_or_init(|| {
+            let threads =
+                std::thread::available_parallelism().map_or(1, usize::from).min(MAX_THREADS);
+            let pool = ThreadPoolBuilder::new()
+                .num_threads(threads)
+                .stack_size(STACK)
+                .panic_handler(drop)
+                .build();
+            pool.map_err(|cause| {
+                usage!("can't start the threads that run the chat template: {cause}")
+            })
+        });
+        ensure!(!self.has_hung.load(Relaxed), "{TOO_MUCH}");
+        let ((sender, outcome), renderer) = (mpsc::channel(), self.renderer.clone());
+        pool.as_ref().map_err(Error::clone)?.spawn(move || drop(sender.send(work(&renderer))));
+        let (mut seen, mut idle) = (self.renderer.rendered.load(Relaxed), 0);
+        while idle < PATIENCE.0 {
+            match outcome.recv_timeout(PATIENCE.1) {
+                Ok(result) => return Ok(result),
+                Err(RecvTimeoutError::Disconnected) => {
+                    return Err(usage!("the chat template broke its engine"));
+                }
+                Err(RecvTimeoutError::Timeout) => {
+                    let now = self.renderer.rendered.load(Relaxed);
+                    (seen, idle) = (now, if now == seen { idle + 1 } else { 0 });
+                }
+            }
+        }
+        self.has_hung.store(true, Relaxed);
+        Err(usage!("{TOO_MUCH}"))
+    }
+}
+
+/// What the work that [`Templates::run`] runs renders with.
+pub(crate) struct Renderer {
     sources: Sources,
     /// Such as `bos_token`.
     special_tokens: BTreeMap<String, String>,
     /// For each source, once it has been used.
     compiled: [OnceLock<Result<Environment<'static>>>; 2],
+    rendered: AtomicUsize,
 }
 
-impl Templates {
-    pub(super) fn new(sources: Sources, special_tokens: BTreeMap<String, String>) -> Self {
-        Self { sources, special_tokens, compiled: Default::default() }
-    }
-
+impl Renderer {
     /// The text of `chat`, and if it `asks`, what the model's next turn begins with.
     pub fn render(&self, chat: &Chat, asks: bool) -> Result<String> {
         let (slot, source) = match self.sources.tool_use.as_ref().filter(|_| chat.tools.is_some()) {
@@ -121,13 +174,12 @@ impl Templates {
             documents => (),
             add_generation_prompt => asks,
         };
-        pool()?.install(|| {
-            let mut engine = slot.get_or_init(|| self.compile(source)).clone()?;
-            engine.set_fuel(Some(
-                FUEL.0 + FUEL.1 * chat.messages.len() as u64 + chat.bytes() as u64 / 4,
-            ));
-            engine.get_template(NAME).and_then(|template| template.render(context)).map_err(failed)
-        })
+        let mut engine = slot.get_or_init(|| self.compile(source)).clone()?;
+        engine
+            .set_fuel(Some(FUEL.0 + FUEL.1 * chat.messages.len() as u64 + chat.bytes() as u64 / 4));
+        let text = engine.get_template(NAME).and_then(|template| template.render(context));
+        self.rendered.fetch_add(1, Relaxed);
+        text.map_err(failed)
     }
 
     fn compile(&self, source: &str) -> Result<Environment<'static>> {
@@ -154,6 +206,8 @@ impl Templates {
                 .map_err(failed)?,
         );
         engine.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+        // Templates ask this of `tools`, and Python can't iterate over `None`.
+        engine.add_test("iterable", |value: &Value| !value.is_none() && value.try_iter().is_ok());
         engine.add_filter("tojson", to_json);
         engine.add_function("raise_exception", |message: Value| Err::<Value, _>(refusal(message)));
         engine.add_function("strftime_now", move |format: &str| {
@@ -168,6 +222,7 @@ impl Templates {
 }
 
 const NAME: &str = "chat template";
+const TOO_MUCH: &str = "the chat template does too much work, or gives too much text";
 
 fn refusal(cause: impl Display) -> minijinja::Error {
     minijinja::Error::new(ErrorKind::InvalidOperation, cause.to_string())
@@ -176,7 +231,7 @@ fn refusal(cause: impl Display) -> minijinja::Error {
 fn failed(cause: minijinja::Error) -> Error {
     match cause.kind() {
         ErrorKind::OutOfFuel => {
-            usage!("the chat template does too much work, or gives too much text")
+            usage!("{TOO_MUCH}")
         }
         _ => usage!("the chat template failed: {}", cause.to_string().escape_debug()),
     }

@@ -168,5 +168,5 @@ fn a_shuffle_takes_each_index_once_and_never_changes() {
         all.sort_unstable();
         assert!(all.into_iter().eq(0..count));
     }
-    assert_eq!([0, 1, 2, 3].map(|index| shuffled(index, 1000, 5)), [0, 0, 0, 0]);
+    assert_eq!([0, 1, 2, 3].map(|index| shuffled(index, 1000, 5)), [544, 755, 18, 476]);
 }

@@ -61,7 +61,7 @@ fn what_is_not_implemented_or_makes_no_sense_is_refused_by_name() {
         (json!({"model_type": "bert"}), "\"bert\" is not supported"),
         (json!({"model_type": null}), "model_type is missing"),
         (json!({"architectures": ["LlamaForSequenceClassification"]}), "SequenceClassification"),
-        (json!({"rope_scaling": {"type": "yarn", "factor": 2}}), "yarn"),
+        (json!({"rope_scaling": {"type": "dynamic", "factor": 2}}), "dynamic"),
         (json!({"rope_scaling": {"type": "llama3", "factor": 2}}), "low_freq_factor is missing"),
         (json!({"partial_rotary_factor": 0.5}), "partial_rotary_factor"),
         (json!({"hidden_act": "mish"}), "mish"),

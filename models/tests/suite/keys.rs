@@ -196,7 +196,7 @@ fn these_keys_are_refused_by_name() {
             .iter()
             .for_each(|family| assert_refused(config(family, &json!({key: value})), key));
     }
-    for kind in ["dynamic", "yarn", "longrope", "proportional"] {
+    for kind in ["dynamic", "longrope", "proportional"] {
         assert_refused(config("llama", &json!({"rope_scaling": {"rope_type": kind}})), kind);
     }
 }

@@ -2,9 +2,12 @@
 //!
 //! `SHARDWISE_TEST_DEVICE` picks the device: `cpu` (the default) or `cuda`.
 
+mod adapters;
+mod batches;
 mod config;
 mod decoding;
 mod estimate;
+mod families;
 mod files;
 mod generate;
 mod keys;
@@ -12,16 +15,20 @@ mod layouts;
 mod memory;
 mod pipelines;
 mod plans;
+#[cfg(feature = "tokenizer")]
+mod records;
 mod replay;
 #[cfg(feature = "tokenizer")]
 mod tokenizer;
 mod train;
+mod tune;
 mod window;
 
 use std::env;
 use std::fmt::Debug;
 use std::path::{Path, PathBuf};
 
+use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use shardwise_mesh::{DeviceKind, DeviceMesh, Launch, MeshShape};
 use shardwise_models::{Config, LanguageModel, Parallelism, Pretrained};
@@ -29,6 +36,16 @@ use shardwise_tensor::{DType, Result};
 
 fn case(name: impl AsRef<Path>) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/cases").join(name)
+}
+
+/// The lines of a file of cases.
+fn cases<T: DeserializeOwned>(name: &str) -> Vec<T> {
+    let text = std::fs::read_to_string(case(name)).unwrap();
+    text.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+}
+
+fn narrowed(values: &[f64]) -> Vec<f32> {
+    values.iter().map(|&value| value as f32).collect()
 }
 
 fn launcher(shape: &MeshShape) -> Result<Launch> {

@@ -14,7 +14,7 @@ use shardwise_parallel::{Checkpoint, Module, Optimizer, Weights, reduce_gradient
 use shardwise_tensor::{DType, Result};
 use tempfile::tempdir;
 
-use crate::{assert_close, assert_refused, case, llama_with, on_mesh};
+use crate::{assert_close, assert_refused, case, llama_with, narrowed, on_mesh};
 
 /// Eight steps of [`options`].
 #[derive(Deserialize)]
@@ -48,10 +48,6 @@ fn run(name: impl AsRef<Path>, mesh: &str, options: &Train, tokens: &[u32]) -> R
     let name = name.as_ref();
     let train = |mesh: &DeviceMesh| options.run(&load(name, mesh, DType::F32)?, tokens, drop);
     Ok(on_mesh(mesh, train)?.remove(0))
-}
-
-fn narrowed(values: &[f64]) -> Vec<f32> {
-    values.iter().map(|&value| value as f32).collect()
 }
 
 fn saved_step(folder: &Path) -> Result<u64> {

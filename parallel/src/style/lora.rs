@@ -99,13 +99,15 @@ impl Wrapper for Adapted {
             return Err(usage!("Lora is for a layer of one input and one output"));
         };
         let like_y = |input: &DTensor| input.to_dtype(y.dtype());
-        let (x, a, b) =
-            (like_y(x)?, like_y(&self.a.get()?)?, like_y(&self.b.get()?.mul(self.scale)?)?);
+        let (x, a, b) = (like_y(x)?, like_y(&self.a.get()?)?, like_y(&self.b.get()?)?);
         // A half-precision layer with a bias has reduced its sum, so this one is reduced where it is small.
         let is_reduced =
             !y.layout().is_pending() && a.placements().iter().any(|on| *on != Placement::Replicate);
-        let added =
-            if is_reduced { x.linear(&a)?.linear(&b)? } else { low_rank_linear(&x, &a, &b)? };
+        let added = if is_reduced {
+            x.linear(&a)?.linear(&b)?.mul(self.scale)?
+        } else {
+            low_rank_linear(&x, &a, &b, self.scale)?
+        };
         Ok(vec![y.add(added)?])
     }
 }

@@ -7,6 +7,7 @@ mod data_parallel;
 mod experts;
 mod formulas;
 mod fully_shard;
+mod lora;
 mod modules;
 mod optim;
 mod outputs;
