@@ -1,7 +1,8 @@
 //! How a run is going: a bar on a terminal, a line for each step elsewhere, and `--log`.
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::io::{Read, Write};
+use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
@@ -35,20 +36,28 @@ impl<'a> Log<'a> {
             !paths::is_reserved(path),
             "--log {name} has the name of a file of a model or a checkpoint; choose another"
         );
-        let mut start = Vec::new();
+        let (mut start, mut end) = (Vec::new(), [b'\n']);
         if path.is_file() {
-            File::open(path)
-                .and_then(|old| old.take(START.len() as u64).read_to_end(&mut start))
-                .map_err(failed)?;
+            let old = File::open(path).map_err(failed)?;
+            let last = old.metadata().map_err(failed)?.len().saturating_sub(1);
+            old.read_at(&mut end, last).map_err(failed)?;
+            old.take(START.len() as u64).read_to_end(&mut start).map_err(failed)?;
         }
         let is_log = START.starts_with(&start);
         ensure!(
             is_log || overwrite,
             "--log {name} names a file that is no log; choose another, or use --overwrite"
         );
+        // It may lie in the folder of an output.
+        path.parent().into_iter().try_for_each(fs::create_dir_all).map_err(failed)?;
         let file =
             File::options().create(true).write(true).append(is_log).truncate(!is_log).open(path);
-        Ok(Self { path, file: file.map_err(failed)? })
+        let mut file = file.map_err(failed)?;
+        // A run that was killed may have left half a line.
+        if is_log && end != [b'\n'] {
+            writeln!(file).map_err(failed)?;
+        }
+        Ok(Self { path, file })
     }
 
     fn write(&mut self, step: u64, rest: serde_json::Value) -> Result<()> {
@@ -135,9 +144,15 @@ impl<'a> Printer<'a> {
                 self.bar.set_message(figures);
                 self.bar.set_position(step);
             }
-            Progress::Evaluated { step, loss, .. } => {
+            Progress::Evaluated { step, loss, cut, without_target, .. } => {
                 self.log(step, json!({"eval_loss": loss}));
-                self.note(format!("eval loss {loss:.4} after step {step}"));
+                let mut line = format!("eval loss {loss:.4} after step {step}");
+                if cut + without_target > 0 {
+                    line += &format!(
+                        "; of --eval-data, {cut} records were cut short by --seq-len, and {without_target} had no target"
+                    );
+                }
+                self.note(line);
             }
             Progress::Saved { step, .. } => self.note(format!("saved step {step}")),
             _ => {}

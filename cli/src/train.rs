@@ -207,6 +207,10 @@ pub fn run(args: Args, global: &Global) -> Result<()> {
     let source = hub::source(&args.model, args.revision.as_deref())?;
     // All that can be refused is, before the weights are downloaded.
     args.check_outputs(global.trace.as_deref())?;
+    ensure!(
+        !args.lora.merge || args.checkpoint.is_none() || args.export.is_some(),
+        "--merge is for an export; give --export DIR"
+    );
     let unnamed = args.unnamed_export()?;
     let config = source.config()?;
     let parallelism = args.step.applied_to(Parallelism::training());
@@ -298,8 +302,11 @@ impl fmt::Display for Report {
         } else if losses.is_empty() {
             writeln!(f, "no step was left after step {resumed_from}")?;
         }
-        let Training { eval_losses, records_cut, records_without_target, .. } = &self.training;
-        eval_losses.last().iter().try_for_each(|loss| writeln!(f, "eval loss {loss:.4}"))?;
+        let Training { eval_losses, eval_steps, records_cut, records_without_target, .. } =
+            &self.training;
+        if let Some((loss, step)) = eval_losses.last().zip(eval_steps.last()) {
+            writeln!(f, "eval loss {loss:.4} after step {step}")?;
+        }
         if records_cut + records_without_target > 0 {
             writeln!(
                 f,

@@ -121,6 +121,11 @@ pub(crate) fn stored(
     };
     let layers = linears.iter().filter(is_target).filter(is_stored).cloned().collect();
     if let Some(name) = stored.unused() {
+        ensure!(
+            !name.contains(".base_layer."),
+            "the adapter in {} would replace the model's weight with {name:?}; save it with save_embedding_layers=False",
+            folder.display()
+        );
         return Err(usage!(
             "the adapter in {} has {name:?}, which is no factor of one of its targets among this model's linear layers",
             folder.display()

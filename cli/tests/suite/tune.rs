@@ -41,6 +41,16 @@ fn an_adapter_learns_a_chat_and_generate_gives_the_answer() {
         assert_eq!(printed(&mut run(&line)).0, " w30 w31\n");
     }
     assert_refused(&mut run("generate --model adapter --tokens 1"), "give it as --adapter");
+
+    // An export in place replaces the adapter alone, and no model goes beside one.
+    let (again, kept) = (
+        "train --model . --data chat.jsonl --adapter adapter --export adapter",
+        model.path().join("adapter/tokenizer.json"),
+    );
+    fs::write(&kept, "{}").unwrap();
+    report(&mut run(&format!("{again} --log logs/again.jsonl")));
+    assert!(kept.exists() && model.path().join("logs/again.jsonl").exists());
+    assert_refused(&mut run(&format!("{again} --merge --overwrite")), "holds an adapter");
 }
 
 #[test]

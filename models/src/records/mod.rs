@@ -15,8 +15,9 @@ use shardwise_tensor::{Result, ensure, usage};
 
 use self::file::{Index, Input, Raw};
 pub use self::prompts::{Prompt, read_prompts};
-use self::record::{KEYS, Record, Text, Words};
+use self::record::{Record, Text, Words};
 use crate::json::{Keys, decode};
+use crate::tokenizer::template::Templates;
 use crate::train::tokens_in;
 use crate::{Config, Data, Example, Examples, Tokenizer};
 
@@ -34,7 +35,7 @@ impl Dataset {
     /// Reads the file at `path`, and checks all of it against `config`. `tokenizer` is called only if it
     /// has text.
     ///
-    /// It has records if its name ends in `.jsonl` or `.ndjson`, or if it starts with one. Otherwise it
+    /// It has records if its name ends in `.jsonl` or `.ndjson`, or if it starts with JSON objects. Otherwise it
     /// is read as by [`read_tokens`](crate::read_tokens).
     pub fn open(
         path: impl AsRef<Path>,
@@ -60,6 +61,7 @@ impl<'a> From<&'a Dataset> for Data<'a> {
     }
 }
 
+/// Whether it is JSON objects, which must never be taken for text, even if they are no records of ours.
 fn has_records(input: &Input) -> Result<bool> {
     const ENOUGH: usize = 1 << 20;
     let extension = input.path.extension().unwrap_or_default().to_ascii_lowercase();
@@ -67,12 +69,15 @@ fn has_records(input: &Input) -> Result<bool> {
     let (text, ..) = encoding_rs::UTF_8.decode(&head);
     let first =
         file::next_record(text.as_bytes(), 0).filter(|(start, _)| text.as_bytes()[*start] == b'{');
+    let is_object = |text: &str| Keys::parse(text).is_ok_and(|keys| !keys.0.is_empty());
+    // The first may be damaged.
+    let next = text.lines().filter(|line| !line.trim().is_empty()).skip(1).take(2).collect_vec();
     Ok(match first {
         _ if extension == "jsonl" || extension == "ndjson" => true,
+        _ if !next.is_empty() && next.iter().all(|line| is_object(line)) => true,
         None => false,
         Some(_) if extension == "json" => true,
-        Some((start, Ok(end))) => Keys::parse(&text[start..end])
-            .is_ok_and(|keys| KEYS.iter().any(|key| keys.mentions(key))),
+        Some((start, Ok(end))) => is_object(&text[start..end]),
         Some((_, Err(cause))) => cause.is_eof() && head.len() == ENOUGH,
     })
 }
@@ -82,11 +87,14 @@ pub struct Records {
     input: Input,
     index: Index,
     tokenizer: Option<Tokenizer>,
+    /// The first record that goes through the chat template.
+    first_chat: Option<usize>,
 }
 
 impl Records {
     fn scan(input: Input, config: &Config, load: impl Fn() -> Result<Tokenizer>) -> Result<Self> {
         let (mut index, mut tokenizer, mut has_target) = (Index::default(), None, false);
+        let mut first_chat = None;
         input.scan(|raw: &[Raw]| {
             let (mut verdicts, mut lines, mut words) = (Vec::new(), Vec::new(), Vec::new());
             for (raw, record) in raw
@@ -96,6 +104,9 @@ impl Records {
                 index.add(raw);
                 match record {
                     Ok(Record::Words(record)) => {
+                        if let Words::Chat(..) = record {
+                            first_chat.get_or_insert(index.count - 1);
+                        }
                         lines.push(raw.line);
                         words.push(record);
                     }
@@ -122,7 +133,7 @@ impl Records {
             has_target,
             "no record of {name} has anything to learn, such as a turn of the assistant"
         );
-        Ok(Self { input, index, tokenizer })
+        Ok(Self { input, index, tokenizer, first_chat })
     }
 }
 
@@ -132,11 +143,12 @@ fn check(records: Vec<Words>, tokenizer: &Tokenizer, config: &Config) -> Vec<Res
     let check = |text: Text| {
         if beyond.as_ref().is_none_or(|tokens| tokens.iter().any(|token| text.text.contains(token)))
         {
-            text.example(tokenizer, config.context)?.check(config)?;
+            let tokens = tokenizer.encode_start(&text.text, config.context)?;
+            text.example(tokenizer, tokens)?.check(config)?;
         }
         Ok(text.counted.iter().any(|bytes| !bytes.is_empty()))
     };
-    Words::texts(records, tokenizer).into_par_iter().map(|text| check(text?)).collect()
+    Words::texts(records, tokenizer, 0).into_par_iter().map(|text| check(text?)).collect()
 }
 
 impl Examples for Records {
@@ -150,13 +162,18 @@ impl Examples for Records {
             Record::Words(words) => {
                 let tokenizer =
                     self.tokenizer.as_ref().ok_or_else(|| usage!("text needs a tokenizer"))?;
-                Words::texts(vec![words], tokenizer).remove(0)?.example(tokenizer, enough)
+                let text = |reach| Words::texts(vec![words.clone()], tokenizer, reach).remove(0);
+                let tokens = tokenizer.encode_start(&text(0)?.text, enough)?;
+                text(tokens.last().map_or(0, |&(_, end)| end))?.example(tokenizer, tokens)
             }
         })
     }
 
     fn checksum(&self, count: usize) -> Result<u32> {
-        self.index.checksum(&self.input, count)
+        let tokenizer =
+            self.tokenizer.as_ref().filter(|_| self.first_chat.is_some_and(|at| at < count));
+        let template = tokenizer.map_or(Ok(0), |it| it.templates().map(Templates::checksum))?;
+        Ok(self.index.checksum(&self.input, count)? ^ template)
     }
 }
 

@@ -7,7 +7,7 @@ use serde::Deserialize;
 use shardwise_tensor::{Result, ensure, usage};
 
 use super::file::{self, Input};
-use crate::tokenizer::{Chat, Message};
+use crate::tokenizer::{Chat, Message, read_tools};
 
 /// What a model is to continue.
 #[derive(Clone, Debug)]
@@ -25,6 +25,7 @@ pub enum Prompt {
 struct Fields {
     tokens: Option<Vec<u32>>,
     messages: Option<Vec<Message>>,
+    #[serde(default, deserialize_with = "read_tools")]
     tools: Option<Value>,
     prompt: Option<Value>,
 }

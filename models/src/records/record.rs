@@ -10,11 +10,8 @@ use shardwise_tensor::{Error, Result, ensure, usage};
 
 use super::{file, turns};
 use crate::tokenizer::template::Renderer;
-use crate::tokenizer::{Chat, Message};
+use crate::tokenizer::{Chat, Message, read_tools};
 use crate::{Example, LanguageModel, Tokenizer};
-
-/// The keys of which a record has some.
-pub(super) const KEYS: [&str; 5] = ["input_ids", "messages", "prompt", "completion", "text"];
 
 pub(super) enum Record {
     Ids(Example),
@@ -22,6 +19,7 @@ pub(super) enum Record {
 }
 
 /// A record that needs the tokenizer.
+#[derive(Clone)]
 pub(super) enum Words {
     /// Only the answers from this message on count.
     Chat(Chat, usize),
@@ -37,12 +35,18 @@ pub(super) struct Text {
     is_framed: bool,
 }
 
+/// A number or a truth value for each token.
+type Mask = Option<Vec<serde_json::Value>>;
+
 #[derive(Deserialize)]
 struct Fields {
     input_ids: Option<Vec<u32>>,
     labels: Option<serde_json::Value>,
-    attention_mask: Option<Vec<serde_json::Value>>,
+    attention_mask: Mask,
+    completion_mask: Mask,
+    assistant_masks: Mask,
     messages: Option<Vec<Message>>,
+    #[serde(default, deserialize_with = "read_tools")]
     tools: Option<Value>,
     prompt: Option<Value>,
     completion: Option<Value>,
@@ -52,10 +56,22 @@ struct Fields {
 impl Record {
     /// Data sets often keep a record in several forms, so the one that is furthest along counts.
     pub fn parse(bytes: &[u8]) -> Result<Self> {
-        let Fields { input_ids, labels, attention_mask, messages, tools, prompt, completion, text } =
-            file::parse(bytes)?;
+        let Fields {
+            input_ids,
+            labels,
+            attention_mask,
+            completion_mask,
+            assistant_masks,
+            messages,
+            tools,
+            prompt,
+            completion,
+            text,
+        } = file::parse(bytes)?;
         if let Some(ids) = input_ids {
-            return of_ids(ids, labels, attention_mask).map(Self::Ids);
+            let counted =
+                [("completion_mask", completion_mask), ("assistant_masks", assistant_masks)];
+            return of_ids(ids, labels, attention_mask, counted).map(Self::Ids);
         }
         let words = match (messages, prompt, completion, text) {
             (Some(messages), ..) => Words::Chat(Chat { messages, tools }, 0),
@@ -91,41 +107,48 @@ impl Record {
 fn of_ids(
     ids: Vec<u32>,
     labels: Option<serde_json::Value>,
-    mask: Option<Vec<serde_json::Value>>,
+    shown: Mask,
+    counted: [(&str, Mask); 2],
 ) -> Result<Example> {
-    let mut example = Example::new(ids);
+    let (count, mut example) = (ids.len(), Example::new(ids));
     if let Some(labels) = labels {
         example.labels = Vec::deserialize(labels).map_err(|cause| usage!("labels: {cause}"))?;
     }
-    let Some(mask) = mask.filter(|_| example.ids.len() == example.labels.len()) else {
-        return Ok(example);
+    let flags = |name: &str, mask: Vec<serde_json::Value>| {
+        ensure!(mask.len() == count, "there are {count} input_ids, but {name} has {}", mask.len());
+        let flag = |value: &serde_json::Value| value.as_bool().or(value.as_f64().map(|x| x != 0.0));
+        let flags = mask.iter().map(flag).collect::<Option<Vec<_>>>();
+        flags.ok_or_else(|| usage!("{name} must be a list of zeros and ones"))
     };
-    ensure!(
-        mask.len() == example.ids.len(),
-        "there are {} input_ids, but attention_mask has {}",
-        example.ids.len(),
-        mask.len()
-    );
-    let tokens = example.ids.into_iter().zip(example.labels).zip(mask);
-    let (ids, labels) =
-        tokens.filter(|(_, shown)| *shown != 0 && *shown != false).map(|(token, _)| token).unzip();
+    for (name, mask) in counted {
+        let Some(mask) = mask else { continue };
+        let ignored =
+            example.labels.iter_mut().zip(flags(name, mask)?).filter(|(_, counts)| !counts);
+        ignored.for_each(|(label, _)| *label = LanguageModel::IGNORED);
+    }
+    let Some(shown) = shown.filter(|_| count == example.labels.len()) else { return Ok(example) };
+    let tokens = example.ids.into_iter().zip(example.labels).zip(flags("attention_mask", shown)?);
+    let (ids, labels) = tokens.filter_map(|(token, shown)| shown.then_some(token)).unzip();
     Ok(Example { ids, labels })
 }
 
 impl Words {
-    /// The text of each of `all`. Those after one that fails may be left out.
-    pub fn texts(all: Vec<Self>, tokenizer: &Tokenizer) -> Vec<Result<Text>> {
+    /// The text of each of `all`. Those after one that fails may be left out. So may what counts beyond
+    /// byte `reach`, once anything does.
+    pub fn texts(all: Vec<Self>, tokenizer: &Tokenizer, reach: usize) -> Vec<Result<Text>> {
         let has_chat = all.iter().any(|words| matches!(words, Self::Chat(..)));
         match tokenizer.templates() {
             Ok(templates) if has_chat => {
-                let texts = templates.run(|renderer| {
+                let texts = templates.run(move |renderer| {
                     let failed = AtomicUsize::new(usize::MAX);
                     let wanted = all
                         .into_par_iter()
                         .enumerate()
                         .filter(|(at, _)| *at < failed.load(Relaxed));
                     let text = |(at, words): (usize, Self)| {
-                        words.text(Ok(renderer)).inspect_err(|_| _ = failed.fetch_min(at, Relaxed))
+                        words
+                            .text(Ok(renderer), reach)
+                            .inspect_err(|_| _ = failed.fetch_min(at, Relaxed))
                     };
                     wanted.map(text).collect()
                 });
@@ -133,19 +156,19 @@ impl Words {
             }
             other => {
                 let lack = other.err().unwrap_or_else(|| usage!("no record is a chat"));
-                all.into_iter().map(|words| words.text(Err(&lack))).collect()
+                all.into_iter().map(|words| words.text(Err(&lack), reach)).collect()
             }
         }
     }
 
-    fn text(self, renderer: Result<&Renderer, &Error>) -> Result<Text> {
+    fn text(self, renderer: Result<&Renderer, &Error>, reach: usize) -> Result<Text> {
         match self {
             Self::Plain(text, start) => {
                 Ok(Text { counted: Vec::from_iter(Some(start..text.len())), text, is_framed: true })
             }
             Self::Chat(chat, first) => {
                 let (text, counted) =
-                    turns::answers(renderer.map_err(Error::clone)?, &chat, first)?;
+                    turns::answers(renderer.map_err(Error::clone)?, &chat, first, reach)?;
                 Ok(Text { text, counted, is_framed: false })
             }
         }
@@ -153,16 +176,13 @@ impl Words {
 }
 
 impl Text {
-    /// With more than `enough` tokens, it may lack later ones.
-    pub fn example(&self, tokenizer: &Tokenizer, enough: usize) -> Result<Example> {
+    /// From its `own` first tokens, each with the byte at which it ends.
+    pub fn example(&self, tokenizer: &Tokenizer, own: Vec<(u32, usize)>) -> Result<Example> {
         let [before, after] = if self.is_framed { tokenizer.frame()? } else { Default::default() };
         // A token that starts in a prompt and ends in its answer belongs to the answer.
         let counts =
             |end: usize| self.counted.iter().any(|bytes| bytes.start < end && end <= bytes.end);
-        let own = tokenizer
-            .encode_start(&self.text, enough)?
-            .into_iter()
-            .map(|(id, end)| (id, counts(end)));
+        let own = own.into_iter().map(|(id, end)| (id, counts(end)));
         let mut tokens: Vec<_> = before
             .into_iter()
             .map(|id| (id, false))

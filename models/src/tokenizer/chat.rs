@@ -2,7 +2,8 @@
 
 use minijinja::Value;
 use minijinja::value::ValueKind;
-use serde::Deserialize;
+use serde::de::Error;
+use serde::{Deserialize, Deserializer};
 
 /// Turns of a conversation, for [`Tokenizer::encode_chat`](super::Tokenizer::encode_chat).
 ///
@@ -12,6 +13,7 @@ use serde::Deserialize;
 #[must_use]
 pub struct Chat {
     pub(crate) messages: Vec<Message>,
+    #[serde(default, deserialize_with = "read_tools")]
     pub(crate) tools: Option<Value>,
 }
 
@@ -38,6 +40,23 @@ impl Chat {
     /// About how much text it holds.
     pub(crate) fn bytes(&self) -> usize {
         self.messages.iter().map(|message| &message.0).chain(&self.tools).map(bytes).sum()
+    }
+}
+
+/// A list of objects. Data sets often store it as JSON within a string.
+pub(crate) fn read_tools<'a, D: Deserializer<'a>>(from: D) -> Result<Option<Value>, D::Error> {
+    let given = Value::deserialize(from)?;
+    let tools = match given.as_str().map(str::trim) {
+        Some("") => return Ok(None),
+        Some(text) => serde_json::from_str(text).unwrap_or_default(),
+        None => given,
+    };
+    let are_objects =
+        || tools.try_iter().into_iter().flatten().all(|it| it.kind() == ValueKind::Map);
+    match tools.kind() {
+        ValueKind::None => Ok(None),
+        ValueKind::Seq if are_objects() => Ok(Some(tools)),
+        _ => Err(D::Error::custom("tools must be a list of objects")),
     }
 }
 
@@ -79,18 +98,30 @@ impl TryFrom<Value> for Message {
     type Error = String;
 
     fn try_from(value: Value) -> Result<Self, String> {
-        /// What other formats call the assistant. Such a turn would silently not be trained on.
-        const ALIASES: [&str; 5] = ["assistant", "gpt", "bot", "ai", "model"];
-        let message = Self(value);
+        /// What other formats call each role. A template may silently drop such a turn.
+        const ALIASES: [&[&str]; 4] = [
+            &["assistant", "gpt", "bot", "ai", "model"],
+            &["user", "human"],
+            &["system"],
+            &["tool"],
+        ];
+        let mut message = Self(value);
         let (role, content) = (message.get("role"), message.get("content"));
         let role =
             role.as_str().ok_or("a message needs a \"role\", such as \"user\" or \"assistant\"")?;
-        if role != "assistant" && ALIASES.contains(&role.trim().to_lowercase().as_str()) {
-            return Err(format!("the role {role:?} should be \"assistant\""));
+        let meant = ALIASES.iter().find(|names| names.contains(&&*role.trim().to_lowercase()));
+        if let Some(meant) = meant.map(|names| names[0]).filter(|meant| *meant != role) {
+            return Err(format!("the role {role:?} should be {meant:?}"));
         }
-        match content.kind() {
-            ValueKind::String | ValueKind::Seq => {}
-            ValueKind::None | ValueKind::Undefined if message.get("tool_calls").is_true() => {}
+        // Most templates drop a list of parts, or print it as a list.
+        let parts = content.try_iter().ok().filter(|_| content.kind() == ValueKind::Seq);
+        let text = |part: Value| part.get_attr("text").ok()?.as_str().map(str::to_owned);
+        match (content.kind(), parts.and_then(|parts| parts.map(text).collect::<Option<String>>()))
+        {
+            (_, Some(text)) => message = message.with("content", text),
+            (ValueKind::String, _) => {}
+            (ValueKind::Seq, _) if role == "tool" || role == "ipython" => {}
+            (ValueKind::None | ValueKind::Undefined, _) if message.get("tool_calls").is_true() => {}
             _ => return Err("a message needs a \"content\" that is text".into()),
         }
         // Templates know the reasoning before an answer under either name.

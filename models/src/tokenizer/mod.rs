@@ -28,7 +28,7 @@ use tokenizers::{Encoding, ModelWrapper, Token};
 
 use self::added::Added;
 pub use self::chat::Chat;
-pub(crate) use self::chat::Message;
+pub(crate) use self::chat::{Message, read_tools};
 use self::class::Class;
 pub use self::stream::TextStream;
 use self::template::Templates;

@@ -113,6 +113,12 @@ impl Templates {
         }
     }
 
+    pub fn checksum(&self) -> u32 {
+        let Sources { default, tool_use } = &self.renderer.sources;
+        let text = [default, tool_use.as_deref().unwrap_or("")].concat();
+        crc32fast::hash(text.replace("\r\n", "\n").as_bytes())
+    }
+
     /// Runs `work` on the templates' own threads, and gives up on it once it has rendered nothing for a while.
     pub fn run<T: Send + 'static>(
         &self,
@@ -188,6 +194,9 @@ impl Renderer {
             Regex::new(r"(\{%[-+]?)[ \t\n]*(end)?generation[ \t\n]*([-+]?%\})")
                 .expect("the pattern is valid")
         });
+        /// `str.format` fills such a field before any fuel is spent.
+        static WIDE_FIELD: LazyLock<Regex> =
+            LazyLock::new(|| Regex::new(r"\{[^{}]*:[^{}]*\d{3}").expect("the pattern is valid"));
         ensure!(
             source.len() <= MAX_BYTES,
             "the chat template is longer than {} MiB",
@@ -205,7 +214,12 @@ impl Renderer {
                 .build()
                 .map_err(failed)?,
         );
-        engine.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+        engine.set_unknown_method_callback(|state, value, method, arguments| {
+            if method == "format" && value.as_str().is_some_and(|text| WIDE_FIELD.is_match(text)) {
+                return Err(ErrorKind::OutOfFuel.into());
+            }
+            minijinja_contrib::pycompat::unknown_method_callback(state, value, method, arguments)
+        });
         // Templates ask this of `tools`, and Python can't iterate over `None`.
         engine.add_test("iterable", |value: &Value| !value.is_none() && value.try_iter().is_ok());
         engine.add_filter("tojson", to_json);

@@ -216,9 +216,7 @@ impl<'a> Exporter<'a> {
     fn stored(&self) -> Result<Vec<(String, Param)>> {
         let (mesh, dtype, folder) =
             (self.model.mesh(), self.model.dtype(), Export::location(self.path()));
-        let Some(Adapted { layers, .. }) =
-            self.model.adapted.as_ref().filter(|_| folder.join(peft::CONFIG).exists())
-        else {
+        let Some(Adapted { layers, .. }) = self.adapter else {
             return Ok(Pretrained::open(self.path())?.load(mesh, dtype)?.named_parameters());
         };
         let weights = adapt::stored(&folder, mesh, layers, None)?.0.dtype(dtype);
@@ -233,10 +231,11 @@ impl<'a> Exporter<'a> {
         export = match replaces {
             Replaces::Nothing => export.refuse_earlier(),
             Replaces::Export => export,
+            Replaces::Anything if self.adapter.is_some() => export.overwrite([peft::CONFIG]),
             Replaces::Anything => {
                 // Code beside a model may well be the user's own.
                 let stale = companions(&Export::location(self.path()));
-                let stale = stale.into_iter().chain([CONFIG, peft::CONFIG].map(String::from));
+                let stale = stale.into_iter().chain([CONFIG.to_owned()]);
                 export.overwrite(stale.filter(|name| !name.ends_with(".py")))
             }
         };

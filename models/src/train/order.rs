@@ -107,8 +107,9 @@ impl<'a> Order<'a> {
         let is_sound = used <= count && epoch <= step && (epoch > 0 || step <= used as u64);
         ensure!(
             position.is_in(self.source)? && is_sound,
-            "was trained on other data: these {items} don't start with its {count}; to train its weights \
-             on new data, export them and start from the export"
+            "was trained on other data: these {items} don't start with its {count}{}; to train its weights \
+             on new data, export them and start from the export",
+            if self.source.has_examples() { ", or have another chat template" } else { "" }
         );
         let seed = |shuffle: Option<(u64, usize)>| {
             shuffle.map_or("none".into(), |(seed, _)| seed.to_string())

@@ -49,8 +49,12 @@ pub enum Progress {
     Evaluated {
         /// The step that it follows.
         step: u64,
-        /// The mean over all its targets.
+        /// The mean over all its targets, or NaN if it has none.
         loss: f64,
+        /// Its examples that were cut short.
+        cut: usize,
+        /// Those that had no target.
+        without_target: usize,
     },
     /// A checkpoint is on the disk.
     #[non_exhaustive]
@@ -74,7 +78,7 @@ pub struct Training {
     pub eval_losses: Vec<f64>,
     /// The steps that those follow.
     pub eval_steps: Vec<u64>,
-    /// How many of the examples that this run took were cut short.
+    /// How many of the examples of this run's first epoch were cut short.
     pub records_cut: usize,
     /// How many had no target, at least once they were cut.
     pub records_without_target: usize,

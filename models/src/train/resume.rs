@@ -185,8 +185,9 @@ fn restore(
         ensure!(
             keeper.start == lineage.start && keeper.own.contains(&given),
             "the checkpoint in {} is of another model: it started from other weights than these; \
-             give the model that it started from, or another folder",
-            path.display()
+             give the model that it started from{}, or another folder",
+            path.display(),
+            if model.adapted.is_some() { " and the same adapter or seed" } else { "" }
         );
         lineage.add(given);
     }

@@ -1,5 +1,6 @@
 //! The training loop: when it evaluates, saves or stops.
 
+use std::cell::OnceCell;
 use std::path::PathBuf;
 use std::time::Instant;
 
@@ -19,6 +20,13 @@ use super::{Data, Progress, Train, Trainer, Training};
 use crate::LanguageModel;
 use crate::generate::median;
 use crate::model::Batch;
+
+#[derive(Default)]
+struct Evaluation {
+    loss: f64,
+    cut: usize,
+    without_target: usize,
+}
 
 impl Train {
     /// Trains `model` on `data`. All ranks must call it, with the same data.
@@ -48,13 +56,16 @@ impl Train {
         let (schedule, mut speeds) = (self.schedule(last), Vec::new());
         let mut report = Training { resumed_from: done, ..Training::default() };
         let (mut saved, mut latest) = (done, None);
+        let first_epoch = OnceCell::new();
+        // Gives whether it got to the end.
         let evaluate = |step, report: &mut Training, progress: &mut dyn FnMut(Progress)| {
-            let Some(source) = data.evaluation else { return Ok(()) };
-            let loss = self.mean_loss(model, source)?;
+            let Some(source) = data.evaluation else { return Ok(true) };
+            let outcome = self.evaluation(model, source, || self.must_stop(model.mesh()))?;
+            let Some(Evaluation { loss, cut, without_target }) = outcome else { return Ok(false) };
             report.eval_losses.push(loss);
             report.eval_steps.push(step);
-            progress(Progress::Evaluated { step, loss });
-            Result::Ok(())
+            progress(Progress::Evaluated { step, loss, cut, without_target });
+            Result::Ok(true)
         };
         for step in done + 1..=last {
             let (started, learning_rate) = (Instant::now(), schedule.at(step - 1));
@@ -82,8 +93,10 @@ impl Train {
                 (cursor.epoch + 1, tokens as f64 / started.elapsed().as_secs_f64());
             report.losses.push(loss);
             report.grad_norms.push(grad_norm);
-            report.records_cut += cut;
-            report.records_without_target += without_target;
+            if *first_epoch.get_or_init(|| epoch) == epoch {
+                report.records_cut += cut;
+                report.records_without_target += without_target;
+            }
             progress(Progress::Stepped {
                 step,
                 epoch,
@@ -99,25 +112,28 @@ impl Train {
             report.stopped = step < last && self.must_stop(model.mesh())?;
             let is_due =
                 |every: Option<u64>| step == last || every.is_some_and(|every| step % every == 0);
-            if is_due(self.save_every) || report.stopped {
-                self.check_weights(
-                    model,
-                    latest.as_ref(),
-                    (step, step == last && done == 0),
-                    saved,
-                )?;
+            let mut save = |progress: &mut dyn FnMut(Progress)| {
+                let is_whole_run = step == last && done == 0;
+                self.check_weights(model, latest.as_ref(), (step, is_whole_run), saved)?;
                 exporter.iter().filter(|_| step == last).try_for_each(Exporter::own_weights)?;
                 if let Some(folder) = &folder {
                     self.save(folder, model, &mut trainer, (step, order.position(cursor)?))?;
                     saved = step;
                     progress(Progress::Saved { step });
                 }
+                Result::Ok(())
+            };
+            if is_due(self.save_every) {
+                save(&mut progress)?;
+            }
+            if is_due(self.eval_every) && step < last && !report.stopped {
+                report.stopped = !evaluate(step, &mut report, &mut progress)?;
             }
             if report.stopped {
+                if !is_due(self.save_every) {
+                    save(&mut progress)?;
+                }
                 break;
-            }
-            if is_due(self.eval_every) && step < last {
-                evaluate(step, &mut report, &mut progress)?;
             }
         }
         report.train_tokens_per_s = median(speeds.into_iter());
@@ -139,20 +155,34 @@ impl Train {
         let (_call, &Self { rows, length, .. }) = (Call::enter("Train::evaluate"), self);
         ensure!(rows > 0 && length > 0, "a batch of {rows} x {length} holds no token");
         model.config().check_positions(length)?;
-        self.mean_loss(model, data.into().training)
+        let outcome = self.evaluation(model, data.into().training, || Ok(false))?;
+        Ok(outcome.map_or(f64::NAN, |evaluation| evaluation.loss))
     }
 
-    fn mean_loss(&self, model: &LanguageModel, source: Source) -> Result<f64> {
-        let (mut sum, mut count) = (0.0, 0);
+    /// `None` if it `stops` before some batch.
+    fn evaluation(
+        &self,
+        model: &LanguageModel,
+        source: Source,
+        stops: impl Fn() -> Result<bool>,
+    ) -> Result<Option<Evaluation>> {
+        let (mut total, mut count) = (Evaluation::default(), 0);
         for items in &(0..source.len()).step_by(source.unit(self.length)).chunks(self.rows) {
-            let Loaded { batch, targets, .. } =
+            if stops()? {
+                return Ok(None);
+            }
+            let Loaded { batch, targets, cut, without_target, .. } =
                 packing::load(model, source, &items.collect_vec(), self.length)?;
             if let Some(batch) = batch {
-                sum += loss_on(model, &batch)? * targets as f64;
+                total.loss += loss_on(model, &batch)? * targets as f64;
                 count += targets;
             }
+            if source.has_examples() {
+                total.cut += cut;
+                total.without_target += without_target;
+            }
         }
-        Ok(sum / count as f64)
+        Ok(Some(Evaluation { loss: total.loss / count as f64, ..total }))
     }
 
     /// Tries the weights after `step` on the `latest` batch. A step's own loss came before its update,

@@ -125,10 +125,11 @@ fn the_models_own_weights_get_no_gradient_no_state_and_no_place_in_a_checkpoint(
 #[test]
 fn both_kinds_of_export_give_the_loss_of_the_run() -> Result<()> {
     for (name, shape) in [("gpt2", "tp=3"), ("gemma3", "pp=2,fsdp=2"), ("qwen3_moe", "ep=2,tp=2")] {
-        let (source, folder, checkpoint) =
-            (Pretrained::open(case("models").join(name))?, tempdir().unwrap(), tempdir().unwrap());
-        // Each export replaces the one before, which is of the same run.
+        let source = Pretrained::open(case("models").join(name))?;
+        let [adapter, whole, checkpoint] = [(); 3].map(|()| tempdir().unwrap());
+        // Each export replaces the one of its kind before, which is of the same run.
         for (steps, merges) in [(1, false), (2, false), (3, true), (3, false)] {
+            let folder = if merges { &whole } else { &adapter };
             let exporting = options(steps)
                 .checkpoint(checkpoint.path())
                 .export(&source, folder.path())
@@ -136,17 +137,16 @@ fn both_kinds_of_export_give_the_loss_of_the_run() -> Result<()> {
             let wanted = run(name, shape, Some(&Adapter::new(3)), &exporting)?.eval_losses;
             let got = match merges {
                 true => run(folder.path().to_str().unwrap(), "tp=1", None, &options(0))?,
-                false => run(name, "tp=2", Some(&Adapter::open(&folder)?), &options(0))?,
+                false => run(name, "tp=2", Some(&Adapter::open(folder)?), &options(0))?,
             };
             assert_close(&narrowed(&got.eval_losses), &narrowed(&wanted), (name, steps));
             let has = |file: &str| folder.path().join(file).exists();
             assert_eq!([has("config.json"), has("adapter_config.json")], [merges, !merges]);
         }
-        let other = options(1).export(&source, folder.path());
-        assert_refused(
-            run(name, "tp=1", Some(&Adapter::new(3)), &other),
-            "which another run exported",
-        );
+        for (folder, cause) in [(adapter, "which another run exported"), (whole, "holds a model")] {
+            let other = options(1).export(&source, folder.path());
+            assert_refused(run(name, "tp=1", Some(&Adapter::new(3)), &other), cause);
+        }
     }
     Ok(())
 }

@@ -110,6 +110,13 @@ fn only_answers_count_in_each_kind_of_record() -> Result<()> {
             json!({"input_ids": [0, 65, 66], "labels": [-100, -100, 66], "attention_mask": [0, 1, 1]}),
             "A[B]",
         ),
+        (json!({"input_ids": [65, 66, 67], "attention_mask": [1.0, 1.0, 0.0]}), "[AB]"),
+        (json!({"input_ids": [65, 66, 67], "completion_mask": [0, 1, 1]}), "A[BC]"),
+        (json!({"input_ids": [65, 66, 67], "assistant_masks": [false, true, false]}), "A[B]C"),
+        (
+            json!({"messages": [{"role": "assistant", "content": [{"type": "text", "text": "A"}, {"type": "text", "text": "B"}]}]}),
+            "a:[AB$]",
+        ),
     ] {
         assert_eq!(folder.marked(record)?, wanted);
     }
@@ -124,6 +131,23 @@ fn answers_are_found_where_a_template_rewrites_earlier_turns() -> Result<()> {
     assert_eq!(Folder::of_template(thinks).marked(record())?, "u:A$a:[B$]u:C$a:[hm D$]");
     let moves_a_note = "{% for m in messages %}{% if m.role == 'user' and loop.revindex <= 2 %}note {% endif %}{{ m.content }}<end>{% endfor %}";
     assert_eq!(Folder::of_template(moves_a_note).marked(record())?, "A$[why|B$]note C$[D$]");
+    let calls = thinks.replace("<end>", "{% for call in m.tool_calls %}{{ ' ' if m.content }}call {{ call.function.name }}({{ tools[0].x }}){% endfor %}<end>");
+    let mut messages = turns(&["A", "", "C", "D"]);
+    messages[1]["tool_calls"] = json!([{"function": {"name": "f"}}]);
+    for tools in [json!([{"x": 1}]), json!(r#"[{"x": 1}]"#)] {
+        let record = json!({"messages": messages, "tools": tools});
+        assert_eq!(Folder::of_template(&calls).marked(record)?, "u:A$a:[call f(1)$]u:C$a:[hm D$]");
+    }
+    Ok(())
+}
+
+#[test]
+fn the_checksum_of_chats_covers_their_template() -> Result<()> {
+    let checksum = |template: &str| {
+        let record = json!({"messages": turns(&["A", "B"])}).to_string();
+        Folder::of_template(template).records("data.jsonl", record)?.checksum(1)
+    };
+    assert_ne!(checksum(TEMPLATE)?, checksum(&format!("so {TEMPLATE}"))?);
     Ok(())
 }
 
@@ -194,6 +218,19 @@ fn a_bad_record_is_refused_with_its_line() {
             "the role \"Assistant\" should be",
         ),
         (r#"{"messages": [{"role": "user"}]}"#, "a message needs a \"content\""),
+        (
+            r#"{"messages": [{"role": "human", "content": ""}]}"#,
+            "the role \"human\" should be \"user\"",
+        ),
+        (
+            r#"{"messages": [{"role": "user", "content": [{"type": "image"}]}]}"#,
+            "a message needs a \"content\"",
+        ),
+        (r#"{"messages": [], "tools": "f"}"#, "tools must be a list of objects"),
+        (
+            r#"{"input_ids": [1, 2], "completion_mask": [1]}"#,
+            "there are 2 input_ids, but completion_mask has 1",
+        ),
         (&chat("no"), "the chat template failed: invalid operation: Not so"),
         (&chat("<image>"), "token id 128"),
     ] {
@@ -201,6 +238,11 @@ fn a_bad_record_is_refused_with_its_line() {
         assert_refused(folder.records("data.jsonl", text), &format!("data.jsonl, line 3: {cause}"));
     }
     assert_refused(folder.records("data.jsonl", b"{\"text\": \"\xe9\"}"), "line 1: not UTF-8");
+    assert_refused(folder.records("data", r#"{"instruction": "A"}"#), "line 1: a record needs");
+    assert_refused(
+        folder.records("data", format!("ges\": []}}\n{}", chat("A"))),
+        "line 1: not JSON",
+    );
     assert_refused(folder.records("data.jsonl", "\n"), "holds no record");
     assert_refused(
         folder.records("data.jsonl", json!({"messages": turns(&["A"])}).to_string()),
@@ -278,6 +320,7 @@ fn a_template_is_stopped_before_it_takes_long_or_much() {
     for template in [
         "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}".to_owned(),
         "{{ 'a' * 99999999 }}".to_owned(),
+        "{{ '{:9999999999}'.format('a') }}".to_owned(),
         "{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}".to_owned(),
         "{% include '/etc/passwd' %}".to_owned(),
         repeated("s.x ~ s.x", ""),

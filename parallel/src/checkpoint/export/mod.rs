@@ -118,7 +118,8 @@ impl Export {
         Self { shard_bytes, ..self }
     }
 
-    /// Writes the tensors to `adapter_model.safetensors`, where peft looks for an adapter's.
+    /// Writes the tensors to `adapter_model.safetensors`, where peft looks for an adapter's. An adapter
+    /// and a model never replace each other.
     pub fn adapter(self) -> Self {
         Self { is_adapter: true, ..self }
     }
@@ -248,7 +249,8 @@ impl Export {
             let written = made.and_then(|_| folder::write(&file, bytes, folder::mode(&old)));
             written.map_err(|cause| Error::io(old, cause))?;
         }
-        let weights = Earlier::of(path).weights.into_iter().find(|name| name != INDEX);
+        let weights =
+            Earlier::of(path, self.is_adapter).weights.into_iter().find(|name| name != INDEX);
         let mode = weights.and_then(|name| folder::mode(&path.join(name)));
         Ok((shards.start(staged, self.file_names(), mode)?, folder, changes))
     }
@@ -256,7 +258,15 @@ impl Export {
     /// What is to happen to the files in `path`, if it may.
     fn changes(&self, shards: &Shards, path: &Path) -> Result<Changes> {
         self.check_names()?;
-        let Earlier { weights, small_files } = Earlier::of(path);
+        let Earlier { weights, small_files } = Earlier::of(path, self.is_adapter);
+        // transformers would load the adapter on top of the model.
+        ensure!(
+            !weights.is_empty() || Earlier::of(path, !self.is_adapter).weights.is_empty(),
+            "{} holds {}, and can't take {} too; choose another folder",
+            path.display(),
+            if self.is_adapter { "a model" } else { "an adapter" },
+            if self.is_adapter { "an adapter" } else { "a model" }
+        );
         let stale = match &self.replaces {
             Replaces::Anything(stale) if !weights.is_empty() => stale.iter(),
             _ => [].iter(),

@@ -144,11 +144,14 @@ pub(super) struct Earlier {
 }
 
 impl Earlier {
-    pub fn of(folder: &Path) -> Self {
+    pub fn of(folder: &Path, is_adapter: bool) -> Self {
         let there = |name: &String| folder.join(name).symlink_metadata().is_ok();
-        let indexed = indexed_files(&folder.join(INDEX)).unwrap_or_default();
-        let all = [WEIGHTS, ADAPTER, INDEX].map(String::from).into_iter().chain(indexed);
-        let weights = all.filter(|name| folder::is_inside(name) && there(name)).collect_vec();
+        let mut weights = vec![ADAPTER.to_owned()];
+        if !is_adapter {
+            weights = vec![WEIGHTS.to_owned(), INDEX.to_owned()];
+            weights.extend(indexed_files(&folder.join(INDEX)).unwrap_or_default());
+        }
+        weights.retain(|name| folder::is_inside(name) && there(name));
         let notes =
             weights.iter().filter(|&name| name != INDEX).map(|name| note(&folder.join(name)));
         let note = notes.collect::<Option<Vec<_>>>().and_then(|notes| notes.into_iter().next());
