@@ -182,6 +182,9 @@ struct Block {
     checksum: u32,
 }
 
+/// A block with its bytes, and where in those each record lies.
+type Contents<'a> = (&'a Block, Vec<u8>, Vec<Range<usize>>);
+
 impl Index {
     pub fn add(&mut self, &Raw { bytes, line, offset }: &Raw) {
         if self.blocks.last().is_none_or(|block| offset - block.offset >= BLOCK) {
@@ -219,11 +222,7 @@ impl Index {
         ))
     }
 
-    fn block_of(
-        &self,
-        input: &Input,
-        index: usize,
-    ) -> Result<(&Block, Vec<u8>, Vec<Range<usize>>)> {
+    fn block_of(&self, input: &Input, index: usize) -> Result<Contents<'_>> {
         let name = input.path.display();
         ensure!(index < self.count, "{name} has {} records, so none is at {index}", self.count);
         let next = self.blocks.partition_point(|block| block.first <= index);
