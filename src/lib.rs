@@ -30,6 +30,7 @@
 //! | cut its batch | [`replicate`], [`fully_shard`] |
 //! | keep fewer activations | [`Recompute`], [`checkpoint`], [`Linear::cross_entropy`] |
 //! | cut its step, and its depth | [`Pipeline`] |
+//! | record a step once, and replay it | [`compile`] |
 //! | train only an adapter | [`Lora`] |
 //! | train, save and resume it | [`Optimizer`], [`AdamW`], [`Schedule`], [`Save`], [`Checkpoint`] |
 //! | see and test what it sends | [`World::record`], [`strict`], [`verify`], [`Redistribution`] |
@@ -52,10 +53,10 @@
 mod manual;
 
 pub use shardwise_dtensor::{
-    Buffer, CrossEntropy, DTensor, Dims, Extent, Generator, Keep, Layout, LossReduction, LossTerms,
-    Mask, Operand, Operands, Piece, Placement, Placements, Redistribute, Redistributing,
-    Redistribution, Rule, Shard, checkpoint, collective, distribute_tensor, is_grad_enabled,
-    local_map, no_grad, strict,
+    Buffer, Compiled, CrossEntropy, DTensor, Dims, Extent, Generator, Keep, Layout, LossReduction,
+    LossTerms, Mask, Operand, Operands, Piece, Placement, Placements, Redistribute, Redistributing,
+    Redistribution, Rule, Shard, checkpoint, collective, compile, distribute_tensor,
+    is_grad_enabled, local_map, no_grad, strict,
 };
 pub use shardwise_mesh::{
     Abort, Backend, Collective, CollectiveEvent, DeviceKind, DeviceMesh, Event, FakeWorld, Group,
@@ -100,7 +101,8 @@ pub mod prelude {
         Embedding, FullyShard, Generator, Init, Keep, Launch, LayerNorm, Layout, Linear, Mask,
         Module, Optimizer, Param, Pipeline, Placement, Plan, PrepareModuleInput,
         PrepareModuleOutput, Recompute, Result, RmsNorm, RowwiseParallel, Save, Schedule, Scope,
-        SequenceParallel, Sgd, Shard, Tensor, Weights, World, clip_grad_norm, distribute_tensor,
-        fully_shard, launch, no_grad, parallelize_module, replicate, strict, verify,
+        SequenceParallel, Sgd, Shard, Tensor, Weights, World, clip_grad_norm, compile,
+        distribute_tensor, fully_shard, launch, no_grad, parallelize_module, replicate, strict,
+        verify,
     };
 }

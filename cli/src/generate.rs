@@ -86,6 +86,9 @@ pub struct Args {
     /// Warm up once, then report the median speeds of N runs
     #[arg(long, value_name = "N")]
     repeat: Option<usize>,
+    /// Run the model's code for each token, and do not compile it
+    #[arg(long)]
+    eager: bool,
 }
 
 /// Token ids, apart by commas or spaces, perhaps in brackets.
@@ -123,6 +126,7 @@ impl Args {
             .temperature
             .unwrap_or(if self.top_p.is_some() || self.top_k.is_some() { 1.0 } else { 0.0 });
         let mut options = Generate::new(self.max_new_tokens)
+            .eager(self.eager)
             .temperature(temperature)
             .top_p(self.top_p.unwrap_or(1.0))
             .seed(self.seed);

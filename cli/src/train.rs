@@ -83,6 +83,9 @@ pub struct Args {
     dtype: DType,
     #[command(flatten)]
     step: Step,
+    /// Run the model's code for each step, and do not compile it
+    #[arg(long)]
+    eager: bool,
     /// Resume from this folder if it holds a checkpoint, and save there
     #[arg(long, value_name = "DIR")]
     checkpoint: Option<PathBuf>,
@@ -118,6 +121,7 @@ impl Args {
         let mut options = Train::new(self.batch, self.seq_len.unwrap_or(usual_length))
             .learning_rate(self.lr.unwrap_or(if has_adapter { 2e-4 } else { 2e-5 }))
             .epochs(self.epochs)
+            .eager(self.eager)
             .router_loss(self.router_loss)
             .merge(self.lora.merge)
             .warmup(self.warmup)

@@ -1,5 +1,7 @@
 //! A sharded tensor that is written in place.
 
+use std::hash::{Hash, Hasher};
+
 use shardwise_tensor::{Call, Result, Tensor, ensure};
 
 use crate::DTensor;
@@ -27,6 +29,13 @@ pub struct Buffer {
     room: DTensor,
     dim: usize,
     len: usize,
+}
+
+/// For [`compile`](crate::compile). It says how full it is, so a step that writes to it is not replayed.
+impl Hash for Buffer {
+    fn hash<H: Hasher>(&self, hasher: &mut H) {
+        (self.len, std::ptr::from_ref(self.room.parts())).hash(hasher);
+    }
 }
 
 impl Buffer {

@@ -12,7 +12,7 @@
 //! | `rule`, `strict` | which layouts an operator takes, and what it may move to get them |
 //! | `ops` | the operators |
 //! | `autograd`, `checkpoint` | their gradients, and recomputing what those need |
-//! | `program` | a closure's calls, recorded and run again |
+//! | `state`, `compile` | what lasts from step to step, and a step that is recorded and replayed |
 //! | [`testing`] | tries an operator on all layouts against one device |
 //! | [`seam`] | what the other crates build on |
 
@@ -20,6 +20,7 @@ mod autograd;
 mod buffer;
 mod checkpoint;
 pub mod collective;
+mod compile;
 mod create;
 mod layout;
 mod local;
@@ -27,7 +28,6 @@ mod ops;
 mod origin;
 mod pieces;
 mod plan;
-mod program;
 mod random;
 mod redistribute;
 mod replicas;
@@ -35,6 +35,7 @@ mod rows;
 mod rule;
 pub mod seam;
 mod stages;
+mod state;
 mod strict;
 mod tensor;
 pub mod testing;
@@ -45,6 +46,7 @@ use autograd::{Backward, Saved};
 pub use autograd::{is_grad_enabled, no_grad};
 pub use buffer::Buffer;
 pub use checkpoint::checkpoint;
+pub use compile::{Compiled, compile};
 pub use create::distribute_tensor;
 pub use layout::{Layout, Placement, Placements, Shard};
 pub use local::{Piece, local_map};

@@ -196,6 +196,15 @@ impl Origin {
         self.values
     }
 
+    /// What is the same along each axis.
+    pub(crate) fn along(&self) -> [u32; MAX_AXES] {
+        self.along
+    }
+
+    pub(crate) fn has_strays(&self) -> bool {
+        self.strays.is_some()
+    }
+
     /// What is the same on the ranks that differ only along `axes`.
     pub(crate) fn shared_over(&self, axes: Axes) -> u64 {
         let mut axes = axes.iter();

@@ -8,11 +8,12 @@ use shardwise_mesh::seam::{fingerprint, rank_of};
 use shardwise_mesh::{DeviceMesh, World};
 use shardwise_tensor::context::{self, Rank};
 use shardwise_tensor::seam::fused::{self, Draw, RandomKey};
-use shardwise_tensor::{Call, DType, Distribution, Result, Tensor, ensure};
+use shardwise_tensor::{Call, DType, Distribution, Result, Scalar, Tensor, ensure};
 
 use crate::local::piece_being_mapped;
 use crate::origin::{Origin, Owner};
 use crate::rows::{Run, Window};
+use crate::state::{Number, at_start, spoil_recording};
 use crate::{DTensor, Layout, Placement, Placements, distribute_tensor, lock};
 
 /// A source of random tensors. Each draw takes the next stream, and gives the same numbers, bit
@@ -47,6 +48,38 @@ struct Position {
     shared: u64,
     /// For each kind of piece, so that replicas stay in step whatever else a rank draws.
     own: BTreeMap<u64, u64>,
+}
+
+impl Position {
+    fn stream(&mut self, owner: Option<Owner>) -> &mut u64 {
+        owner.map_or(&mut self.shared, |owner| self.own.entry(owner.0).or_default())
+    }
+}
+
+/// One of a generator's counts, as a replay finds and advances it.
+struct Stream {
+    positions: Weak<Mutex<Positions>>,
+    world: World,
+    owner: Option<Owner>,
+}
+
+impl Number for Stream {
+    fn get(&self) -> Option<Scalar> {
+        Some(
+            lock(&*self.positions.upgrade()?)
+                .of(&self.world)
+                .stream(self.owner)
+                .cast_signed()
+                .into(),
+        )
+    }
+
+    fn advance(&self, by: i64) {
+        let Some(positions) = self.positions.upgrade() else { return };
+        let mut positions = lock(&positions);
+        let stream = positions.of(&self.world).stream(self.owner);
+        *stream = stream.wrapping_add_signed(by);
+    }
 }
 
 /// Where each rank of a world stands. Threads may share a generator, where processes would each have one.
@@ -109,6 +142,7 @@ impl Generator {
 
     /// The stream that the next draw will take.
     pub fn stream(&self) -> u64 {
+        spoil_recording("the host read a generator's position");
         lock(&self.positions).current().shared
     }
 
@@ -134,25 +168,38 @@ impl Generator {
     ) -> Result<DTensor> {
         let (owner, world) =
             (self.owner(layout.mesh(), origin.owner), layout.mesh().world().clone());
+        let id = (Arc::as_ptr(&self.positions).addr(), owner.map_or(0, |owner| owner.0 + 1));
+        let stream =
+            || Stream { positions: Arc::downgrade(&self.positions), world: world.clone(), owner };
+        let first = at_start(id, owner.is_none().then_some(layout.mesh()), stream)?;
         let key = self.next(&world, owner);
         let Some(run) = Run::current(&world).filter(|_| owner.is_none()) else {
-            return draw(key, distribution, layout, dtype);
+            return draw_part(
+                (key, first),
+                distribution,
+                layout,
+                dtype,
+                &Window::all(layout.shape()),
+            );
         };
         let positions = self.positions.clone();
         let seek = move |stream| std::mem::replace(&mut lock(&positions).of(&world).shared, stream);
         run.rewind(Arc::as_ptr(&self.positions).addr(), key.stream, Box::new(seek));
-        let drawn =
-            draw_part(key, distribution, layout, dtype, &run.window(layout.shape(), origin.rows)?)?;
+        let drawn = draw_part(
+            (key, first),
+            distribution,
+            layout,
+            dtype,
+            &run.window(layout.shape(), origin.rows)?,
+        )?;
         let origin = drawn.origin().having(origin.rows);
         Ok(drawn.with_origin(origin))
     }
 
     fn next(&self, world: &World, owner: Option<Owner>) -> RandomKey {
-        let owner = owner.map(|owner| owner.0);
         let mut positions = lock(&self.positions);
-        let Position { shared, own } = positions.of(world);
         let (stream, salt) =
-            owner.map_or((shared, 0), |owner| (own.entry(owner).or_default(), owner + 1));
+            (positions.of(world).stream(owner), owner.map_or(0, |owner| owner.0 + 1));
         let seed = self.seed ^ salt.wrapping_mul(0x9e37_79b9_7f4a_7c15);
         RandomKey { seed, stream: std::mem::replace(stream, stream.wrapping_add(1)) }
     }
@@ -196,12 +243,13 @@ pub fn draw(
     layout: &Layout,
     dtype: DType,
 ) -> Result<DTensor> {
-    draw_part(key, distribution, layout, dtype, &Window::all(layout.shape()))
+    draw_part((key, None), distribution, layout, dtype, &Window::all(layout.shape()))
 }
 
-/// The `window` of the tensor that `key` stands for.
+/// The `window` of the tensor that `key` stands for. A step that is being recorded has the `first` stream
+/// that it took, and counts from there.
 fn draw_part(
-    key: RandomKey,
+    (key, first): (RandomKey, Option<(Scalar, Tensor)>),
     distribution: Distribution,
     layout: &Layout,
     dtype: DType,
@@ -221,7 +269,16 @@ fn draw_part(
                 .collect()
         };
         let offsets: Vec<Vec<u64>> = held.iter().enumerate().map(offsets).collect();
-        fused::random(Draw { distribution, key, offsets }, dtype, layout.device())
+        let Some((first, streams)) = first else {
+            return fused::random(Draw { distribution, key, offsets }, dtype, layout.device());
+        };
+        let key =
+            RandomKey { stream: key.stream.wrapping_sub(first.to_i64().cast_unsigned()), ..key };
+        fused::random_after(
+            Draw { distribution, key, offsets },
+            &streams.to_device(layout.device())?,
+            dtype,
+        )
     })?;
     Ok(drawn.with_origin(origin))
 }

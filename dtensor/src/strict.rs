@@ -35,6 +35,10 @@ pub fn strict<T>(body: impl FnOnce() -> T) -> T {
     body()
 }
 
+pub(crate) fn is_strict() -> bool {
+    context::provided::<Mode>().is_some_and(|mode| *mode == Mode::Refused)
+}
+
 /// Runs `body`, in which nothing larger than a statistic of its inputs is redistributed.
 pub(crate) fn statistics<T>(body: impl FnOnce() -> T) -> T {
     let _mode = context::provide(Mode::Statistics);

@@ -139,7 +139,7 @@ impl DTensor {
     }
 
     #[inline]
-    fn assemble(piece: Tensor, layout: Layout, dtype: DType, origin: Origin) -> Self {
+    pub(crate) fn assemble(piece: Tensor, layout: Layout, dtype: DType, origin: Origin) -> Self {
         // A rank outside the mesh holds nothing, whatever its shapes say.
         let piece = if layout.mesh().coordinate().is_some() { piece } else { raw::lend(&piece) };
         Self(Arc::new(Parts { layout, piece, dtype, history: None, origin }))
@@ -151,6 +151,11 @@ impl DTensor {
 
     pub(crate) fn parts_mut(&mut self) -> &mut Parts {
         Arc::make_mut(&mut self.0)
+    }
+
+    /// Whether it has no clone.
+    pub(crate) fn is_alone(&self) -> bool {
+        Arc::strong_count(&self.0) == 1
     }
 
     pub(crate) fn origin(&self) -> &Origin {

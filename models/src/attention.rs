@@ -1,48 +1,12 @@
-//! Causal attention over heads, and the keys and values that it remembers.
+//! Causal attention over heads.
 
 use shardwise_dtensor::seam::KvCache;
 use shardwise_dtensor::{DTensor, Layout, Mask, Placement};
-use shardwise_tensor::{DType, Result, Tensor, ensure};
+use shardwise_tensor::{Binary, DType, Result, Tensor, ensure};
 
-use crate::Config;
 use crate::routing::Routing;
 use crate::window::Window;
-
-/// The keys and values of the positions that a model has seen.
-///
-/// A rank keeps only its own rows, and of those only the kv heads that its heads use.
-#[derive(Clone, Debug)]
-pub struct Cache {
-    layers: Vec<KvCache>,
-    capacity: usize,
-    /// Whether all the rows of a rank have `capacity` slots between them.
-    is_shared: bool,
-    /// The rows that it was first used with.
-    rows: Option<usize>,
-    pub(crate) len: usize,
-}
-
-impl Cache {
-    /// An empty cache with room for `capacity` positions. It takes its memory on first use.
-    pub fn new(capacity: usize) -> Self {
-        Self { layers: Vec::new(), capacity, is_shared: false, rows: None, len: 0 }
-    }
-
-    /// One in which each sequence has its own run of a rank's `slots`, whichever row it is in.
-    pub(crate) fn shared(slots: usize) -> Self {
-        Self { is_shared: true, ..Self::new(slots) }
-    }
-
-    /// The number of positions that it holds.
-    pub fn len(&self) -> usize {
-        self.len
-    }
-
-    /// Whether it holds no position.
-    pub fn is_empty(&self) -> bool {
-        self.len == 0
-    }
-}
+use crate::{Cache, Config};
 
 /// What one pass through the layers knows beside its input.
 ///
@@ -71,16 +35,11 @@ impl<'a> Pass<'a> {
         mut cache: Option<&'a mut Cache>,
     ) -> Result<Self> {
         let [rows, length] = sizes(ids)?;
-        let (past, capacity) =
-            cache.as_ref().map_or((0, length), |cache| (cache.len, cache.capacity));
-        ensure!(
-            length <= capacity - past,
-            "the cache holds {past} of {capacity} positions, so {length} more don't fit"
-        );
-        config.check_positions(past + length)?;
-        let held = cache.as_mut().map_or(rows, |cache| *cache.rows.get_or_insert(rows));
-        ensure!(held == rows, "the cache holds {held} rows, so {rows} don't fit");
-        let positions = counting(ids, past)?;
+        let (first, capacity) = match &mut cache {
+            Some(cache) => (cache.next(config, ids.mesh(), [rows, length])?, cache.capacity),
+            None => config.check_positions(length).map(|()| ((0, None), length))?,
+        };
+        let positions = counting(ids, first)?;
         let slots = positions.unsqueeze(0)?;
         Self::new(config, positions, slots, capacity, cache)
     }
@@ -92,7 +51,7 @@ impl<'a> Pass<'a> {
             positions.shape() == ids.shape() && positions.dtype() == DType::I64,
             "{ids:?} needs i64 positions of its own shape, not {positions:?}"
         );
-        Self::new(config, positions.clone(), counting(ids, 0)?.unsqueeze(0)?, length, None)
+        Self::new(config, positions.clone(), counting(ids, (0, None))?.unsqueeze(0)?, length, None)
     }
 
     /// The pass of tokens with these `positions` and `slots`, both of which are -1 for padding. No
@@ -114,10 +73,7 @@ impl<'a> Pass<'a> {
             config,
             windowed: config.window.as_ref().map(windowed).transpose()?,
             causal,
-            cached: cache.map(|cache| {
-                cache.layers.resize(config.layers, KvCache::new(cache.capacity, cache.is_shared));
-                (slots, &mut cache.layers[..])
-            }),
+            cached: cache.map(|cache| (slots, cache.layers(config.layers))),
         })
     }
 
@@ -148,12 +104,17 @@ fn sizes(ids: &DTensor) -> Result<[usize; 2]> {
     Ok([rows, length])
 }
 
-/// A number for each column of `ids`, from `first` on, replicated.
-fn counting(ids: &DTensor, first: usize) -> Result<DTensor> {
+/// A number for each column of `ids`, from `first` plus the 0-D `start` on, replicated.
+fn counting(ids: &DTensor, (first, start): (usize, Option<Tensor>)) -> Result<DTensor> {
     let length = ids.size(1)?;
     let line = Layout::new([length], ids.mesh(), Placement::Replicate)?;
     DTensor::from_pieces(&line, DType::I64, |_| {
-        Tensor::from_vec((first as i64..).take(length).collect(), &[length])
+        let numbers = Tensor::from_vec((first as i64..).take(length).collect(), &[length])?;
+        start.map_or(Ok(numbers.clone()), |start| {
+            numbers
+                .to_device(ids.mesh().device())?
+                .binary(Binary::Add, &start.to_device(ids.mesh().device())?)
+        })
     })
 }
 

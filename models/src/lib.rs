@@ -20,7 +20,7 @@
 //! |---|---|
 //! | `json`, `decoding`, `rope`, `window`, `design` | parts of the settings that transformers saved |
 //! | `config`, `families`, `family` | all of them, what each family reads from them, and which family they name |
-//! | `layers`, `routing`, `attention` | what the families build alike, the router loss, and the KV cache |
+//! | `layers`, `routing`, `cache`, `attention` | what the families build alike, the router loss, and the KV cache |
 //! | `llama`, `gpt2` | the families' layers |
 //! | `plans`, `parallelism` | each family's tensor-parallel plan, and what each mesh axis does |
 //! | `adapter` | a LoRA's options, and peft's form of them |
@@ -38,11 +38,13 @@
 mod adapt;
 mod adapter;
 mod attention;
+mod cache;
 mod config;
 mod decoding;
 mod design;
 mod estimate;
 mod examples;
+mod execution;
 mod families;
 mod family;
 mod generate;
@@ -69,11 +71,12 @@ mod weight_files;
 mod window;
 
 pub use adapter::Adapter;
-pub use attention::Cache;
+pub use cache::Cache;
 pub use config::Config;
 pub use design::{Architecture, Design};
 pub use estimate::{Cost, Estimate, Footprint, Hardware, Ranking};
 pub use examples::{Example, Examples};
+pub use execution::Execution;
 pub use families::Family;
 pub use generate::{Generate, Generation, Generations, Stop};
 #[cfg(feature = "hub")]

@@ -180,7 +180,7 @@ impl LanguageModel {
         let _call = Call::enter("LanguageModel::forward_cached");
         let logits =
             no_grad(|| self.logits(ids, &mut Pass::of_rows(&self.config, ids, Some(cache))?))?;
-        cache.len += ids.size(1)?;
+        cache.advance(ids.size(1)?);
         Ok(logits)
     }
 

@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex};
 
 use itertools::Itertools;
 use shardwise_dtensor::DTensor;
+use shardwise_dtensor::seam::{State, uses};
 use shardwise_tensor::context::MODULE;
 use shardwise_tensor::{Call, Result, usage};
 
@@ -123,7 +124,17 @@ impl<'a> Inner<'a> {
 /// }
 /// ```
 #[derive(Clone, Default)]
-pub struct Scope(Arc<Mutex<Arc<Wrapping>>>);
+pub struct Scope(Arc<Shared>);
+
+#[derive(Default)]
+struct Shared(Mutex<Arc<Wrapping>>);
+
+impl State for Shared {
+    /// A wrapper is never taken off.
+    fn settings(&self) -> Option<u64> {
+        Some(lock(&self.0).wrappers.len() as u64)
+    }
+}
 
 #[derive(Clone, Default)]
 struct Wrapping {
@@ -165,7 +176,8 @@ impl Scope {
         inputs: [&DTensor; N],
         body: impl FnOnce([&DTensor; N]) -> Result<[DTensor; M]>,
     ) -> Result<[DTensor; M]> {
-        let wrapping = lock(&self.0).clone();
+        uses(&self.0);
+        let wrapping = lock(&self.0.0).clone();
         let _module = wrapping.label.clone().map(|label| MODULE.set(Some(label)));
         if wrapping.wrappers.is_empty() {
             return body(inputs);
@@ -190,16 +202,16 @@ impl Scope {
     /// That of a layer of this crate, whose `forward` is known to run it.
     pub(crate) fn built_in(path: impl fmt::Display) -> Self {
         let scope = Self::named(path);
-        Arc::make_mut(&mut lock(&scope.0)).is_built_in = true;
+        Arc::make_mut(&mut lock(&scope.0.0)).is_built_in = true;
         scope
     }
 
     pub(crate) fn is_built_in(&self) -> bool {
-        lock(&self.0).is_built_in
+        lock(&self.0.0).is_built_in
     }
 
     pub(crate) fn add(&self, wrapper: Arc<dyn Wrapper>) {
-        let (mut wrapping, level) = (lock(&self.0), wrapper.level());
+        let (mut wrapping, level) = (lock(&self.0.0), wrapper.level());
         let wrappers = &mut Arc::make_mut(&mut wrapping).wrappers;
         let stays_outside =
             |other: Level| other < level || other == level && level == Level::Inputs;
@@ -207,15 +219,15 @@ impl Scope {
     }
 
     pub(crate) fn wrappers(&self) -> Vec<Arc<dyn Wrapper>> {
-        lock(&self.0).wrappers.clone()
+        lock(&self.0.0).wrappers.clone()
     }
 
     pub(crate) fn label(&self) -> Option<Arc<str>> {
-        lock(&self.0).label.clone()
+        lock(&self.0.0).label.clone()
     }
 
     pub(crate) fn set_label(&self, path: &str) {
-        Arc::make_mut(&mut lock(&self.0)).label = (!path.is_empty()).then(|| path.into());
+        Arc::make_mut(&mut lock(&self.0.0)).label = (!path.is_empty()).then(|| path.into());
     }
 
     pub(crate) fn id(&self) -> *const () {

@@ -93,8 +93,12 @@ fn vocabulary(rows: usize, width: usize, size: usize) -> Result<()> {
         fused::cross_entropy_grad(&logits, &lse, &ids, &lse, 1.0, 0.0)
     })?;
     let (row, key) = (logits.narrow(0, 0, 1)?, RandomKey { seed: 0, stream: 0 });
-    time("greedy", 0, || fused::sample(&row, &[Sampling { temperature: 0.0, top_p: 1.0, key }]))?;
-    time("top-p", 0, || fused::sample(&row, &[Sampling { temperature: 1.0, top_p: 0.9, key }]))?;
+    time("greedy", 0, || {
+        fused::sample(&row, &fused::sampling(&[Sampling { temperature: 0.0, top_p: 1.0, key }])?)
+    })?;
+    time("top-p", 0, || {
+        fused::sample(&row, &fused::sampling(&[Sampling { temperature: 1.0, top_p: 0.9, key }])?)
+    })?;
 
     let (table, grad) = (random(&[size, width], F32)?, random(&[rows, width], BF16)?);
     let (half, zeros) =

@@ -3,7 +3,7 @@
 //! Operators check their arguments for the sake of the message. This is the check that keeps a
 //! kernel within its tensors, whoever made the call.
 
-use crate::kernel::{Grouping, Kernel, Softmax};
+use crate::kernel::{FEW_ROWS, Grouping, Kernel, MOST_SIBLINGS, Softmax};
 use crate::view::{same, same_but_for};
 use crate::{DType, Device, Tensor};
 
@@ -39,6 +39,15 @@ fn fits(kernel: &Kernel, writes: &[&Tensor], reads: &[&Tensor]) -> bool {
                 && alike(out, a)
                 && alike(out, b)
         }
+        (Kernel::Chain(chain), _, _) => {
+            let have = |tensors: &[&Tensor], dtypes: Vec<DType>| {
+                tensors.len() == dtypes.len()
+                    && tensors.iter().zip(dtypes).all(|(x, dtype)| is(x, dtype, writes[0].shape()))
+            };
+            dense(writes)
+                && have(writes, chain.result_dtypes())
+                && have(reads, chain.operand_dtypes())
+        }
         (Kernel::Combine(_), [out], [_, _, ..]) => {
             all_dense() && reads.iter().all(|x| alike(out, x))
         }
@@ -65,6 +74,11 @@ fn fits(kernel: &Kernel, writes: &[&Tensor], reads: &[&Tensor]) -> bool {
         (&Kernel::Scatter { dim }, [table], [ids, values]) => {
             indexes(ids, table, dim) && is(values, table.dtype, ids.shape())
         }
+        (Kernel::Scatter { .. }, [first, second], [ids, a, b]) => {
+            a.dtype == b.dtype
+                && fits(kernel, &[first], &[ids, a])
+                && fits(kernel, &[second], &[ids, b])
+        }
         (&Kernel::ScatterAdd { dim }, [table], [ids, values]) => {
             table.is_contiguous()
                 && indexes(ids, table, dim)
@@ -77,6 +91,16 @@ fn fits(kernel: &Kernel, writes: &[&Tensor], reads: &[&Tensor]) -> bool {
                 && (k > 0 && a.dtype.is_float() && is(b, a.dtype, &[batch, k, n]))
                 && Some(out.numel()) == (batch * m).checked_mul(n)
                 && (out.dtype == a.dtype || out.dtype == a.dtype.accumulator())
+        }
+        (Kernel::SiblingMatMul, _, [a, all @ ..]) => {
+            let is_product = |(out, b): (&&Tensor, &&Tensor)| {
+                fits(&Kernel::MatMul, &[out], &[a, b])
+                    && out.dtype == writes[0].dtype
+                    && b.transpose(1, 2).is_ok_and(|b| b.is_contiguous())
+            };
+            (writes.len() == all.len() && all.len() <= MOST_SIBLINGS)
+                && (dense(&[a]) && matches!(a.shape(), [1, ..=FEW_ROWS, _]))
+                && writes.iter().zip(all).all(is_product)
         }
         (Kernel::GroupedMatMul(counts), [out], [a, b]) => {
             dense(writes)
@@ -100,6 +124,12 @@ fn fits(kernel: &Kernel, writes: &[&Tensor], reads: &[&Tensor]) -> bool {
         (Kernel::Norm(_), [out], [x, weight @ bias] | [x, weight, bias]) => {
             all_dense() && alike(out, x) && spans_a_row(weight, x) && alike(weight, bias)
         }
+        (&Kernel::AddNorm(how), [out, sum], [x, residual, weights @ ..]) => {
+            all_dense()
+                && alike(sum, x)
+                && alike(residual, x)
+                && fits(&Kernel::Norm(how), &[out], &[&[*x], weights].concat())
+        }
         (Kernel::NormBackward(_), [dx, dweight], [x, weight, grad]) => {
             all_dense()
                 && (alike(dx, x) && alike(grad, x))
@@ -111,6 +141,11 @@ fn fits(kernel: &Kernel, writes: &[&Tensor], reads: &[&Tensor]) -> bool {
                 && (x.dtype.is_float() && len % 2 == 0 && alike(out, x))
                 && (has_dense_rows(out) && has_dense_rows(x))
                 && (is(cos, x.dtype.accumulator(), &[positions, len / 2]) && alike(cos, sin))
+        }
+        (Kernel::Rope { .. }, [first, second], [a, b, cos, sin]) => {
+            a.dtype == b.dtype
+                && fits(kernel, &[first], &[a, cos, sin])
+                && fits(kernel, &[second], &[b, cos, sin])
         }
         (Kernel::Attention(how), [out, lse, scratch @ ..], [q, k, v, bounds @ ..]) => {
             let is_room = |parts: &Tensor| matches!(parts.shape(), [_, _, _, (1..), width] if *width == q.shape[3] + 1);
@@ -131,8 +166,12 @@ fn fits(kernel: &Kernel, writes: &[&Tensor], reads: &[&Tensor]) -> bool {
                 && scratch.len() == usize::from(q.device() != Device::Cpu)
                 && scratch.iter().all(|stats| is_per_query(stats, q) && stats.shape[3..] == [2])
         }
-        (Kernel::Random(draw), [out], []) => {
-            dense(writes)
+        (Kernel::Random(draw), [out], [streams, table @ ..]) => {
+            let len = out.ndim() + out.shape().iter().sum::<usize>();
+            all_dense()
+                && is(streams, DType::I64, &[])
+                && table.len() == usize::from(out.device() != Device::Cpu && out.ndim() > 0)
+                && table.iter().all(|table| is(table, DType::I64, &[len]))
                 && out.dtype.is_float()
                 && draw.offsets.iter().map(Vec::len).eq(out.shape().iter().copied())
         }

@@ -3,7 +3,7 @@
 use crate::kernel::{Kernel, Kernels};
 use crate::{Device, Result, Tensor, context, contract, ensure, tape};
 
-/// Makes one kernel call. Every operator, and every replay, comes through here.
+/// Makes one kernel call. Every operator comes through here.
 ///
 /// Nothing runs if what it would write is shape-only or empty, yet the call still notices an
 /// abort, counts its FLOPs and is recorded.
@@ -34,13 +34,27 @@ fn call(kernel: &Kernel, writes: &[&Tensor], is_exclusive: bool, reads: &[&Tenso
     // What a kernel does for itself is no part of a recording.
     let _unrecorded = tape::record_kernel(kernel, writes, reads);
 
+    let Some(kernels) = prepare(kernel, writes, is_exclusive, reads)? else { return Ok(()) };
+    context::add_kernel_calls(1);
+    // SAFETY: both of its conditions have just been checked.
+    unsafe { kernels.run(kernel, writes, reads) }
+}
+
+/// Checks a call, and gives what is to run it, unless there is nothing to do.
+#[inline(always)]
+pub(crate) fn prepare(
+    kernel: &Kernel,
+    writes: &[&Tensor],
+    is_exclusive: bool,
+    reads: &[&Tensor],
+) -> Result<Option<&'static dyn Kernels>> {
     // Ids must be in range even for a table that has no entries.
     let is_empty = match (kernel, reads) {
         (Kernel::Scatter { .. } | Kernel::ScatterAdd { .. }, [ids, ..]) => ids.numel() == 0,
         _ => writes.iter().all(|out| out.numel() == 0),
     };
     if is_empty || writes[0].is_meta() {
-        return Ok(());
+        return Ok(None);
     }
     ensure!(
         is_exclusive && contract::holds(kernel, writes, reads),
@@ -50,8 +64,7 @@ fn call(kernel: &Kernel, writes: &[&Tensor], is_exclusive: bool, reads: &[&Tenso
         (Device::Cpu, [source]) => source.device(),
         (device, _) => device,
     };
-    // SAFETY: both of its conditions have just been checked.
-    unsafe { kernels_of(device)?.run(kernel, writes, reads) }
+    kernels_of(device).map(Some)
 }
 
 #[inline]

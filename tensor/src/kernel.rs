@@ -3,6 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use crate::chain::Chain;
 use crate::random::Draw;
 use crate::{Binary, Error, Reduction, Result, Scalar, Tensor, Unary, usage};
 
@@ -29,6 +30,8 @@ pub enum Kernel {
     Binary(Binary, Option<Scalar>),
     /// `[out]` from `[condition, a, b]`: `a` where the `Bool` condition holds.
     Select,
+    /// The chain's results from its operands. Each is `f32`, half precision or `Bool`.
+    Chain(Arc<Chain>),
     /// `[out]` from two or more contiguous tensors, reduced elementwise in the order given.
     Combine(Reduction),
     /// `[out]`, `outer * inner` results of any dtype, from the contiguous `[x]` of shape
@@ -54,7 +57,8 @@ pub enum Kernel {
         dim: usize,
     },
     /// Updates `[table]` from `[ids, values]`: each value goes where [`Gather`](Self::Gather) would
-    /// read it. The table may be strided, or empty along `dim`.
+    /// read it. The table may be strided, or empty along `dim`. Or `[table, second]` from
+    /// `[ids, values, second values]`.
     Scatter {
         /// The dim that the ids index.
         dim: usize,
@@ -67,6 +71,10 @@ pub enum Kernel {
     /// `[out]` from floats `[a, b]` of shapes `[batch, m, k]` and `[batch, k, n]`. `out` has those
     /// `batch * m * n` elements in some shape, and may be in the accumulator dtype.
     MatMul,
+    /// One `out` for each `b` of `[a, b..]`, as from [`MatMul`](Self::MatMul). The batch is 1, `a` is
+    /// contiguous and has at most [`FEW_ROWS`] rows, and each `b` is the transpose of a contiguous matrix.
+    /// There are at most [`MOST_SIBLINGS`].
+    SiblingMatMul,
     /// `[out]` from floats `[a, b]`: one product for each group, which has the next so many rows.
     ///
     /// | `a` | `b` | `out` |
@@ -86,10 +94,14 @@ pub enum Kernel {
     },
     /// `[out]` from the contiguous `[x, weight]` or `[x, weight, bias]`.
     Norm(Norm),
+    /// `[out, sum]` from the contiguous `[x, residual, weight]`, and perhaps a bias: the sum of the first
+    /// two, and its [`Norm`](Self::Norm).
+    AddNorm(Norm),
     /// `[dx, dweight]` from the contiguous `[x, weight, grad]`.
     NormBackward(Norm),
     /// `[out]`, a permutation of a contiguous tensor, from `[x, cos, sin]`. The tables are
-    /// contiguous, and the last dims of `out` and `x` have stride 1.
+    /// contiguous, and the last dims of `out` and `x` have stride 1. Or `[out, second]` from
+    /// `[x, second, cos, sin]`.
     Rope {
         /// Whether it turns the other way.
         inverse: bool,
@@ -103,7 +115,9 @@ pub enum Kernel {
     /// `[dq, dk, dv]` from `[q, k, v, out, lse, grad]`, then the bounds. All is laid out as for
     /// [`Attention`](Self::Attention). A GPU also gets scratch to write, of shape `[b, h, s, 2]`.
     AttentionBackward(Grouping),
-    /// `[out]` from nothing. `cpu/random.rs` defines the bits that every device must produce.
+    /// `[out]` from the contiguous `I64` `[streams, table]`. The one number of `streams` is added to the
+    /// key's. Only a GPU gets the [table](Draw::table). `cpu/random.rs` defines the bits that every device
+    /// must produce.
     Random(Arc<Draw>),
     /// `[tokens, logprobs]` from the contiguous `[logits, settings]`, with four `I64` words of
     /// settings for each row.
@@ -120,12 +134,16 @@ pub enum Kernel {
     },
 }
 
+pub(crate) const FEW_ROWS: usize = 4;
+pub(crate) const MOST_SIBLINGS: usize = 4;
+
 impl Kernel {
     /// The floating-point operations of products and attention, with no discount for a mask.
     #[inline]
     pub(crate) fn flops(&self, reads: &[&Tensor]) -> u128 {
         let (each, a, n) = match (self, reads) {
             (Self::MatMul | Self::GroupedMatMul(_), [a, b]) => (2, a, b.shape[b.ndim() - 1]),
+            (Self::SiblingMatMul, [a, all @ ..]) => (2, a, all.iter().map(|b| b.shape[2]).sum()),
             (Self::Attention(_), [q, k, ..]) => (4, q, k.shape[2]),
             (Self::AttentionBackward(_), [q, k, ..]) => (10, q, k.shape[2]),
             _ => return 0,

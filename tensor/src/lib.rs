@@ -7,15 +7,17 @@
 //! | `memory`, `pool`, [`context`] | a rank's count of bytes, its threads, and all else that it has one of |
 //! | `host`, `storage` | where host bytes come from, and who owns a tensor's |
 //! | `tensor`, `view` | [`Tensor`], and its strided views |
-//! | `real`, `pointwise`, `reduction`, `random` | arithmetic, the table of elementwise operators, and other attributes of kernels |
+//! | `real`, `pointwise`, `chain`, `reduction`, `random` | arithmetic, the table of elementwise operators, and other attributes of kernels |
 //! | `kernel`, `contract` | a kernel call as a value, and the check of its tensors |
 //! | `cpu`, `cuda` | those kernels on the processor, and on NVIDIA GPUs under the feature of that name |
 //! | `tape`, `dispatch` | recording calls, and the one function that makes them |
 //! | `ops`, `raw`, `convert` | each operator's checks and result shape, and the ways in and out |
-//! | `program`, `recompute` | running recorded calls again |
+//! | `steps`, `recompute` | running recorded calls again, for backward |
+//! | `program` | a whole step, optimised and replayed |
 //! | [`seam`] | what the other crates build on |
 
 mod call;
+mod chain;
 pub mod context;
 mod contract;
 mod convert;
@@ -39,6 +41,7 @@ mod real;
 mod recompute;
 mod reduction;
 pub mod seam;
+mod steps;
 mod storage;
 mod tape;
 mod tensor;

@@ -59,6 +59,14 @@ pub struct Draw {
     pub offsets: Vec<Vec<u64>>,
 }
 
+impl Draw {
+    /// The lengths of the lists of offsets, and then the lists, end to end.
+    pub(crate) fn table(&self) -> Vec<i64> {
+        let lengths = self.offsets.iter().map(|list| list.len() as u64);
+        lengths.chain(self.offsets.iter().flatten().copied()).map(u64::cast_signed).collect()
+    }
+}
+
 /// Names one endless sequence of random numbers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct RandomKey {

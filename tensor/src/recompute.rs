@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 
-use crate::program::{Replay, Steps, laid_out_as};
+use crate::steps::{Replay, Steps, laid_out_as};
 use crate::storage::Storage;
 use crate::tape::{self, Buffer, Held, Key, Policy, Purpose, Source, Tape, Work};
 use crate::view::View;
@@ -152,7 +152,7 @@ impl Drop for Recording {
         let Recomputation { outer, tape, wanted, state } = &*self.0;
         let (recorded, mut wanted) = (tape.close(), lock(wanted));
         wanted.retain(|_, slot| slot.strong_count() > 0);
-        let mut steps = Steps::leading_to(recorded, wanted.keys().copied());
+        let mut steps = Steps::leading_to(recorded, &Vec::from_iter(wanted.keys().copied()));
         drop(wanted);
         for held in steps.outside() {
             if let Held::Here(storage) = held

@@ -9,20 +9,20 @@ pub mod fused {
     pub use crate::ops::index::{index_copy, locate};
     pub use crate::ops::matmul::grouped_matmul;
     pub use crate::ops::movement::pack;
-    pub use crate::ops::random::random;
+    pub use crate::ops::random::{random, random_after};
     pub use crate::ops::reduce::sum_of_squares;
     pub use crate::ops::rows::{cross_entropy_grad, norm, norm_backward, rope};
-    pub use crate::ops::sample::sample;
+    pub use crate::ops::sample::{sample, sampling};
     pub use crate::random::{Draw, RandomKey, Sampling};
 }
 
 /// Calls as values: recording them, and running them again.
 pub mod program {
-    pub use crate::program::Program;
+    pub use crate::program::{Arena, Executable, Passes, Program, Recording, Run};
     pub use crate::recompute::{Kept, Recomputation, optional, with_source};
     pub use crate::tape::{
         Communication, Policy, Started, is_recording, not_recomputed, unrecorded, when_recomputed,
-        when_replayed,
+        when_replayed, when_run_again,
     };
 }
 

@@ -2,13 +2,13 @@
 
 use std::any::Any;
 use std::cell::UnsafeCell;
-use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
-use std::sync::atomic::{AtomicU64, fence};
+use std::sync::atomic::{AtomicPtr, AtomicU64, AtomicUsize, fence};
+use std::sync::{Arc, OnceLock};
 
 use crate::context::{self, Charge};
 use crate::host::HostBuffer;
-use crate::{Device, Result};
+use crate::{Call, Device, Result};
 
 /// Tensors up to this many bytes live beside their reference count, in one allocation.
 const INLINE: usize = 256;
@@ -21,6 +21,16 @@ pub(crate) struct Storage {
     charge: Option<Charge>,
     /// Zero until [`version`](Self::version) is asked.
     version: AtomicU64,
+    pub watch: OnceLock<Arc<Watch>>,
+}
+
+/// What recordings and programs know of a storage. It shows how long that lives, without holding it.
+#[derive(Default)]
+pub(crate) struct Watch {
+    /// The call that made the storage, if that was being recorded.
+    pub call: Option<Call>,
+    /// How many of the references to the storage are those of programs.
+    pub pins: AtomicUsize,
 }
 
 #[expect(clippy::large_enum_variant, reason = "holding small tensors inline is the point")]
@@ -32,6 +42,8 @@ enum Data {
     Cuda(Arc<crate::cuda::Buffer>),
     /// The bytes of another storage, which are never written through this one, and a note on them.
     Alias(Arc<Storage>, Option<Arc<dyn Any + Send + Sync>>),
+    /// Bytes that a running program keeps alive, wherever they lie this time.
+    Window(AtomicPtr<u8>),
 }
 
 // SAFETY: the bytes are owned, and are written only through the one tensor that holds them.
@@ -65,14 +77,23 @@ impl Storage {
 
     #[inline(always)]
     fn of(device: Device, bytes: usize, data: Data, charge: Option<Charge>) -> Arc<Self> {
-        Arc::new(Self { device, bytes, data, charge, version: AtomicU64::new(0) })
+        Arc::new(Self {
+            device,
+            bytes,
+            data,
+            charge,
+            version: AtomicU64::new(0),
+            watch: OnceLock::new(),
+        })
     }
 
-    /// The same bytes, without holding on to their count. Inline ones are too few to matter.
+    /// The same bytes, without holding on to their count.
     pub(crate) fn uncounted(self: &Arc<Self>) -> Arc<Self> {
         let data = match &self.data {
             Data::None => Data::None,
-            Data::Inline(_) => return self.clone(),
+            // SAFETY: shared bytes are only read.
+            Data::Inline(words) => Data::Inline(unsafe { *words.get() }.into()),
+            Data::Window(_) => return self.clone(),
             Data::Host(buffer) => Data::Host(buffer.clone()),
             #[cfg(feature = "cuda")]
             Data::Cuda(buffer) => Data::Cuda(buffer.clone()),
@@ -84,6 +105,35 @@ impl Storage {
     /// The same bytes with a version of their own, and with `note`.
     pub(crate) fn alias(self: &Arc<Self>, note: Option<Arc<dyn Any + Send + Sync>>) -> Arc<Self> {
         Self::of(self.device, self.bytes, Data::Alias(self.clone(), note), None)
+    }
+
+    /// The storage that owns the bytes.
+    pub(crate) fn owner(self: &Arc<Self>) -> &Arc<Self> {
+        self.behind().map_or(self, Self::owner)
+    }
+
+    /// What this is an alias of.
+    pub(crate) fn behind(&self) -> Option<&Arc<Self>> {
+        match &self.data {
+            Data::Alias(storage, _) => Some(storage),
+            _ => None,
+        }
+    }
+
+    /// Storage with no bytes of its own, which must not be used until it is [aimed](Self::aim).
+    pub(crate) fn window(bytes: usize, device: Device) -> Arc<Self> {
+        Self::of(device, bytes, Data::Window(AtomicPtr::default()), None)
+    }
+
+    /// Has a window show the bytes from `start` on.
+    ///
+    /// # Safety
+    /// There must be enough of them on its device, for as long as it is used.
+    #[inline]
+    pub(crate) unsafe fn aim(&self, start: *mut u8) {
+        if let Data::Window(address) = &self.data {
+            address.store(start, Relaxed);
+        }
     }
 
     /// If this is an alias with a note of type `T`, the storage behind it, and the note.
@@ -117,7 +167,7 @@ impl Storage {
                 Data::Host(buffer) => Arc::strong_count(buffer) == 1,
                 #[cfg(feature = "cuda")]
                 Data::Cuda(buffer) => Arc::strong_count(buffer) == 1,
-                Data::Alias(..) => false,
+                Data::Alias(..) | Data::Window(_) => false,
             };
         // The reads of those who have let go come before the caller's writes.
         fence(Acquire);
@@ -152,6 +202,7 @@ impl Storage {
             return match data {
                 Data::None => std::ptr::null_mut(),
                 Data::Inline(words) => words.get().cast(),
+                Data::Window(address) => address.load(Relaxed),
                 Data::Host(buffer) => buffer.ptr(),
                 #[cfg(feature = "cuda")]
                 Data::Cuda(buffer) => buffer.ptr(),

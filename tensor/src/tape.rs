@@ -13,19 +13,22 @@ use std::sync::{Arc, Mutex, Weak};
 
 use smallvec::SmallVec;
 
-use crate::context::{self, Guard, LABELS, Labels, Provided};
+use crate::context::{self, Guard, LABELS, Labels, PHASE, Phase, Provided, UNCOUNTED};
 use crate::kernel::Kernel;
-use crate::storage::Storage;
+use crate::storage::{Storage, Watch};
 use crate::view::View;
 use crate::{Call, Device, Result, Tensor, lock};
 
-/// A collective, as a value that can be started again.
-pub trait Communication: fmt::Display + Send + Sync {
+/// A collective, as a value that can be started again. Two are equal if their `Debug` texts are.
+pub trait Communication: fmt::Display + fmt::Debug + Send + Sync {
     /// Starts it on `input`. What this gives waits for the result.
     fn start(&self, input: &Tensor) -> Result<Box<dyn FnOnce() -> Result<Tensor>>>;
 
     /// Whether recomputation repeats it. If not, its result is kept.
     fn is_recomputed(&self) -> bool;
+
+    /// The ranks that take part.
+    fn ranks(&self) -> &[usize];
 }
 
 /// What a step does.
@@ -40,29 +43,47 @@ pub(crate) enum Work {
     Effect(Arc<dyn Fn() -> Result<()> + Send + Sync>),
     /// Tells a log of the operator that made what the step reads. It needs no values.
     Note(Arc<dyn Fn() + Send + Sync>),
+    /// The point with this number, by which what the step reads is complete, and until which it is kept.
+    Mark(usize),
 }
 
 /// A view of a numbered buffer.
-#[derive(Clone)]
+#[derive(Clone, PartialEq)]
 pub(crate) struct Operand {
     pub buffer: usize,
     pub view: View,
 }
 
+#[derive(Clone)]
 pub(crate) struct Step {
     pub work: Work,
     pub writes: SmallVec<[Operand; 1]>,
     pub reads: SmallVec<[Operand; 2]>,
     pub call: Option<Call>,
     pub labels: Labels,
+    pub phase: Phase,
+}
+
+impl Step {
+    pub fn operands(&self) -> impl Iterator<Item = &Operand> {
+        self.writes.iter().chain(&self.reads)
+    }
+
+    pub fn kernel(&self) -> Option<&Kernel> {
+        match &self.work {
+            Work::Kernel(kernel) => Some(kernel),
+            _ => None,
+        }
+    }
 }
 
 /// Where a replay gets a buffer from.
+#[derive(Clone)]
 pub(crate) enum Buffer {
     /// It makes it.
-    Made { bytes: usize, device: Device },
+    Made { bytes: usize, device: Device, is_counted: bool },
     /// It is an input or the result of a collective.
-    Given,
+    Given { bytes: usize, device: Device },
     /// It was there before.
     Outside(Held),
 }
@@ -122,6 +143,8 @@ pub(crate) struct Recorded {
     /// What first used a value that a replay would compute, in a way that it could not repeat.
     pub spoiled_by: Option<(&'static str, Option<Call>)>,
     pub optional: Vec<Optional>,
+    /// For a replay, those of all storage that was made while it was open.
+    pub watches: Vec<Arc<Watch>>,
     known: HashMap<u64, Known>,
 }
 
@@ -156,10 +179,7 @@ fn tapes() -> Option<Arc<Tapes>> {
 impl Tapes {
     fn spoil(&self, tensor: &Tensor, cause: &'static str) {
         self.each(|tape, recorded| {
-            let known = recorded.known.get(&seen_for(tape.purpose, &tensor.storage).version());
-            if known
-                .is_some_and(|known| !matches!(recorded.buffers[known.buffer], Buffer::Outside(_)))
-            {
+            if recorded.computes(tape.purpose, tensor) {
                 recorded.spoiled_by.get_or_insert((cause, Call::current()));
             }
         });
@@ -212,14 +232,18 @@ impl Tape {
         (!matches!(buffers[known.buffer], Buffer::Outside(_))).then_some(known.buffer)
     }
 
-    /// Makes `tensor`, whose storage must be new to the tape, an input.
+    /// Makes `tensor`, whose storage must be new to the tape, an input that may be written in place.
     pub fn input(&self, tensor: &Tensor) -> Option<Operand> {
-        lock(&self.open).as_mut().map(|recorded| recorded.given(tensor))
+        let mut open = lock(&self.open);
+        let (recorded, version) = (open.as_mut()?, tensor.storage.version());
+        let input = recorded.given(tensor);
+        recorded.known.get_mut(&version)?.is_writable = true;
+        Some(input)
     }
 
-    /// Where a replay will have `tensor`.
-    pub fn output(&self, tensor: &Tensor) -> Option<Operand> {
-        lock(&self.open).as_mut().map(|recorded| recorded.operand(self.purpose, tensor))
+    /// Whether a replay would compute `tensor`, or be given it.
+    pub fn computes(&self, tensor: &Tensor) -> bool {
+        lock(&self.open).as_ref().is_some_and(|recorded| recorded.computes(self.purpose, tensor))
     }
 }
 
@@ -258,10 +282,26 @@ impl Recorded {
     }
 
     fn given(&mut self, tensor: &Tensor) -> Operand {
-        Operand { buffer: self.add(&tensor.storage, Buffer::Given), view: tensor.view() }
+        let (view, device) = (tensor.view(), tensor.device());
+        Operand {
+            buffer: self.add(&tensor.storage, Buffer::Given { bytes: view.span(), device }),
+            view,
+        }
     }
 
-    fn operand(&mut self, purpose: Purpose, tensor: &Tensor) -> Operand {
+    fn computes(&self, purpose: Purpose, tensor: &Tensor) -> bool {
+        let known = self.known.get(&seen_for(purpose, &tensor.storage).version());
+        known.is_some_and(|known| !matches!(self.buffers[known.buffer], Buffer::Outside(_)))
+    }
+
+    fn watch(&mut self, purpose: Purpose, storage: &Storage) {
+        if purpose == Purpose::Replay && storage.device() != Device::Meta {
+            let new = || Arc::new(Watch { call: Call::current(), ..Watch::default() });
+            self.watches.push(storage.watch.get_or_init(new).clone());
+        }
+    }
+
+    pub fn operand(&mut self, purpose: Purpose, tensor: &Tensor) -> Operand {
         let storage = seen_for(purpose, &tensor.storage);
         let buffer = match self.known.get(&storage.version()) {
             Some(known) => known.buffer,
@@ -270,14 +310,15 @@ impl Recorded {
         Operand { buffer, view: tensor.view() }
     }
 
-    fn push(
+    pub fn push(
         &mut self,
         work: Work,
         writes: impl IntoIterator<Item = Operand>,
         reads: impl IntoIterator<Item = Operand>,
     ) {
         let (writes, reads) = (writes.into_iter().collect(), reads.into_iter().collect());
-        self.steps.push(Step { work, writes, reads, call: Call::current(), labels: LABELS.get() });
+        let (call, labels, phase) = (Call::current(), LABELS.get(), PHASE.get());
+        self.steps.push(Step { work, writes, reads, call, labels, phase });
     }
 }
 
@@ -293,8 +334,10 @@ fn seen_for(purpose: Purpose, storage: &Arc<Storage>) -> &Arc<Storage> {
 #[inline]
 pub(crate) fn record_new(tensor: &Tensor) {
     let Some(tapes) = tapes() else { return };
-    tapes.each(|_, recorded| {
-        let buffer = Buffer::Made { bytes: tensor.bytes(), device: tensor.device() };
+    let (bytes, device, is_counted) = (tensor.bytes(), tensor.device(), !UNCOUNTED.get());
+    tapes.each(|tape, recorded| {
+        let buffer = Buffer::Made { bytes, device, is_counted };
+        recorded.watch(tape.purpose, &tensor.storage);
         recorded.add(&tensor.storage, buffer);
     });
 }
@@ -391,6 +434,17 @@ pub fn when_recomputed(effect: impl Fn() -> Result<()> + Send + Sync + 'static) 
     });
 }
 
+/// Has a replay call `effect` when it gets this far.
+pub fn when_run_again(effect: impl Fn() -> Result<()> + Send + Sync + 'static) {
+    let Some(tapes) = tapes() else { return };
+    let effect = Arc::new(effect);
+    tapes.each(|tape, recorded| {
+        if tape.purpose == Purpose::Replay {
+            recorded.push(Work::Effect(effect.clone()), [], []);
+        }
+    });
+}
+
 /// Has a replay that computes `result` call `note` then, so that logs show the operator again.
 pub fn when_replayed(result: &Tensor, note: impl Fn() + Send + Sync + 'static) {
     let Some(tapes) = tapes() else { return };
@@ -436,6 +490,7 @@ impl Started {
         for (tape, number) in self.0 {
             if let Some(recorded) = &mut *lock(&tape.open) {
                 let given = recorded.given(&result);
+                recorded.watch(tape.purpose, &result.storage);
                 if let Some(key) = self.1.filter(|_| tape.purpose != Purpose::Replay) {
                     let (buffer, result) = (given.buffer, result.storage.clone());
                     recorded.optional.push(Optional { key, number, buffer, result });

@@ -11,10 +11,10 @@ use crate::{DType, Result, Tensor, ensure, usage};
 /// How a tensor lies in its storage.
 #[derive(Clone, PartialEq)]
 pub(crate) struct View {
-    shape: Dims,
-    strides: Dims,
-    offset: usize,
-    dtype: DType,
+    pub shape: Dims,
+    pub strides: Dims,
+    pub offset: usize,
+    pub dtype: DType,
 }
 
 impl View {
@@ -24,13 +24,35 @@ impl View {
 
     /// The tensor that lies so in `storage`.
     pub fn of(&self, storage: Arc<Storage>) -> Tensor {
-        assert!(self.extent() * self.dtype.size() <= storage.bytes(), "{self} is past its storage");
+        assert!(self.span() <= storage.bytes(), "{self} is past its storage");
         let Self { shape, strides, offset, dtype } = self.clone();
         Tensor { storage, shape, strides, offset, dtype }
     }
 
+    /// Whether `tensor` lies so in its storage.
+    #[inline]
+    pub fn shows(&self, tensor: &Tensor) -> bool {
+        self.is_like(tensor) && self.offset == tensor.offset && same(&self.strides, &tensor.strides)
+    }
+
     pub fn is_like(&self, tensor: &Tensor) -> bool {
         self.dtype == tensor.dtype && same(&self.shape, &tensor.shape)
+    }
+
+    pub fn numel(&self) -> usize {
+        self.shape.iter().product()
+    }
+
+    /// Whether the elements lie in row-major order from the start of the storage on.
+    pub fn is_plain(&self) -> bool {
+        let usual = contiguous_strides(&self.shape);
+        self.offset == 0
+            && (0..usual.len()).all(|dim| self.shape[dim] == 1 || self.strides[dim] == usual[dim])
+    }
+
+    /// How many bytes its storage needs.
+    pub fn span(&self) -> usize {
+        self.extent() * self.dtype.size()
     }
 
     /// How many elements its storage needs.

@@ -8,14 +8,18 @@ use shardwise_mesh::seam::rank_of;
 use shardwise_tensor::{Binary, Call, DType, Reduction, Result, ensure};
 
 use crate::origin::Origin;
+use crate::state::{State, changes, uses};
 use crate::{DTensor, Layout, lock};
 
 /// A place in which gradients add up, over any number of uses and backward calls. Clones share it.
 #[derive(Clone, Debug, Default)]
-pub struct Gradient(Arc<Mutex<State>>);
+pub struct Gradient(Arc<Place>);
 
 #[derive(Debug, Default)]
-struct State {
+struct Place(Mutex<Sum>);
+
+#[derive(Debug, Default)]
+struct Sum {
     sum: Option<DTensor>,
     is_wide: bool,
     /// What tells its sum from other leaves' that came of the same losses.
@@ -47,48 +51,50 @@ impl Gradient {
 
     /// The sum so far, or `None` if no gradient has come.
     pub fn get(&self) -> Option<DTensor> {
-        lock(&self.0).sum.clone()
+        uses(&self.0);
+        lock(&self.0.0).sum.clone()
     }
 
     /// Puts another form of the sum so far in its place, and returns the old one.
     pub fn replace(&self, gradient: Option<DTensor>) -> Option<DTensor> {
-        lock(&self.0).put(gradient)
+        let _change = changes(&self.0);
+        lock(&self.0.0).put(gradient)
     }
 
     /// Starts again from nothing.
     pub fn clear(&self) {
-        let mut state = lock(&self.0);
-        (state.sum, state.since) = (None, None);
+        let _change = changes(&self.0);
+        self.0.clear();
     }
 
     /// Notes that backward has come to its leaf on `mesh`, although the terms may come later.
     pub fn expect_terms(&self, mesh: &DeviceMesh) {
-        lock(&self.0).expect_terms(mesh);
+        uses(&self.0);
+        lock(&self.0.0).expect_terms(mesh);
     }
 
     /// Whether a backward call of its rank has failed since it began to expect terms, so that it may
     /// lack some.
     pub fn is_incomplete(&self) -> bool {
-        lock(&self.0)
-            .since
-            .as_ref()
-            .is_some_and(|(calls, failed)| calls.failed.load(Relaxed) > *failed)
+        uses(&self.0);
+        self.0.settings().is_none()
     }
 
     /// That of the parameter `name`. Its sum is f32 from the second term on, if they are in half precision.
     pub fn of_parameter(name: &str) -> Self {
         let leaf = Origin::default().with(name);
-        Self(Arc::new(Mutex::new(State { is_wide: true, leaf, ..State::default() })))
+        Self(Arc::new(Place(Mutex::new(Sum { is_wide: true, leaf, ..Sum::default() }))))
     }
 
     pub(super) fn of_leaf(leaf: &DTensor) -> Self {
-        Self(Arc::new(Mutex::new(State { leaf: *leaf.origin(), ..State::default() })))
+        Self(Arc::new(Place(Mutex::new(Sum { leaf: *leaf.origin(), ..Sum::default() }))))
     }
 
     /// Adds `gradient`. If it is cut like the sum so far, this doesn't communicate.
     #[track_caller]
     pub fn add(&self, gradient: &DTensor) -> Result<()> {
-        let (_call, mut state) = (Call::enter("Gradient::add"), lock(&self.0));
+        let (_call, _change) = (Call::enter("Gradient::add"), changes(&self.0));
+        let mut state = lock(&self.0.0);
         let sum = match &state.sum {
             None => gradient.detach(),
             Some(sum) => {
@@ -109,7 +115,30 @@ impl Gradient {
     }
 }
 
-impl State {
+impl State for Place {
+    fn settings(&self) -> Option<u64> {
+        let since = &lock(&self.0).since;
+        since
+            .as_ref()
+            .is_none_or(|(calls, failed)| calls.failed.load(Relaxed) == *failed)
+            .then_some(0)
+    }
+
+    fn visit(&self, each: &mut dyn FnMut(&mut DTensor)) {
+        lock(&self.0).sum.iter_mut().for_each(each);
+    }
+
+    fn clear(&self) {
+        let mut state = lock(&self.0);
+        (state.sum, state.since) = (None, None);
+    }
+
+    fn set(&self, mut tensors: Vec<DTensor>, _: u64) {
+        lock(&self.0).put(tensors.pop());
+    }
+}
+
+impl Sum {
     fn put(&mut self, sum: Option<DTensor>) -> Option<DTensor> {
         sum.iter().for_each(|sum| self.expect_terms(sum.mesh()));
         std::mem::replace(&mut self.sum, sum)

@@ -8,6 +8,7 @@ mod local;
 mod masks;
 mod misuse;
 mod operators;
+mod passes;
 mod pitfalls;
 mod programs;
 mod random;

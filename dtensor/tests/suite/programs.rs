@@ -2,17 +2,16 @@
 
 use fastrand::Rng;
 use itertools::Itertools;
-use shardwise_dtensor::seam::Program;
 use shardwise_dtensor::testing::{LayoutCheck, random_layout, spread};
-use shardwise_dtensor::{DTensor, Generator, Keep, Placement, checkpoint};
+use shardwise_dtensor::{DTensor, Generator, Keep, Placement, checkpoint, compile};
 use shardwise_mesh::DeviceMesh;
 use shardwise_tensor::{DType, Device, Result, Tensor};
 
-use crate::{assert_refused, eighths, gradient, on, read, vector};
+use crate::{eighths, gradient, on, read, vector};
 
 /// A new value from `x`, which has at least one dim. Choices depend on shapes alone, never on
 /// layouts, so a seed names one program on every mesh.
-fn step(x: &DTensor, earlier: &[DTensor], rng: &mut Rng) -> Result<DTensor> {
+fn step(x: &DTensor, earlier: &[DTensor], rng: &mut Rng, noise: &Generator) -> Result<DTensor> {
     let dim = rng.usize(..x.ndim()) as isize;
     let size = x.size(dim)?;
     let alike = earlier.iter().filter(|other| other.shape() == x.shape()).collect_vec();
@@ -43,7 +42,7 @@ fn step(x: &DTensor, earlier: &[DTensor], rng: &mut Rng) -> Result<DTensor> {
             let like = Tensor::empty(x.shape(), DType::F32, Device::Meta)?;
             x.to_layout(&random_layout(&like, x.mesh(), rng.u64(..))?)
         }
-        14 => x.dropout(0.25, &Generator::resume(rng.u64(..), 0)),
+        14 => x.dropout(0.25, noise),
         15 => checkpoint(&[x, other], move |x| x[0].log_softmax(dim)?.mul(&x[1])),
         16 => x.div(other.mul(other)?.add(1)?),
         17 => x.unsqueeze(0)?.expand([&[2], x.shape()].concat()),
@@ -59,10 +58,14 @@ fn step(x: &DTensor, earlier: &[DTensor], rng: &mut Rng) -> Result<DTensor> {
 }
 
 fn program(seed: u64, inputs: &[DTensor]) -> Result<DTensor> {
+    program_with(seed, inputs, &Generator::resume(seed, 0))
+}
+
+fn program_with(seed: u64, inputs: &[DTensor], noise: &Generator) -> Result<DTensor> {
     let (mut rng, mut values) = (Rng::with_seed(seed), inputs.to_vec());
     let mut last = inputs[0].clone();
     for _ in 0..8 {
-        last = step(&last, &values, &mut rng)?;
+        last = step(&last, &values, &mut rng, noise)?;
         values.push(last.clone());
     }
     // An earlier value is used twice, so that gradients in different layouts meet.
@@ -128,35 +131,40 @@ fn recomputed_programs_have_the_bits_of_their_gradients() {
 #[test]
 fn replayed_programs_have_the_bits_of_eager_ones_on_other_inputs() {
     for_each_seed(|seed, inputs| {
-        let body = |x: &[DTensor]| Ok(vec![program(seed, x)?]);
-        let (_, recorded) = Program::record(&inputs(0)?.each_ref(), body)?;
-        for values in 1..3 {
+        let dtype = [DType::F32, DType::BF16, DType::F16][seed as usize % 3];
+        let step = |noise: &Generator, x: [&DTensor; 2]| {
+            let [a, b] =
+                x.map(|x| x.to_layout(&x.layout().reduced())?.to_dtype(dtype)?.requires_grad());
+            let leaves = [a?, b?];
+            let y = program_with(seed, &leaves, noise)?.mul(leaves[1].sum(..)?)?;
+            y.sum(..)?.backward()?;
+            let [a, b] = leaves.map(|leaf| leaf.grad().expect("a gradient"));
+            Ok([y.detach(), a, b])
+        };
+        let (mesh, noises) =
+            (inputs(0)?[0].mesh().clone(), [0; 3].map(|_| Generator::resume(seed, 0)));
+        let mut exact = compile(&mesh, |(), x| step(&noises[0], x)).exact();
+        // On a CPU, a chain rounds as its operators do.
+        let mut fused = compile(&mesh, |(), x| step(&noises[1], x));
+        for values in 0..6 {
             let given = inputs(values)?;
-            let (replayed, eager) = (recorded.run(&given.each_ref())?, body(&given)?);
-            assert_eq!(bits(read(&replayed[0])?), bits(read(&eager[0])?), "program {seed}");
+            let all = |outputs: [DTensor; 3]| {
+                outputs.iter().map(|it| read(it).map(bits)).collect::<Result<Vec<_>>>()
+            };
+            let wanted = all(step(&noises[2], given.each_ref())?)?;
+            assert_eq!(all(exact.run(&mut (), given.each_ref())?)?, wanted, "program {seed}");
+            assert_eq!(
+                all(fused.run(&mut (), given.each_ref())?)?,
+                wanted,
+                "program {seed}:\n{fused}"
+            );
         }
-        Ok(())
-    });
-}
-
-#[test]
-fn a_program_prints_and_refuses_what_it_could_not_repeat() {
-    on("a=2", |mesh| {
-        let x = vector(&[1., 2., 3., 4.], mesh, "S(0)")?;
-        let (_, gathered) = Program::record(&[&x], |x| {
-            let _unused = x[0].cos()?;
-            Ok(vec![x[0].exp()?.redistribute("R")?])
-        })?;
-        let text = "%2 f32[2] = Unary(Exp)(%0 f32[2])\n\
-                    #4 = all_gather over a(%2 f32[2])\n\
-                    %3 f32[4] = wait(#4)\n";
-        assert_eq!(gathered.to_string(), text);
-        assert_refused(gathered.run(&[&x.redistribute("R")?]), "was recorded as");
-        assert_refused(gathered.run(&[]), "with 1 inputs");
-        let reads = |x: &[DTensor]| Ok(vec![x[0].div(x[0].sum(..)?.item::<f32>()?)?]);
-        assert_refused(Program::record(&[&x], reads), "the host read a value in item at");
-        let spawns = |x: &[DTensor]| std::thread::scope(|s| s.spawn(|| x[0].exp()).join().unwrap());
-        assert_refused(Program::record(&[&x], |x| Ok(vec![spawns(x)?])), "had not entered");
+        assert_eq!(
+            (exact.replays(), fused.replays()),
+            (3, 3),
+            "program {seed}: {:?}",
+            exact.eager_because()
+        );
         Ok(())
     });
 }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use shardwise_tensor::context::{CAUSE, Cause, LABELS};
 use shardwise_tensor::seam::program::{self, Communication, Started};
+use shardwise_tensor::seam::raw;
 use shardwise_tensor::{Result, Tensor};
 
 use super::handle::Handle;
@@ -30,7 +31,8 @@ impl CollectiveCall {
         if self.membership.members.ranks.len() == 1 || !program::is_recording() {
             return self.post(input);
         }
-        let handle = program::unrecorded(|| self.clone().post(input))?;
+        // What a backend holds must not look like a tensor that the recorded closure has kept.
+        let handle = program::unrecorded(|| self.clone().post(&raw::lend(input)))?;
         let is_read = CAUSE.get() == Cause::Read;
         Ok(handle.recorded(Started::record(Arc::new(Recorded { call: self, is_read }), input)))
     }
@@ -76,6 +78,17 @@ impl Communication for Recorded {
     fn is_recomputed(&self) -> bool {
         !self.is_read
             && !matches!(self.call.pattern, Pattern::Send | Pattern::Recv | Pattern::Barrier)
+    }
+
+    fn ranks(&self) -> &[usize] {
+        &self.call.membership.members.ranks
+    }
+}
+
+impl fmt::Debug for Recorded {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let CollectiveCall { pattern, result, membership, .. } = &self.call;
+        write!(f, "{pattern:?} to {result:?} over {:?}", membership.members)
     }
 }
 

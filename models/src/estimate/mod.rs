@@ -203,7 +203,7 @@ impl Estimate {
     }
 
     fn train(&self, model: &LanguageModel, kinds: &mut Footprint) -> Result<Log> {
-        let mut trainer = Trainer::new(model, &Train::new(self.batch, self.seq_len))?;
+        let mut trainer = Trainer::new(model, &Train::new(self.batch, self.seq_len).eager(true))?;
         let world = model.mesh().world();
         let mut step = || {
             let ids = || self.ids(model, self.seq_len);

@@ -10,15 +10,16 @@ use std::iter::repeat_n;
 use std::time::Instant;
 
 use itertools::Itertools;
-use shardwise_dtensor::seam::with_claim;
+use shardwise_dtensor::seam::{Replayer, with_claim};
 use shardwise_dtensor::{DTensor, no_grad};
+use shardwise_tensor::context::kernel_calls;
 use shardwise_tensor::{Result, ensure};
 
 use super::sampler::{Row, Sampler};
 use super::{Generate, Generation, Generations, Stop};
 use crate::attention::Pass;
 use crate::parallelism::{data_ranks, row_placements};
-use crate::{Cache, LanguageModel};
+use crate::{Cache, Execution, LanguageModel, execution};
 
 const BATCH_PER_RANK: usize = 16;
 
@@ -44,6 +45,10 @@ pub(super) struct Engine<'a> {
     /// The collectives of a pass that decodes, or until there has been one, of the first pass.
     collectives: BTreeMap<&'static str, usize>,
     has_counted: [bool; 2],
+    /// For the passes that read one token of each row.
+    replayer: Replayer,
+    /// The kernel calls of the last pass.
+    kernels: u64,
 }
 
 /// A prompt that has a place.
@@ -109,6 +114,9 @@ impl<'a> Engine<'a> {
             sampler,
             collectives: BTreeMap::new(),
             has_counted: [false; 2],
+            // A prompt has been read by then, and the weights before that.
+            replayer: execution::replayer(model.mesh(), options.eager).warm(),
+            kernels: 0,
         }
     }
 
@@ -136,6 +144,8 @@ impl<'a> Engine<'a> {
                         prefill_tokens_per_s,
                         decode_tokens_per_s,
                         collectives_per_token,
+                        kernels_per_token: self.kernels,
+                        execution: Execution::of(&self.replayer),
                     };
                     listener(Event::Finished(done.index, results[done.index].insert(result)))?;
                 }
@@ -261,15 +271,23 @@ impl<'a> Engine<'a> {
         let ids = with_claim(model.batch(ids, shape)?, "settings of sampling", || {
             Ok(self.sampler.settings())
         })?;
-        no_grad(|| {
-            let mut pass = Pass::new(
-                model.config(),
-                by_rows(positions)?,
-                by_rows(slots)?,
-                self.horizon,
-                Some(&mut self.cache),
-            )?;
-            self.sampler.choose(&model.logits(&ids, &mut pass)?, &texts)
-        })
+        let mut inputs = vec![ids, by_rows(positions)?, by_rows(slots)?];
+        inputs.extend(self.sampler.inputs(model.mesh(), &texts)?);
+        let step = |cache: &mut Cache, inputs: &[DTensor]| {
+            let (positions, slots) = (inputs[1].clone(), inputs[2].clone());
+            let mut pass = Pass::new(model.config(), positions, slots, self.horizon, Some(cache))?;
+            Ok(vec![self.sampler.choose(&model.logits(&inputs[0], &mut pass)?, &inputs[3..])?])
+        };
+        let before = kernel_calls();
+        let chosen = no_grad(|| {
+            match places.iter().flatten().any(|it| !it.answer.is_empty()) && length == 1 {
+                true => {
+                    self.replayer.run(&mut self.cache, &inputs.iter().collect_vec(), |_| 0, step)
+                }
+                false => step(&mut self.cache, &inputs),
+            }
+        })?;
+        self.kernels = kernel_calls() - before;
+        Sampler::read(&chosen[0])
     }
 }

@@ -11,7 +11,7 @@ use shardwise_tensor::seam::fused::{RandomKey, Sampling};
 use shardwise_tensor::{Result, ensure};
 
 use self::engine::{Engine, Event};
-use crate::{Config, LanguageModel};
+use crate::{Config, Execution, LanguageModel};
 
 /// The options of a generation. All ranks run it together, and all get the same tokens.
 #[derive(Clone, Debug)]
@@ -26,6 +26,7 @@ pub struct Generate {
     batch: Option<usize>,
     prefill_chunk: usize,
     repeat: Option<usize>,
+    eager: bool,
 }
 
 /// Why a generation ended.
@@ -58,6 +59,11 @@ pub struct Generation {
     pub decode_tokens_per_s: Option<f64>,
     /// This rank's collectives for one token, by name.
     pub collectives_per_token: BTreeMap<&'static str, usize>,
+    /// Its kernel calls in the last pass.
+    pub kernels_per_token: u64,
+    /// How that pass was made.
+    #[serde(flatten)]
+    pub execution: Execution,
 }
 
 /// What a generation from many prompts gave.
@@ -87,6 +93,7 @@ impl Generate {
             batch: None,
             prefill_chunk: 2048,
             repeat: None,
+            eager: false,
         }
     }
 
@@ -135,6 +142,11 @@ impl Generate {
     /// Runs this many more times after the first, and reports the median speeds of those.
     pub fn repeat(self, times: usize) -> Self {
         Self { repeat: Some(times), ..self }
+    }
+
+    /// Runs the model's code for each token. Otherwise that pass is [compiled](shardwise_dtensor::compile).
+    pub fn eager(self, eager: bool) -> Self {
+        Self { eager, ..self }
     }
 
     /// The part of [`check`](Self::check) that needs no prompt.

@@ -75,6 +75,7 @@ pub struct Train {
     weight_decay: f64,
     clip: f64,
     loss_scaling: bool,
+    eager: bool,
     checkpoint: Option<PathBuf>,
     save_every: Option<u64>,
     keep: usize,
@@ -102,6 +103,7 @@ impl Train {
             weight_decay: 0.01,
             clip: 1.0,
             loss_scaling: false,
+            eager: false,
             checkpoint: None,
             save_every: None,
             keep: 0,
@@ -168,6 +170,11 @@ impl Train {
     /// in f16, so this is for a wrapper of your own that computes in f16.
     pub fn loss_scaling(self, loss_scaling: bool) -> Self {
         Self { loss_scaling, ..self }
+    }
+
+    /// Runs the model's code for each step, which is otherwise [compiled](shardwise_dtensor::compile).
+    pub fn eager(self, eager: bool) -> Self {
+        Self { eager, ..self }
     }
 
     /// Resumes from `folder` if it holds a checkpoint, and saves there at the end.

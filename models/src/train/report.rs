@@ -5,6 +5,8 @@ use std::path::PathBuf;
 
 use serde::Serialize;
 
+use crate::Execution;
+
 /// What a run has just done. Steps count from 1.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -88,6 +90,11 @@ pub struct Training {
     pub peak_bytes: usize,
     /// The collectives of a step by name, reading the loss included.
     pub collectives_per_step: BTreeMap<&'static str, usize>,
+    /// The kernel calls of its last step.
+    pub kernels_per_step: u64,
+    /// How that step was taken.
+    #[serde(flatten)]
+    pub execution: Execution,
     /// Whether it was [stopped](Train::stop_on) before its last step.
     pub stopped: bool,
     /// Where it exported the weights.

@@ -8,6 +8,7 @@ use itertools::Itertools;
 use shardwise_dtensor::no_grad;
 use shardwise_mesh::{DeviceMesh, ReduceOp};
 use shardwise_parallel::Optimizer;
+use shardwise_tensor::context::kernel_calls;
 use shardwise_tensor::{Call, Error, Result, Tensor, ensure, usage};
 
 use super::data::Source;
@@ -75,7 +76,9 @@ impl Train {
             if let Some(batch) = batch {
                 trainer.optimizer().set_learning_rate(learning_rate);
                 let mut measure = || {
-                    let step = trainer.step_on(&batch)?;
+                    let (before, step) = (kernel_calls(), trainer.step_on(&batch)?);
+                    (report.kernels_per_step, report.execution) =
+                        (kernel_calls() - before, trainer.execution());
                     Ok([number(&step.loss)?, number(&step.grad_norm)?])
                 };
                 if latest.is_none() {

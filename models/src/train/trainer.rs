@@ -1,12 +1,14 @@
 //! One training step.
 
 use shardwise_dtensor::DTensor;
+use shardwise_dtensor::seam::Replayer;
+use shardwise_mesh::seam::fingerprint;
 use shardwise_parallel::{AdamW, Clip, Module, Optimizer};
 use shardwise_tensor::{Call, DType, Result};
 
 use super::{LossScale, Train};
-use crate::LanguageModel;
 use crate::model::Batch;
+use crate::{Execution, LanguageModel, execution};
 
 /// A model with its optimizer, for a loop of one's own. It runs on the fake backend too.
 #[derive(Debug)]
@@ -16,6 +18,7 @@ pub struct Trainer<'a> {
     clip: Clip,
     loss_scale: Option<LossScale>,
     router_loss: f64,
+    replayer: Replayer,
 }
 
 /// What a step measured. Reading a value takes all ranks.
@@ -29,7 +32,8 @@ pub struct Step {
 }
 
 impl<'a> Trainer<'a> {
-    /// With the learning rate, weight decay, clipping, loss scaling and router loss of `options`.
+    /// With the learning rate, weight decay, clipping, loss scaling and router loss of `options`. Its steps
+    /// are compiled, unless those say [`eager`](Train::eager).
     pub fn new(model: &'a LanguageModel, options: &Train) -> Result<Self> {
         let (params, scales) = (model.trained().parameters(), options.scales_loss(model));
         options.check_model(model)?;
@@ -39,6 +43,7 @@ impl<'a> Trainer<'a> {
             clip: Clip::l2(options.clip),
             loss_scale: scales.then_some(LossScale::FIRST),
             router_loss: options.router_loss,
+            replayer: execution::replayer(model.mesh(), options.eager),
         })
     }
 
@@ -50,6 +55,11 @@ impl<'a> Trainer<'a> {
     /// The loss scale, if the loss is scaled, to be saved or restored.
     pub fn loss_scale(&mut self) -> Option<&mut LossScale> {
         self.loss_scale.as_mut()
+    }
+
+    /// How the last step was taken.
+    pub fn execution(&self) -> Execution {
+        Execution::of(&self.replayer)
     }
 
     /// Forward, backward, clipping and the update, on ids from [`LanguageModel::batch`]. If scaled
@@ -92,12 +102,24 @@ impl<'a> Trainer<'a> {
 
     /// It leaves no gradient behind, also if it fails.
     fn attempt(&mut self, batch: &Batch, scale: f64) -> Result<Step> {
-        let step = self.model.step(batch, scale, self.router_loss).and_then(|loss| {
-            let grad_norm = self.optimizer.clip_and_step_with(self.clip.loss_scale(scale))?;
-            Ok(Step { loss, grad_norm })
-        });
-        self.optimizer.zero_grad();
-        step
+        let &mut Self { model, clip, router_loss, .. } = self;
+        let inputs =
+            Vec::from_iter([&batch.inputs, &batch.targets].into_iter().chain(&batch.positions));
+        let step = |optimizer: &mut AdamW, given: &[DTensor]| {
+            let batch = Batch {
+                inputs: given[0].clone(),
+                targets: given[1].clone(),
+                positions: given.get(2).cloned(),
+            };
+            let loss = model.step(&batch, scale, router_loss)?;
+            let grad_norm = optimizer.clip_and_step_with(clip.loss_scale(scale))?;
+            optimizer.zero_grad();
+            Ok(vec![loss, grad_norm])
+        };
+        let hash = |optimizer: &AdamW| fingerprint((optimizer, scale.to_bits()));
+        let outputs = self.replayer.run(&mut self.optimizer, &inputs, hash, step);
+        let outputs = outputs.inspect_err(|_| self.optimizer.zero_grad())?;
+        Ok(Step { loss: outputs[0].clone(), grad_norm: outputs[1].clone() })
     }
 }
 

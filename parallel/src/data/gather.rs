@@ -1,5 +1,6 @@
 //! The whole weights of a sharded unit: absent, on their way, or here.
 
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 use itertools::Itertools;
@@ -19,6 +20,8 @@ pub(super) struct Gather {
     /// Whether the weights are freed between forward and backward.
     pub reshards: bool,
     current: Mutex<Option<Shards>>,
+    /// How often it has let go of those.
+    forgotten: AtomicU64,
     gathered: Mutex<Option<(Shards, Progress)>>,
 }
 
@@ -29,7 +32,12 @@ enum Progress {
 
 impl Gather {
     pub fn new(reshards: bool) -> Self {
-        Self { reshards, current: Mutex::default(), gathered: Mutex::default() }
+        Self {
+            reshards,
+            current: Mutex::default(),
+            forgotten: 0.into(),
+            gathered: Mutex::default(),
+        }
     }
 
     /// The stored values as they are now.
@@ -68,6 +76,12 @@ impl Gather {
     pub fn forget(&self) {
         self.release();
         lock(&self.current).take();
+        self.forgotten.fetch_add(1, Relaxed);
+    }
+
+    /// A number for the stored values that it remembers, or 0. A recorded step takes them for constants.
+    pub fn remembered(&self) -> u64 {
+        lock(&self.current).as_ref().map_or(0, |_| 1 + self.forgotten.load(Relaxed))
     }
 
     fn take_or_start(&self, members: &[Member], shards: &Shards) -> Result<Progress> {

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use itertools::Itertools;
-use shardwise_dtensor::seam::{Gradient, after_backward, computed, origin_of};
+use shardwise_dtensor::seam::{Gradient, State, after_backward, computed, origin_of, uses};
 use shardwise_dtensor::{DTensor, Layout, Placement, Redistribute, Redistributing};
 use shardwise_tensor::context::{self, CAUSE, Cause, NARROW};
 use shardwise_tensor::{DType, Result, ensure};
@@ -57,6 +57,12 @@ impl Drop for Paused<'_> {
     }
 }
 
+impl State for Reducer {
+    fn settings(&self) -> Option<u64> {
+        self.has_finished().then(|| (self.pauses.load(Relaxed) > 0).into())
+    }
+}
+
 impl Reducer {
     pub fn new(axes: Vec<String>, dtype: Option<DType>) -> Result<Self> {
         if let Some(dtype) = dtype {
@@ -87,7 +93,8 @@ impl Reducer {
         self.dtype.unwrap_or(stored.accumulator())
     }
 
-    pub fn pause(&self) -> Paused<'_> {
+    pub fn pause(self: &Arc<Self>) -> Paused<'_> {
+        uses(self);
         self.pauses.fetch_add(1, Relaxed);
         Paused(self)
     }
@@ -111,6 +118,7 @@ impl Reducer {
     }
 
     fn stages(self: &Arc<Self>) -> Result<Arc<Stages>> {
+        uses(self);
         if let Some(stages) = lock(&self.stages).upgrade() {
             return Ok(stages);
         }
@@ -125,6 +133,7 @@ impl Reducer {
     fn finish(&self, stages: &mut Vec<Stage>) -> Result<()> {
         lock(&self.order).end_step();
         for unit in self.units.get().into_iter().flatten().filter_map(Weak::upgrade) {
+            uses(&unit);
             unit.end_step();
             // This backward may not have come to a unit that earlier ones added to.
             if unit.held_back.load(Relaxed) {
@@ -139,6 +148,7 @@ impl Reducer {
     }
 
     fn reduce(&self, unit: &Arc<Unit>, new: Vec<Option<DTensor>>) -> Result<Option<Stage>> {
+        uses(unit);
         let is_held = |held: Arc<HeldBack>| held.even_shards || !unit.is_sharded();
         let paused = self.pauses.load(Relaxed) > 0 || context::provided().is_some_and(is_held);
         unit.held_back.store(paused, Relaxed);

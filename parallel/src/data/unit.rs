@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 use itertools::Itertools;
-use shardwise_dtensor::seam::{Sink, from_source};
+use shardwise_dtensor::seam::{Sink, State, from_source, uses};
 use shardwise_dtensor::{DTensor, Layout, is_grad_enabled};
 use shardwise_tensor::context::{Guard, MODULE};
 use shardwise_tensor::seam::program::{self, not_recomputed};
@@ -71,6 +71,7 @@ impl Unit {
     /// A member's value for a forward pass. Outside the unit's scope it works too, and leaves the
     /// unit gathered.
     fn get(self: &Arc<Self>, index: usize) -> Result<DTensor> {
+        uses(self);
         let slot = &self.members[index].slot;
         let track = |value: DTensor| {
             if !slot.is_tracked() {
@@ -183,7 +184,8 @@ impl Unit {
         self.gather.is_some()
     }
 
-    fn prefetch(&self) -> Result<()> {
+    fn prefetch(self: &Arc<Self>) -> Result<()> {
+        uses(self);
         let Some(gather) = self.gather.as_ref().filter(|_| self.is_here()) else { return Ok(()) };
         self.start(&gather.shards(&self.members)?)
     }
@@ -204,6 +206,19 @@ impl Unit {
 
     fn release(&self) {
         self.gather.iter().for_each(Gather::release);
+    }
+}
+
+impl State for Unit {
+    fn settings(&self) -> Option<u64> {
+        Some(
+            self.gather.as_ref().map_or(0, Gather::remembered) << 1
+                | u64::from(self.held_back.load(Relaxed)),
+        )
+    }
+
+    fn set(&self, _: Vec<DTensor>, settings: u64) {
+        self.held_back.store(settings & 1 != 0, Relaxed);
     }
 }
 

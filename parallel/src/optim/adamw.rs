@@ -27,15 +27,13 @@ impl AdamW {
     }
 
     /// The decay of the first and second moments.
-    pub fn betas(mut self, first: f64, second: f64) -> Self {
-        self.formula.betas = [first, second];
-        self
+    pub fn betas(self, first: f64, second: f64) -> Self {
+        self.with(|formula| formula.betas = [first, second])
     }
 
     /// What is added to the root of the second moment.
-    pub fn eps(mut self, eps: f64) -> Self {
-        self.formula.eps = eps;
-        self
+    pub fn eps(self, eps: f64) -> Self {
+        self.with(|formula| formula.eps = eps)
     }
 }
 

@@ -2,13 +2,15 @@
 
 use std::collections::BTreeMap;
 
+use std::sync::{Arc, Mutex};
+
 use itertools::Itertools;
 use shardwise_dtensor::DTensor;
-use shardwise_dtensor::seam::{computed, note_updated, origin_of};
+use shardwise_dtensor::seam::{self, changes, computed, note_updated, origin_of, uses};
 use shardwise_tensor::{Result, ensure};
 
 use super::formula::{Declared, State};
-use crate::Param;
+use crate::{Param, lock};
 
 /// The f32 value of a half-precision parameter, in which updates too small for it add up.
 pub(crate) const MASTER: &str = "master";
@@ -20,14 +22,56 @@ pub(super) struct Member {
     pub param: Param,
     pub lr_scale: Option<f64>,
     pub weight_decay: Option<f64>,
+    kept: Arc<Kept>,
+}
+
+#[derive(Debug)]
+struct Kept {
+    param: Param,
+    contents: Mutex<Contents>,
+}
+
+#[derive(Debug, Default)]
+struct Contents {
     tensors: Tensors,
+    /// Those of the tensors, while a replay has them.
+    names: Vec<&'static str>,
     /// The parameter's revision that the master value is known to round to.
     revision: Option<u64>,
 }
 
+impl seam::State for Kept {
+    fn settings(&self) -> Option<u64> {
+        Some(self.is_in_step().into())
+    }
+
+    fn visit(&self, each: &mut dyn FnMut(&mut DTensor)) {
+        lock(&self.contents).tensors.values_mut().for_each(each);
+    }
+
+    fn clear(&self) {
+        let mut contents = lock(&self.contents);
+        contents.names = std::mem::take(&mut contents.tensors).into_keys().collect();
+    }
+
+    /// The parameter has been set already, since a step stores that first.
+    fn set(&self, tensors: Vec<DTensor>, settings: u64) {
+        let mut contents = lock(&self.contents);
+        contents.tensors = contents.names.iter().copied().zip(tensors).collect();
+        contents.revision = (settings != 0).then(|| self.param.revision());
+    }
+}
+
+impl Kept {
+    fn is_in_step(&self) -> bool {
+        lock(&self.contents).revision == Some(self.param.revision())
+    }
+}
+
 impl Member {
     pub fn new(param: Param) -> Self {
-        Self { param, lr_scale: None, weight_decay: None, tensors: Tensors::new(), revision: None }
+        let kept = Arc::new(Kept { param: param.clone(), contents: Mutex::default() });
+        Self { param, lr_scale: None, weight_decay: None, kept }
     }
 
     pub fn has_master(&self) -> bool {
@@ -49,7 +93,9 @@ impl Member {
 
     /// The tensor as the next update would find it.
     pub fn current(&self, state: &Declared) -> Result<DTensor> {
-        let kept = self.tensors.get(state.name).map(|tensor| {
+        uses(&self.kept);
+        let tensor = lock(&self.kept.contents).tensors.get(state.name).cloned();
+        let kept = tensor.as_ref().map(|tensor| {
             check(state, tensor)?;
             if Some(tensor.mesh()) != self.param.pipeline_mesh()
                 || state.layout.mesh().coordinate().is_none()
@@ -70,7 +116,7 @@ impl Member {
 
     /// An element that was changed from elsewhere has a new master value. The others keep theirs.
     fn after_writes(&self, master: DTensor) -> Result<DTensor> {
-        if self.revision == Some(self.param.revision()) {
+        if self.kept.is_in_step() {
             return Ok(master);
         }
         let value = self.param.value()?;
@@ -79,13 +125,19 @@ impl Member {
     }
 
     /// The tensors as they were left, whatever has happened to the parameter since.
-    pub fn kept(&self) -> &Tensors {
-        &self.tensors
+    pub fn kept(&self) -> Tensors {
+        uses(&self.kept);
+        lock(&self.kept.contents).tensors.clone()
     }
 
     /// Keeps tensors from elsewhere.
     pub fn keep(&mut self, tensors: Tensors) {
-        (self.tensors, self.revision) = (tensors, None);
+        self.put(tensors, None);
+    }
+
+    fn put(&self, tensors: Tensors, revision: Option<u64>) {
+        let _change = changes(&self.kept);
+        *lock(&self.kept.contents) = Contents { tensors, revision, names: Vec::new() };
     }
 
     /// Stores the outcome of an update: the parameter's value, and a tensor for each of `declared`.
@@ -95,10 +147,13 @@ impl Member {
         declared: &[Declared],
         tensors: Vec<DTensor>,
     ) -> Result<()> {
+        uses(&self.kept);
         self.param.set_value(value)?;
         note_updated(self.param.identity(), value)?;
-        self.tensors = declared.iter().map(|state| state.name).zip(tensors).collect();
-        self.revision = Some(self.param.revision());
+        self.put(
+            declared.iter().map(|state| state.name).zip(tensors).collect(),
+            Some(self.param.revision()),
+        );
         Ok(())
     }
 }

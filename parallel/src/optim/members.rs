@@ -2,10 +2,12 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use itertools::Itertools;
 use shardwise_dtensor::no_grad;
 use shardwise_dtensor::seam::{named, with_claim};
+use shardwise_mesh::DeviceMesh;
 use shardwise_tensor::context::{self, UNCOUNTED};
 use shardwise_tensor::{DType, Device, Result, Tensor, ensure, usage};
 
@@ -14,6 +16,7 @@ use super::counts::{Counts, Row};
 use super::formula::{Declared, Formula};
 use super::gradients::{Trained, reduce_gradients, trained, unless_infinite};
 use super::member::{self, Member, Tensors};
+use super::rate::Rate;
 use crate::Param;
 
 /// Parameters that an optimizer treats differently from the rest.
@@ -79,19 +82,29 @@ pub struct Members {
     /// Positions in `list`, by the address of each parameter's slot.
     positions: HashMap<usize, usize>,
     counts: Counts,
-    pub(super) lr: f64,
+    pub(super) rate: Rate,
     pub(super) weight_decay: f64,
+    /// A number that no other optimizer has, nor this one with other options.
+    pub(super) identity: u64,
 }
 
 impl Members {
     pub(super) fn new(params: impl IntoIterator<Item = Param>, lr: f64) -> Self {
         let (list, positions, counts) = Default::default();
-        let mut members = Self { list, positions, counts, lr, weight_decay: 0.0 };
+        let mut members =
+            Self { list, positions, counts, rate: Rate::new(lr), weight_decay: 0.0, identity: 0 };
         members.add(ParamGroup::new(params));
         members
     }
 
+    /// Notes that an option has changed.
+    pub(super) fn renew(&mut self) {
+        static MADE: AtomicU64 = AtomicU64::new(0);
+        self.identity = MADE.fetch_add(1, Relaxed);
+    }
+
     pub(super) fn add(&mut self, group: ParamGroup) {
+        self.renew();
         for param in group.params {
             let at = *self.positions.entry(param.id().addr()).or_insert(self.list.len());
             if at == self.list.len() {
@@ -112,8 +125,8 @@ impl Members {
         ensure!(!self.list.is_empty(), "the optimizer has no parameters");
         formula.check()?;
         for member in &self.list {
-            let (Row { rate, weight_decay, .. }, param) = (self.row(member), &member.param);
-            check_rate("the learning rate", rate)?;
+            let (Row { scale, weight_decay, .. }, param) = (self.row(member), &member.param);
+            check_rate("the learning rate", self.rate.peek() * scale)?;
             check_rate("the weight decay", weight_decay)?;
             ensure!(
                 param.is_frozen() || !param.gradient().is_incomplete(),
@@ -128,11 +141,11 @@ impl Members {
     /// Runs `formula` on all parameters that have a gradient, which is multiplied by `factor`. None
     /// is updated if that is NaN, nor one whose gradient was clipped to a norm that is not finite.
     pub(super) fn step(&mut self, formula: &dyn Formula, factor: Option<Tensor>) -> Result<()> {
-        let (params, device) = (self.parameters(), self.device());
+        let (params, mesh) = (self.parameters(), &self.mesh());
         reduce_gradients(&params)?;
         let mut rows = self.list.iter().map(|member| self.row(member)).collect_vec();
         let is_clipped = factor.is_some();
-        let mut factors = Factors::new(factor, device)?;
+        let mut factors = Factors::new(factor, mesh.device())?;
         let entry = |Trained { label, param, gradient }| {
             let (row, norm) = (self.position(param)?, param.measured_norm());
             let declared = self.declared(formula, param)?;
@@ -140,7 +153,8 @@ impl Members {
             let (weight_decay, is_measured) =
                 (rows[row].weight_decay, is_clipped || norm.is_some());
             // Hosts may differ in the last bits of a schedule's cosine.
-            let rates = [rows[row].rate, weight_decay].map(|rate| (rate as f32).to_bits());
+            let rates = [self.rate.peek() * rows[row].scale, weight_decay]
+                .map(|rate| (rate as f32).to_bits());
             let gradient =
                 with_claim(named(gradient, &label), "learning rates or weight decays", || {
                     Ok(rates)
@@ -149,11 +163,11 @@ impl Members {
         };
         let entries = &trained(&params).into_iter().map(entry).collect::<Result<Vec<_>>>()?;
 
-        let numbers = &self.counts.numbers(&rows, &factors.list, device)?;
+        let numbers = &self.counts.numbers(&rows, &self.rate, &factors.list, mesh)?;
         let mut batch = Batch { members: &mut self.list, entries, numbers, done: 0 };
         let outcome = no_grad(|| formula.update_all(&mut batch));
         let done = entries[..batch.done].iter().map(|entry| entry.row);
-        outcome.and(self.counts.advance(numbers, done, device))
+        outcome.and(self.counts.advance(numbers, done, mesh))
     }
 
     /// The tensors that there are for `param` once it has been updated.
@@ -176,7 +190,7 @@ impl Members {
     }
 
     /// Its tensors as they were left, on whatever mesh that was.
-    pub(crate) fn kept(&self, param: &Param) -> Result<&Tensors> {
+    pub(crate) fn kept(&self, param: &Param) -> Result<Tensors> {
         Ok(self.list[self.position(param)?].kept())
     }
 
@@ -191,21 +205,23 @@ impl Members {
             tensor.into_iter().try_for_each(|tensor| member::check(&declared, tensor))?;
         }
         let row = self.position(param)?;
-        self.counts.set(row, state.steps, self.list.len(), self.device())?;
+        self.counts.set(row, state.steps, self.list.len(), &self.mesh())?;
         self.list[row].keep(state.tensors);
         Ok(())
     }
 
     fn row(&self, member: &Member) -> Row {
         Row {
-            rate: self.lr * member.lr_scale.unwrap_or(1.0),
+            scale: member.lr_scale.unwrap_or(1.0),
             weight_decay: member.weight_decay.unwrap_or(self.weight_decay),
             factor: 0,
         }
     }
 
-    fn device(&self) -> Device {
-        self.list[0].param.layout().mesh().device()
+    /// That of the first parameter, or of its whole pipeline.
+    fn mesh(&self) -> DeviceMesh {
+        let param = &self.list[0].param;
+        param.pipeline_mesh().unwrap_or(param.layout().mesh()).clone()
     }
 
     fn position(&self, param: &Param) -> Result<usize> {

@@ -7,7 +7,7 @@
 //! | `member`, `counts` | a parameter's state and master value, and the steps that each has taken |
 //! | `batch` | takes a step's parameters through a formula |
 //! | `members` | groups, and the course of a step |
-//! | `schedule` | learning rates |
+//! | `rate`, `schedule` | learning rates |
 
 mod adamw;
 mod batch;
@@ -16,10 +16,14 @@ mod formula;
 mod gradients;
 mod member;
 mod members;
+mod rate;
 mod schedule;
 mod sgd;
 
+use std::hash::{Hash, Hasher};
+
 use shardwise_dtensor::DTensor;
+use shardwise_tensor::seam::program::when_run_again;
 use shardwise_tensor::{Call, DType, Result};
 
 use crate::Param;
@@ -56,6 +60,14 @@ impl<F: Formula> Optim<F> {
     /// parameter by this share of the learning rate.
     pub fn weight_decay(mut self, weight_decay: f64) -> Self {
         self.members.weight_decay = weight_decay;
+        self.members.renew();
+        self
+    }
+
+    /// Changes an option of the formula.
+    fn with(mut self, change: impl FnOnce(&mut F)) -> Self {
+        change(&mut self.formula);
+        self.members.renew();
         self
     }
 
@@ -63,6 +75,13 @@ impl<F: Formula> Optim<F> {
     pub fn group(mut self, group: ParamGroup) -> Self {
         self.members.add(group);
         self
+    }
+}
+
+/// For [`compile`](shardwise_dtensor::compile). It says which optimizer this is, and not how far it has got.
+impl<F> Hash for Optim<F> {
+    fn hash<H: Hasher>(&self, hasher: &mut H) {
+        self.members.identity.hash(hasher);
     }
 }
 
@@ -114,12 +133,12 @@ pub trait Optimizer: FromFormula {
 
     /// The learning rate, before any group's scale.
     fn learning_rate(&self) -> f64 {
-        self.parts().1.lr
+        self.parts().1.rate.get()
     }
 
     /// Sets the learning rate of the steps that follow.
     fn set_learning_rate(&mut self, learning_rate: f64) {
-        self.parts_mut().1.lr = learning_rate;
+        self.parts_mut().1.rate.set(learning_rate);
     }
 
     /// What it keeps for `param`. All ranks of the parameter's mesh must call it.
@@ -156,7 +175,11 @@ pub trait Optimizer: FromFormula {
         let (_call, (formula, members)) = (Call::enter("clip_and_step"), self.parts_mut());
         members.check(formula)?;
         let norm = clip.measure(&members.parameters())?;
-        norm.mesh().world().synchronize()?;
+        let world = norm.mesh().world().clone();
+        world.synchronize()?;
+        if world.size() > 1 {
+            when_run_again(move || world.synchronize());
+        }
         let wide = norm.local_tensor().to_dtype(DType::F64)?;
         members.step(formula, Some(unless_infinite(&clip.factor(&wide)?, &wide)?))?;
         Ok(norm)

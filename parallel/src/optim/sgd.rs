@@ -25,15 +25,13 @@ impl Sgd {
     }
 
     /// The share of each step's direction that carries over to the next.
-    pub fn momentum(mut self, momentum: f64) -> Self {
-        self.formula.momentum = momentum;
-        self
+    pub fn momentum(self, momentum: f64) -> Self {
+        self.with(|formula| formula.momentum = momentum)
     }
 
     /// Whether the momentum is Nesterov's.
-    pub fn nesterov(mut self, nesterov: bool) -> Self {
-        self.formula.nesterov = nesterov;
-        self
+    pub fn nesterov(self, nesterov: bool) -> Self {
+        self.with(|formula| formula.nesterov = nesterov)
     }
 }
 

@@ -2,13 +2,14 @@
 
 pub(crate) mod home;
 mod staged;
+mod state;
 
 use std::fmt;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use itertools::Itertools;
-use shardwise_dtensor::seam::{Gradient, from_source, mending_replicas, named};
+use shardwise_dtensor::seam::{Gradient, changes, from_source, mending_replicas, named, uses};
 use shardwise_dtensor::{DTensor, Layout, Placement, is_grad_enabled};
 use shardwise_mesh::Backend;
 use shardwise_mesh::seam::{count, fingerprint};
@@ -80,6 +81,7 @@ pub(crate) struct Slot {
     frozen: AtomicBool,
     revision: AtomicU64,
     serial: u64,
+    supplier: Weak<OnceLock<Box<dyn Supplier>>>,
 }
 
 enum Value {
@@ -110,7 +112,9 @@ impl Param {
 
     fn with_value(name: &str, dtype: DType, value: Value) -> Self {
         static MADE: AtomicU64 = AtomicU64::new(0);
+        let supplier = Arc::default();
         let slot = Slot {
+            supplier: Arc::downgrade(&supplier),
             name: name.into(),
             identity: fingerprint((name, count(value.layout().mesh().world(), name))),
             shape: value.layout().shape().to_vec(),
@@ -126,7 +130,7 @@ impl Param {
             revision: AtomicU64::new(0),
             serial: MADE.fetch_add(1, Ordering::Relaxed),
         };
-        Self { slot: Arc::new(slot), supplier: Arc::default() }
+        Self { slot: Arc::new(slot), supplier }
     }
 
     /// The value for a forward pass: tracked unless it is frozen, gathered if
@@ -135,6 +139,7 @@ impl Param {
     #[track_caller]
     pub fn get(&self) -> Result<DTensor> {
         let _call = Call::enter("Param::get");
+        uses(&self.slot);
         self.slot.first_run.get().map_or(Ok(()), |run| run.check())?;
         let Some(stage) = self.slot.stage()? else { return self.get_stored() };
         self.get_on(&stage)
@@ -249,6 +254,7 @@ impl Param {
 
     /// Forgets the gradient.
     pub fn zero_grad(&self) {
+        uses(&self.slot);
         self.slot
             .home
             .get()
@@ -259,11 +265,13 @@ impl Param {
 
     /// Stops it from getting gradients.
     pub fn freeze(&self) {
+        uses(&self.slot);
         self.slot.frozen.store(true, Ordering::Relaxed);
     }
 
     /// Lets it get gradients again. Only floats can.
     pub fn unfreeze(&self) {
+        uses(&self.slot);
         self.slot.frozen.store(!self.dtype().is_float(), Ordering::Relaxed);
     }
 
@@ -349,6 +357,7 @@ impl Param {
     }
 
     pub(crate) fn set_measured_norm(&self, norm: Option<Arc<Tensor>>) {
+        uses(&self.slot);
         *lock(&self.slot.measured_norm) = norm;
     }
 
@@ -371,6 +380,7 @@ impl Param {
     /// Keeps `value` as it is, in whatever layout it has.
     pub(crate) fn store(&self, value: DTensor) {
         self.will_change();
+        let _change = changes(&self.slot);
         *lock(&self.slot.value) = Value::Held(value);
     }
 
@@ -398,7 +408,8 @@ impl Param {
     }
 
     fn will_change(&self) {
-        self.supplier.get().iter().for_each(|supplier| supplier.forget());
+        self.slot.will_change();
+        uses(&self.slot);
     }
 
     /// A number that is the same on ranks that make their parameters alike.
@@ -420,7 +431,8 @@ impl Slot {
         lock(&self.value).layout().clone()
     }
 
-    pub fn value(&self) -> Result<DTensor> {
+    pub fn value(self: &Arc<Self>) -> Result<DTensor> {
+        uses(self);
         let mut value = lock(&self.value);
         let tensor = match &*value {
             Value::Held(tensor) if !tensor.layout().is_pending() => return Ok(tensor.clone()),
@@ -435,21 +447,30 @@ impl Slot {
         Ok(tensor)
     }
 
+    fn will_change(&self) {
+        self.supplier
+            .upgrade()
+            .iter()
+            .filter_map(|it| it.get())
+            .for_each(|supplier| supplier.forget());
+    }
+
     pub fn compute_dtype(&self) -> DType {
         lock(&self.compute_dtype).0
     }
 
     /// The value in its compute dtype. Backward casts it again, and keeps no copy until then.
-    pub fn for_compute(&self) -> Result<DTensor> {
+    pub fn for_compute(self: &Arc<Self>) -> Result<DTensor> {
         let (value, dtype) = (self.value()?, self.compute_dtype());
         if dtype == self.dtype { Ok(value) } else { from_source(move || value.to_dtype(dtype)) }
     }
 
-    pub fn is_frozen(&self) -> bool {
+    pub fn is_frozen(self: &Arc<Self>) -> bool {
+        uses(self);
         self.frozen.load(Ordering::Relaxed)
     }
 
-    pub fn is_tracked(&self) -> bool {
+    pub fn is_tracked(self: &Arc<Self>) -> bool {
         is_grad_enabled() && !self.is_frozen()
     }
 }

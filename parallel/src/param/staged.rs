@@ -1,5 +1,6 @@
 //! A parameter in a pipeline.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use shardwise_dtensor::seam::{Origin, Survey, Turn, computed, named, on_stage, stand_in};
@@ -79,7 +80,7 @@ impl Param {
 
 impl Slot {
     /// The mesh of the pipeline stage that uses it just now, if there is one.
-    pub(super) fn stage(&self) -> Result<Option<DeviceMesh>> {
+    pub(super) fn stage(self: &Arc<Self>) -> Result<Option<DeviceMesh>> {
         if let Some(home) = self.home.get() {
             return Ok(Some(home.mesh().clone()));
         }

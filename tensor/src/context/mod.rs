@@ -30,6 +30,7 @@ struct Thread {
     state: RefCell<State>,
     /// The floating-point operations of its kernel calls that no operator has claimed.
     flops: Cell<u128>,
+    kernel_calls: Cell<u64>,
 }
 
 #[derive(Default)]
@@ -43,7 +44,12 @@ struct State {
 impl Thread {
     fn new() -> Self {
         static COUNT: AtomicU64 = AtomicU64::new(0);
-        Self { id: COUNT.fetch_add(1, Relaxed), state: RefCell::default(), flops: Cell::new(0) }
+        Self {
+            id: COUNT.fetch_add(1, Relaxed),
+            state: RefCell::default(),
+            flops: Cell::new(0),
+            kernel_calls: Cell::new(0),
+        }
     }
 }
 
@@ -233,6 +239,16 @@ pub(crate) fn add_flops(flops: u128) {
     if flops > 0 && !UNCOUNTED.get() {
         let _ = THREAD.try_with(|thread| thread.flops.update(|sum| sum.saturating_add(flops)));
     }
+}
+
+/// How many kernel calls this thread has made that had anything to compute.
+pub fn kernel_calls() -> u64 {
+    THREAD.try_with(|thread| thread.kernel_calls.get()).unwrap_or(0)
+}
+
+#[inline]
+pub(crate) fn add_kernel_calls(count: usize) {
+    let _ = THREAD.try_with(|thread| thread.kernel_calls.update(|sum| sum + count as u64));
 }
 
 /// Fails if the rank that this thread works for should stop.

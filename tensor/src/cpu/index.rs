@@ -94,12 +94,14 @@ pub(super) unsafe fn gather(out: &Tensor, x: &Tensor, dim: usize, ids: &Tensor) 
 }
 
 /// Calls `put` on matching parts of `out` and of `src`, all on this thread, since ids may repeat.
-fn place<Put: FnMut(Line<'_>, Line<'_>)>(
+///
+/// # Safety
+/// The ids must have been checked.
+unsafe fn place<Put: FnMut(Line<'_>, Line<'_>)>(
     [out, ids, src]: [&Tensor; 3],
     dim: usize,
     put: impl Fn() -> Put + Sync,
 ) -> Result<()> {
-    check(ids, out.shape[dim])?;
     if out.numel() == 0 {
         return Ok(());
     }
@@ -118,9 +120,17 @@ fn place<Put: FnMut(Line<'_>, Line<'_>)>(
     Ok(())
 }
 
-pub(super) unsafe fn scatter(out: &Tensor, dim: usize, ids: &Tensor, src: &Tensor) -> Result<()> {
-    // SAFETY: this thread alone uses the result.
-    place([out, ids, src], dim, || |entry, src| unsafe { entry.copy_from(src) })
+pub(super) unsafe fn scatter(
+    tables: &[&Tensor],
+    dim: usize,
+    ids: &Tensor,
+    sources: &[&Tensor],
+) -> Result<()> {
+    check(ids, tables.iter().map(|table| table.shape[dim]).fold(usize::MAX, usize::min))?;
+    tables.iter().zip(sources).try_for_each(|(table, src)| {
+        // SAFETY: the ids were checked, and this thread alone uses the result.
+        unsafe { place([table, ids, src], dim, || |entry, src| entry.copy_from(src)) }
+    })
 }
 
 pub(super) unsafe fn scatter_add<L: Lane>(
@@ -129,13 +139,16 @@ pub(super) unsafe fn scatter_add<L: Lane>(
     ids: &Tensor,
     src: &Tensor,
 ) -> Result<()> {
-    place([out, ids, src], dim, || {
+    check(ids, out.shape[dim])?;
+    let add = || {
         let [mut sums, mut olds, mut terms] = <[Vec<L>; 3]>::default();
-        move |entry, src| {
+        move |entry: Line<'_>, src: Line<'_>| {
             sums.resize(src.len, L::default());
             L::binary(Binary::Add, &mut sums, entry.read(&mut olds), src.read(&mut terms));
             // SAFETY: this thread alone uses the result.
             unsafe { entry.store(&sums) };
         }
-    })
+    };
+    // SAFETY: the ids were checked.
+    unsafe { place([out, ids, src], dim, add) }
 }

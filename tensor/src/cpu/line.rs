@@ -77,7 +77,7 @@ impl<'a> Line<'a> {
 
     /// The elements, if they already lie in memory as a slice of `L`.
     #[inline]
-    fn direct<L: Lane>(self) -> Option<*mut [L]> {
+    pub fn direct<L: Lane>(self) -> Option<*mut [L]> {
         (self.dtype == L::DTYPE && (self.stride == 1 || self.len == 1))
             .then(|| std::ptr::slice_from_raw_parts_mut(self.ptr.cast(), self.len))
     }

@@ -5,6 +5,7 @@
 //! Those write through shared references, so they are unsafe, and ask what [`Kernels::run`] asks.
 
 mod attention;
+mod chain;
 mod elementwise;
 mod index;
 mod lane;
@@ -42,6 +43,7 @@ impl Kernels for Cpu {
                 (Kernel::Select, [out], [condition, a, b]) => {
                     in_lane!(a.dtype, select(out, condition, a, b))
                 }
+                (Kernel::Chain(how), _, _) => chain::run(how, writes, reads),
                 (&Kernel::Combine(op), [out], parts) => {
                     in_lane!(out.dtype, combine(out, op, parts))
                 }
@@ -61,13 +63,14 @@ impl Kernels for Cpu {
                 (&Kernel::Gather { dim }, [out], [table, ids]) => {
                     index::gather(out, table, dim, ids)?
                 }
-                (&Kernel::Scatter { dim }, [table], [ids, src]) => {
-                    index::scatter(table, dim, ids, src)?
+                (&Kernel::Scatter { dim }, tables, [ids, sources @ ..]) => {
+                    index::scatter(tables, dim, ids, sources)?
                 }
                 (&Kernel::ScatterAdd { dim }, [table], [ids, src]) => {
                     in_lane!(table.dtype, scatter_add(table, dim, ids, src))?
                 }
                 (Kernel::MatMul, [out], [a, b]) => matmul::matmul(out, a, b),
+                (Kernel::SiblingMatMul, _, [a, all @ ..]) => matmul::siblings(writes, a, all),
                 (Kernel::GroupedMatMul(counts), [out], [a, b]) => {
                     if out.ndim() == 3 && counts.contains(&0) {
                         in_lane!(out.dtype, fill(out, 0.into()));
@@ -84,13 +87,19 @@ impl Kernels for Cpu {
                     )
                 }
                 (&Kernel::Norm(how), [out], [x, weight, bias @ ..]) => {
-                    in_float!(x.dtype, norm(out, [x, weight], bias.first().copied(), how))
+                    in_float!(x.dtype, norm(out, [x, weight], bias.first().copied(), None, how))
+                }
+                (&Kernel::AddNorm(how), [out, sum], [x, residual, weight, bias @ ..]) => {
+                    in_float!(
+                        x.dtype,
+                        norm(out, [x, weight], bias.first().copied(), Some([sum, residual]), how)
+                    )
                 }
                 (&Kernel::NormBackward(how), [dx, dweight], [x, weight, grad]) => {
                     in_float!(x.dtype, norm_backward([dx, dweight], [x, weight, grad], how))?
                 }
-                (&Kernel::Rope { inverse }, [out], [x, cos, sin]) => {
-                    in_float!(x.dtype, rope(out, x, [cos, sin], inverse))
+                (&Kernel::Rope { inverse }, _, [all @ .., cos, sin]) => {
+                    in_float!(cos.dtype, rope(writes, all, [cos, sin], inverse))
                 }
                 (Kernel::Attention(how), [out, lse, ..], [q, k, v, bounds @ ..]) => {
                     let how = how.with(bounds.iter().copied());
@@ -104,7 +113,9 @@ impl Kernels for Cpu {
                     let how = how.with(bounds.iter().copied());
                     in_float!(q.dtype, backward([dq, dk, dv], [q, k, v], [out, lse, grad], &how))
                 }
-                (Kernel::Random(draw), [out], []) => random::random(out, draw),
+                (Kernel::Random(draw), [out], [streams]) => {
+                    random::random(out, draw, Line::of(streams).get(0))
+                }
                 (Kernel::Sample, [tokens, logprobs], [logits, settings]) => {
                     sample::sample([tokens, logprobs], logits, settings)?
                 }

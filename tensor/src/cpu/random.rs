@@ -13,8 +13,9 @@ use crate::context::split;
 use crate::random::{Draw, RandomKey};
 use crate::{Distribution, Tensor};
 
-pub(super) unsafe fn random(out: &Tensor, draw: &Draw) {
+pub(super) unsafe fn random(out: &Tensor, draw: &Draw, streams: i64) {
     let (&Draw { distribution, key, .. }, offsets) = (draw, &draw.offsets[..]);
+    let key = RandomKey { stream: key.stream.wrapping_add_signed(streams), ..key };
     let (start, spread) = distribution.start_and_spread();
     let ceiling = distribution.ceiling(out.dtype);
     let (columns, outer) =

@@ -9,7 +9,7 @@ use super::reduce::{Fold, reduce};
 use super::simd::{self, vectorized};
 use crate::context::split;
 use crate::kernel::{Norm, Softmax};
-use crate::{Device, Reduction, Result, Tensor};
+use crate::{Binary, Device, Reduction, Result, Tensor};
 
 /// Shares the rows of `x` among the threads.
 fn split_rows(x: &Tensor, work: &(dyn Fn(Range<usize>) + Sync)) {
@@ -91,19 +91,30 @@ fn standardize<R: Float>(x: Line<'_>, norm: Norm, values: &mut [R]) -> R {
     R::ONE / (simd::dot(values, values) / len + R::of(norm.eps)).sqrt()
 }
 
+/// With `[sum, residual]`, it first adds the residual to `x`.
 pub(super) unsafe fn norm<R: Float>(
     out: &Tensor,
     [x, weight]: [&Tensor; 2],
     bias: Option<&Tensor>,
+    added: Option<[&Tensor; 2]>,
     norm: Norm,
 ) {
     split_rows(x, &|rows| {
-        let [outs, weights, biases] = &mut <[Vec<R>; 3]>::default();
+        let [outs, weights, biases, xs, residuals] = &mut <[Vec<R>; 5]>::default();
         let weight = Line::of(weight).read(weights);
         let bias = bias.map_or(&[][..], |bias| Line::of(bias).read(biases));
         for row in rows {
+            let mut x = Line::row(x, row);
+            if let Some([sum, residual]) = added.map(|both| both.map(|it| Line::row(it, row))) {
+                let add = |sum: &mut [R]| {
+                    R::binary(Binary::Add, sum, x.read(xs), residual.read(residuals))
+                };
+                // SAFETY: each thread has its own rows of the sum.
+                unsafe { sum.write(outs, add) };
+                x = sum;
+            }
             let compute = |out: &mut [R]| {
-                let scale = standardize(Line::row(x, row), norm, out);
+                let scale = standardize(x, norm, out);
                 vectorized!({
                     out.iter_mut()
                         .zip(weight)
@@ -159,18 +170,23 @@ pub(super) unsafe fn norm_backward<R: Float>(
 }
 
 pub(super) unsafe fn rope<R: Float>(
-    out: &Tensor,
-    x: &Tensor,
+    results: &[&Tensor],
+    all: &[&Tensor],
     [cos, sin]: [&Tensor; 2],
     inverse: bool,
 ) {
     let (positions, half) = (cos.shape[0], cos.shape[1]);
     let (cos, sin) = (Line::of(cos), Line::of(sin));
     let sign = if inverse { -R::ONE } else { R::ONE };
-    split_rows(x, &|rows| {
+    let first = all[0].numel() / (2 * half);
+    split(all.iter().map(|x| x.numel() / (2 * half)).sum(), 8 * half, &|rows| {
         let [outs, xs, cosines, sines] = &mut <[Vec<R>; 4]>::default();
         let (cos, sin) = (cos.read(cosines), sin.read(sines));
         for row in rows {
+            let (out, x, row) = match row.checked_sub(first) {
+                None => (results[0], all[0], row),
+                Some(row) => (results[1], all[1], row),
+            };
             let (first, second) = Line::row(x, row).read(xs).split_at(half);
             let at = row % positions * half;
             let terms = first.iter().zip(second).zip(cos[at..].iter().zip(&sin[at..]));

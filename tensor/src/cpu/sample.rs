@@ -37,7 +37,7 @@ fn race(runners: Vec<(usize, f64)>, how: &Sampling) -> Result<usize> {
     let noise = Tensor::allocate(&[runners.len()], DType::F64, Device::Cpu)?;
     let distribution = Distribution::Uniform { low: 0.0, high: 1.0 };
     // SAFETY: the noise is this function's own, with a number for each id.
-    unsafe { random(&noise, &Draw { distribution, key: how.key, offsets: vec![ids] }) };
+    unsafe { random(&noise, &Draw { distribution, key: how.key, offsets: vec![ids] }, 0) };
     let mut scratch = Vec::new();
     let noise = Line::of(&noise).read::<f64>(&mut scratch);
     let times = runners.iter().zip(noise).map(|(&(token, speed), u)| (token, -u.ln() / speed));

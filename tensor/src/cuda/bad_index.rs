@@ -9,7 +9,7 @@ use cudarc::driver::sys::CUdeviceptr;
 
 use super::{Buffer, Gpu};
 use crate::kernel::bad_index;
-use crate::{Result, Tensor, lock};
+use crate::{Result, Tensor, context, lock, usage};
 
 /// `BadIndex` of `kernels/bad_index.cu`: whether there was one, the first, and the size that it missed.
 type Note = [i64; 3];
@@ -62,6 +62,12 @@ pub(super) fn with_flag(
     let note = of_rank.as_deref().unwrap_or(&own).on(gpu)?;
     queue(note.address)?;
     own.report()
+}
+
+/// Where kernels on `gpu` note a bad index for this thread's rank. It stays in use while it is held.
+pub(super) fn note(gpu: &Gpu) -> Result<Arc<Buffer>> {
+    let rank = context::rank().ok_or_else(|| usage!("a graph needs a rank to report to"))?;
+    rank.shared::<Unread>().on(gpu)
 }
 
 /// Fails if the rank that reads `tensor` has met a bad index since it last asked.

@@ -41,6 +41,8 @@ pub(super) struct Blas {
     cublas: Cublas,
     grouped: Option<Grouped>,
     handle: Handle<sys::cublasContext>,
+    /// Whether it was last used during a capture, and so on another stream.
+    is_captured: bool,
     /// cuBLAS loads each of its kernels at the first product that needs it, and does not say when.
     /// So the first product of each kind counts as a load.
     seen: HashSet<Kind>,
@@ -74,14 +76,27 @@ impl Blas {
             check((cublas.set_math_mode)(handle, exact))?;
         }
         let grouped = Grouped::load(Library::cublas()?).ok();
-        Ok(Self { cublas, grouped, handle: Handle(handle), seen: HashSet::new() })
+        Ok(Self {
+            cublas,
+            grouped,
+            handle: Handle(handle),
+            is_captured: false,
+            seen: HashSet::new(),
+        })
     }
 
     fn of<'a>(gpu: &Gpu, made: &'a mut Option<Self>) -> Result<&'a mut Self> {
-        match made {
-            Some(blas) => Ok(blas),
-            unset => Ok(unset.insert(Self::new(gpu)?)),
+        let blas = match made {
+            Some(blas) => blas,
+            unset => unset.insert(Self::new(gpu)?),
+        };
+        if blas.is_captured != gpu.is_capturing() {
+            gpu.bind()?;
+            // SAFETY: the handle and the stream are alive, and their context is current.
+            check(unsafe { (blas.cublas.set_stream)(blas.handle.0, gpu.target().as_ptr()) })?;
+            blas.is_captured = !blas.is_captured;
         }
+        Ok(blas)
     }
 }
 

@@ -104,7 +104,9 @@ fn compile(
 /// Compiles every kernel for `sm_{architecture}`, which needs no GPU. Gives each file's name with its
 /// dtype, its CUBIN, and the assembler's report of registers and spills.
 pub fn compile_all(architecture: u32) -> Result<Vec<(String, Vec<u8>, String)>> {
-    let pairs = File::all().flat_map(|file| DType::ALL.iter().map(move |&dtype| (file, dtype)));
+    let pairs = File::all()
+        .chain([super::chain::example()])
+        .flat_map(|file| DType::ALL.iter().map(move |&dtype| (file, dtype)));
     let each = pairs.filter(|&(file, dtype)| file.takes(dtype)).map(|(file, dtype)| {
         let (cubin, log) = compile(file, dtype, architecture, &["--ptxas-options=-v".into()])?;
         Ok((format!("{file} {dtype}"), cubin, log))

@@ -185,6 +185,9 @@ pub struct Gpu {
     pub(super) ordinal: usize,
     pub(super) context: Context,
     pub(super) stream: Stream,
+    /// Where graphs are captured, by the thread that holds `capturing`.
+    pub(super) capture_stream: Stream,
+    pub(super) capturing: Mutex<()>,
     /// As in `sm_90`.
     pub(super) architecture: u32,
     pub(super) multiprocessors: usize,
@@ -230,6 +233,8 @@ impl Gpu {
             ordinal,
             context,
             stream,
+            capture_stream: Stream::on(context)?,
+            capturing: Mutex::default(),
             architecture,
             multiprocessors: multiprocessors as usize,
             modules: Default::default(),
@@ -246,6 +251,9 @@ impl Gpu {
 
     /// [`Load::begin`], with this GPU current afterwards.
     pub(super) fn begin_load(&self) -> Result<Load> {
+        if self.is_capturing() {
+            return Err(failure("a kernel had to be loaded during a capture"));
+        }
         let load = Load::begin();
         self.bind().map(|()| load)
     }

@@ -106,7 +106,7 @@ impl Launch<'_> {
             tag(sys::CU_LAUNCH_PARAM_END_AS_INT),
         ];
         let (blocks, threads, extra) = (blocks as u32, threads as u32, arguments.as_mut_ptr());
-        let stream = self.gpu.stream.bound()?;
+        let stream = self.gpu.target().bound()?;
         // SAFETY: the caller vouches for the arguments. The driver copies them now, and tensors are
         // freed later on this same stream.
         unsafe {

@@ -27,7 +27,7 @@ impl Buffer {
             // A pool that grows may wait for the GPUs that share it.
             let _may_wait = super::exclusion::may_wait();
             // SAFETY: the stream is alive, and its context current.
-            match unsafe { sys::cuMemAllocAsync(&mut address, bytes, gpu.stream.bound()?) } {
+            match unsafe { sys::cuMemAllocAsync(&mut address, bytes, gpu.target().bound()?) } {
                 CUresult::CUDA_ERROR_OUT_OF_MEMORY => {
                     return Err(failure(format!(
                         "cuda:{ordinal} is {OUT_OF_MEMORY}: cannot allocate {bytes} more bytes"
@@ -50,7 +50,7 @@ impl Buffer {
 
     fn filled(self, byte: u8, bytes: usize) -> Result<Self> {
         // SAFETY: the buffer has that many bytes.
-        unsafe { call!(cuMemsetD8Async(self.address, byte, bytes, self.gpu.stream.bound()?))? };
+        unsafe { call!(cuMemsetD8Async(self.address, byte, bytes, self.gpu.target().bound()?))? };
         Ok(self)
     }
 
@@ -62,7 +62,7 @@ impl Buffer {
 impl Drop for Buffer {
     fn drop(&mut self) {
         if self.address != 0 {
-            let stream = self.gpu.stream.as_ptr().cast();
+            let stream = self.gpu.target().as_ptr().cast();
             // SAFETY: the pool gave this address, and every use of it comes earlier on this stream.
             self.gpu.context.clean_up(|| unsafe { sys::cuMemFreeAsync(self.address, stream) });
         }
@@ -99,8 +99,9 @@ impl Gpu {
         unsafe {
             match (x.device(), out.device()) {
                 (Device::Cuda(source), Device::Cuda(_)) if source == self.ordinal => {
-                    call!(cuMemcpyDtoDAsync_v2(to, from, bytes, self.stream.bound()?))
+                    call!(cuMemcpyDtoDAsync_v2(to, from, bytes, self.target().bound()?))
                 }
+                _ if self.is_capturing() => Err(failure("a transfer cannot be captured")),
                 (Device::Cuda(source), Device::Cuda(_)) => {
                     let source = Gpu::get(source)?;
                     let (here, there) = (self.context.raw(), source.context.raw());

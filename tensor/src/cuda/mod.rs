@@ -11,16 +11,19 @@
 //! | `source`, `compile`, `cache`, `modules`, `launch` | the files of `kernels/`, from text to a running grid |
 //! | `walk`, `heads`, `tiles` | the parameters and shapes that several kernels share |
 //! | `tuned` | the tuned kernels, and whether one runs or its plain twin |
-//! | `primitives`, `reduce`, `attention`, `lists`, `blas` | what each kernel call launches |
+//! | `primitives`, `reduce`, `attention`, `chain`, `lists`, `blas` | what each kernel call launches |
 //! | `bad_index` | errors that kernels find, which the next read reports |
+//! | `graph` | many launches as one |
 
 mod attention;
 mod bad_index;
 mod blas;
 mod cache;
+mod chain;
 mod compile;
 mod driver;
 mod exclusion;
+mod graph;
 mod heads;
 mod launch;
 mod library;
@@ -41,6 +44,7 @@ mod walk;
 pub use compile::compile_all;
 pub use driver::Gpu;
 pub use exclusion::CollectiveLaunch;
+pub(crate) use graph::Graph;
 pub use library::Library;
 pub(crate) use memory::Buffer;
 pub use report::{CudaDevice, CudaLibrary, CudaReport};

@@ -4,12 +4,13 @@
 
 use super::bad_index::{self, with_flag};
 use super::heads::Problem;
+use super::launch::WARP;
 use super::source::{File, is_tuned_binary, is_tuned_unary, lane};
 use super::tuned::launches::{self, Walker};
 use super::tuned::{self, Tuned};
 use super::walk::Walk;
-use super::{Gpu, attention, lists, reduce};
-use crate::kernel::{Attention, Kernel, Kernels, Locate, Norm, Softmax, groups};
+use super::{Gpu, attention, chain, lists, reduce};
+use crate::kernel::{Attention, Kernel, Kernels, Locate, MOST_SIBLINGS, Norm, Softmax, groups};
 use crate::random::Draw;
 use crate::{Binary, DType, Device, Distribution, Reduction, Result, Scalar, Tensor, Unary};
 
@@ -30,6 +31,7 @@ impl Kernels for Gpu {
                 self.binary(out, op, [a, b], scalar)
             }
             (Kernel::Select, [out], [condition, a, b]) => self.select(out, condition, a, b),
+            (Kernel::Chain(how), _, _) => chain::run(self, how, writes, reads),
             (&Kernel::Combine(op), [out], parts) => self.combine(out, op, parts),
             (&Kernel::Reduce(op), [out], [x]) => reduce::reduce(self, out, op, x),
             (Kernel::SumOfSquares, [out], parts) => lists::sum_of_squares(self, out, parts),
@@ -38,12 +40,16 @@ impl Kernels for Gpu {
             (Kernel::Locate(how), [out], [ids]) => self.locate(out, ids, how),
             (&Kernel::Gather { dim }, [out], [table, ids]) => self.gather(out, table, dim, ids),
             (&Kernel::Scatter { dim }, [table], [ids, src]) => self.scatter(table, dim, ids, src),
+            (&Kernel::Scatter { dim }, &[first, second], &[ids, a, b]) => {
+                self.scatter_pair([first, second], dim, ids, [a, b])
+            }
             (&Kernel::ScatterAdd { dim }, [table], [ids, src]) => {
                 self.scatter_add(table, dim, ids, src)
             }
             (Kernel::MatMul, [out], [a, b]) => {
                 self.multiply(&out.reshape(&[a.shape[0], a.shape[1], b.shape[2]])?, a, b)
             }
+            (Kernel::SiblingMatMul, _, [a, all @ ..]) => self.sibling_products(writes, a, all),
             (Kernel::GroupedMatMul(counts), [out], [a, b]) => {
                 if out.ndim() == 3 && counts.contains(&0) {
                     self.fill(out, 0.into())?;
@@ -55,13 +61,19 @@ impl Kernels for Gpu {
                 self.cross_entropy_grad(out, [a, b, c, d], on_target, everywhere)
             }
             (&Kernel::Norm(how), [out], [x, weight, bias @ ..]) => {
-                self.norm(out, [x, weight], bias.first().copied(), how)
+                self.norm(out, [x, weight], bias.first().copied(), None, how)
+            }
+            (&Kernel::AddNorm(how), [out, sum], [x, residual, weight, bias @ ..]) => {
+                self.norm(out, [x, weight], bias.first().copied(), Some([sum, residual]), how)
             }
             (&Kernel::NormBackward(how), [dx, dweight], [x, weight, grad]) => {
                 self.norm_backward([dx, dweight], [x, weight, grad], how)
             }
             (&Kernel::Rope { inverse }, [out], [x, cos, sin]) => {
                 self.rope(out, x, [cos, sin], inverse)
+            }
+            (&Kernel::Rope { inverse }, &[first, second], &[a, b, cos, sin]) => {
+                self.rope_pair([first, second], [a, b], [cos, sin], inverse)
             }
             (Kernel::Attention(how), [out, lse, parts @ ..], [q, k, v, bounds @ ..]) => {
                 let how = how.with(bounds.iter().copied());
@@ -75,7 +87,9 @@ impl Kernels for Gpu {
                 let how = how.with(bounds.iter().copied());
                 self.attention_backward([dq, dk, dv], stats, [q, k, v], [out, lse, grad], &how)
             }
-            (Kernel::Random(draw), [out], []) => self.random(out, draw),
+            (Kernel::Random(draw), [out], [streams, table @ ..]) => {
+                self.random(out, draw, streams, table.first().copied())
+            }
             (Kernel::Sample, [tokens, logprobs], [logits, settings]) => {
                 self.sample([tokens, logprobs], logits, settings)
             }
@@ -230,6 +244,38 @@ impl Gpu {
         })
     }
 
+    unsafe fn scatter_pair(
+        &self,
+        tables: [&Tensor; 2],
+        dim: usize,
+        ids: &Tensor,
+        sources: [&Tensor; 2],
+    ) -> Result<()> {
+        let mut launch = self.kernel(File::Index, sources[0].dtype, c"scatter_pair");
+        for (table, src) in tables.into_iter().zip(sources) {
+            let walk = Walk::of([&first_entries(table, dim, ids), ids, src]);
+            launch =
+                launch.with([table, src]).with(&walk).with([table.shape[dim], table.strides[dim]]);
+        }
+        with_flag(self, ids, |flag| launch.with(ids).with(flag).over_threads(ids.numel()))
+    }
+
+    unsafe fn sibling_products(
+        &self,
+        results: &[&Tensor],
+        a: &Tensor,
+        all: &[&Tensor],
+    ) -> Result<()> {
+        let mut launch =
+            self.kernel(File::Rows, a.dtype, c"sibling_products").with(results[0].dtype);
+        for at in 0..MOST_SIBLINGS {
+            let (out, b) = (results.get(at).copied(), all.get(at).copied());
+            launch = launch.with([out, b]).with(b.map_or(0, |b| b.shape[2]));
+        }
+        let columns = all.iter().map(|b| b.shape[2]).sum();
+        launch.with(a).with([a.shape[1], a.shape[2], columns]).over_threads(columns * WARP)
+    }
+
     unsafe fn scatter_add(
         &self,
         out: &Tensor,
@@ -286,11 +332,13 @@ impl Gpu {
         out: &Tensor,
         [x, weight]: [&Tensor; 2],
         bias: Option<&Tensor>,
+        added: Option<[&Tensor; 2]>,
         norm: Norm,
     ) -> Result<()> {
         let [rows, len] = x.rows();
         let launch =
             self.twin(Tuned::Norm, x.dtype, len >= LONG_ROW)?.with([out, x, weight]).with(bias);
+        let launch = launch.with(added.map_or([None; 2], |both| both.map(Some)));
         launch.with([rows, len]).with(norm.eps).with(norm.center).over_rows(rows, len)
     }
 
@@ -328,18 +376,28 @@ impl Gpu {
         tables: [&Tensor; 2],
         inverse: bool,
     ) -> Result<()> {
-        // The first halves of the rows, in the order in which the result has them.
-        let (order, half) = (out.dims_outermost_first(), tables[0].shape[1]);
-        let halves = |x: &Tensor| x.narrow(x.ndim() - 1, 0, half);
-        let angles = tables[0].expand(halves(x)?.shape())?;
-        let [to, from, angles] = [halves(out)?, halves(x)?, angles].map(|x| x.permute(&order));
-        let walk = Walk::of([&to?, &from?, &angles?]);
+        let (walk, half) = (rope_walk(out, x, tables[0])?, tables[0].shape[1]);
         let fits = walk.innermost() == [1; 3]
             && half.is_multiple_of(launches::width(x.dtype))
             && tables[1].is_aligned();
         Walker::new(self, Tuned::Rope, x.dtype, walk, fits)?.run(|launch, walk| {
             launch.with([out, x]).with(tables).with(walk).with(half).with(inverse)
         })
+    }
+
+    unsafe fn rope_pair(
+        &self,
+        results: [&Tensor; 2],
+        all: [&Tensor; 2],
+        tables: [&Tensor; 2],
+        inverse: bool,
+    ) -> Result<()> {
+        let mut launch = self.kernel(File::Rows, all[0].dtype, c"rope_pair");
+        for (out, x) in results.into_iter().zip(all) {
+            launch = launch.with([out, x]).with(&rope_walk(out, x, tables[0])?);
+        }
+        let pairs = all[0].numel().max(all[1].numel()) / 2;
+        launch.with(tables).with(tables[0].shape[1]).with(inverse).over_threads(pairs)
     }
 
     unsafe fn attention(
@@ -371,18 +429,20 @@ impl Gpu {
         attention::backward(self, problem, grads, stats, qkv, forward)
     }
 
-    unsafe fn random(&self, out: &Tensor, draw: &Draw) -> Result<()> {
+    unsafe fn random(
+        &self,
+        out: &Tensor,
+        draw: &Draw,
+        streams: &Tensor,
+        table: Option<&Tensor>,
+    ) -> Result<()> {
         let Draw { distribution, key, ref offsets } = *draw;
-        // The lists of offsets go to the device end to end, after their lengths.
-        let lengths = offsets.iter().map(|list| list.len() as u64);
-        let table: Vec<i64> =
-            lengths.chain(offsets.iter().flatten().copied()).map(u64::cast_signed).collect();
-        let table = Tensor::from_slice(&table, &[table.len()])?.to_device(out.device())?;
         let (start, spread) = distribution.start_and_spread();
         self.kernel(File::Random, out.dtype, c"draw")
-            .with([out, &table])
-            .with([out.numel(), offsets.len(), table.numel()])
+            .with([Some(out), table])
+            .with([out.numel(), offsets.len(), table.map_or(0, Tensor::numel)])
             .with([key.seed, key.stream])
+            .with(streams)
             .with(matches!(distribution, Distribution::Normal { .. }))
             .with([start, spread, distribution.ceiling(out.dtype)])
             .over_threads(out.numel())
@@ -393,6 +453,15 @@ impl Gpu {
         let launch = self.kernel(File::Random, logits.dtype, c"sample").with(out);
         launch.with([logits, settings]).with([rows, len]).over_rows(rows, len)
     }
+}
+
+/// Over the first halves of the rows of `out` and `x`, and `table`, in the order in which `out` has them.
+fn rope_walk(out: &Tensor, x: &Tensor, table: &Tensor) -> Result<Walk<3>> {
+    let order = out.dims_outermost_first();
+    let halves = |x: &Tensor| x.narrow(x.ndim() - 1, 0, table.shape[1]);
+    let angles = table.expand(halves(x)?.shape())?;
+    let [to, from, angles] = [halves(out)?, halves(x)?, angles].map(|x| x.permute(&order));
+    Ok(Walk::of([&to?, &from?, &angles?]))
 }
 
 /// `table` in the shape of `ids`, with entry 0 of `dim` in the place of each. It is only for a

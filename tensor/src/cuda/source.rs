@@ -17,6 +17,8 @@ pub(super) enum File {
     Attention,
     Random,
     Training,
+    /// With the text of its kernel.
+    Chain(&'static str),
     TunedElementwise,
     TunedIndex,
     TunedRows,
@@ -59,6 +61,7 @@ impl File {
     pub fn takes(self, dtype: DType) -> bool {
         match self {
             Self::Elementwise | Self::Reduce | Self::Index => true,
+            Self::Chain(_) => dtype == DType::F32,
             Self::TunedAttention(_) => matches!(dtype, DType::BF16 | DType::F16),
             _ if self.is_tuned() => matches!(dtype, DType::F32 | DType::BF16 | DType::F16),
             _ => dtype.is_float(),
@@ -75,6 +78,7 @@ impl File {
             Self::Attention => texts!("heads", "attention"),
             Self::Random => texts!("random"),
             Self::Training => texts!("lists", "training"),
+            Self::Chain(_) => texts!("chain"),
             Self::TunedElementwise => texts!("tuned/elementwise"),
             Self::TunedIndex => texts!("bad_index", "tuned/index"),
             Self::TunedRows => texts!("tuned/rows"),
@@ -127,6 +131,7 @@ impl File {
             texts!("common"),
             if self.is_tuned() { texts!("tuned/ptx", "tuned/packs") } else { "" },
             self.text(),
+            if let Self::Chain(kernel) = self { kernel } else { "" },
         ]
         .concat()
     }
@@ -136,6 +141,7 @@ impl fmt::Display for File {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::TunedAttention(head) => write!(f, "TunedAttention{head}"),
+            Self::Chain(_) => f.write_str("Chain"),
             _ => write!(f, "{self:?}"),
         }
     }

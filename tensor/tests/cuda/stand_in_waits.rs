@@ -55,7 +55,7 @@ fn work() -> Result<Tensor> {
         &mut [AdamWUpdate { state: state.each_mut(), rounded: Some(&mut param), grad: &y, row: 0 }],
         &step,
     )?;
-    fused::sample(&param, &[Sampling { temperature: 1.0, top_p: 0.5, key }; 6])?;
+    fused::sample(&param, &fused::sampling(&[Sampling { temperature: 1.0, top_p: 0.5, key }; 6])?)?;
     let total = fused::sum_of_squares(&[&param.matmul(&x.transpose(0, 1)?, F32)?], F32)?;
     total.to_device(Device::Cuda(2))
 }

@@ -58,6 +58,9 @@ fn damaged_logits_have_no_probability(device: Device) -> Result<()> {
         assert!(tokens.to_vec::<i64>()?.iter().all(|token| (0..2).contains(token)));
         assert!(logprobs.to_vec::<f32>()?.iter().all(|logprob| !logprob.is_finite()));
     }
-    assert_refused(fused::sample(&logits, &[sampling(1.0, 1.0, 0)]), "of shape [1, at least 1]");
+    assert_refused(
+        fused::sample(&logits, &fused::sampling(&[sampling(1.0, 1.0, 0)])?),
+        "of shape [1, at least 1]",
+    );
     Ok(())
 }

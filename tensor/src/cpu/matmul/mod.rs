@@ -95,9 +95,36 @@ impl<'a> Matrix<'a> {
     }
 }
 
+/// Threads share a product in strips of this many columns, or rows if those are more.
+const STRIP: usize = 48;
+
+/// The products of `a` with each of `all`, whose strips the threads share out together.
+pub(super) unsafe fn siblings(results: &[&Tensor], a: &Tensor, all: &[&Tensor]) {
+    let (m, k, a) = (a.shape[1], a.shape[2], Matrix::of(a, &[0]));
+    let strips = |b: &&Tensor| b.shape[2].div_ceil(STRIP);
+    split(all.iter().map(strips).sum(), STRIP * k, &|tasks| {
+        let mut first = 0;
+        for (out, b) in results.iter().zip(all) {
+            let own =
+                tasks.start.saturating_sub(first) * STRIP..tasks.end.saturating_sub(first) * STRIP;
+            let c = Matrix::row_major(out.ptr(), out.dtype, m, b.shape[2]).columns(own.clone());
+            if c.width > 0 {
+                // SAFETY: each thread has its own strips of the results.
+                unsafe { any_product(c, a, Matrix::of(b, &[0]).columns(own)) };
+            }
+            first += strips(b);
+        }
+    });
+}
+
+/// [`product`] into a `c` of any dtype.
+#[inline]
+unsafe fn any_product(c: Matrix<'_>, a: Matrix<'_>, b: Matrix<'_>) {
+    // SAFETY: both ask for what the caller has promised.
+    unsafe { if c.dtype.size() == 2 { rounded_product(c, a, b) } else { product(c, false, a, b) } }
+}
+
 pub(super) unsafe fn matmul(out: &Tensor, a: &Tensor, b: &Tensor) {
-    /// Threads share a product in strips of this many columns, or rows if those are more.
-    const STRIP: usize = 48;
     let (batch, m, k, n) = (a.shape[0], a.shape[1], a.shape[2], b.shape[2]);
     let results = Matrix::row_major(out.ptr(), out.dtype, batch * m, n);
     let strips = m.max(n).div_ceil(STRIP);
@@ -113,9 +140,7 @@ pub(super) unsafe fn matmul(out: &Tensor, a: &Tensor, b: &Tensor) {
                 (c.columns(own.clone()), a, b.columns(own))
             };
             // SAFETY: each thread has its own strips of the result.
-            unsafe {
-                if c.dtype.size() == 2 { rounded_product(c, a, b) } else { product(c, false, a, b) }
-            };
+            unsafe { any_product(c, a, b) };
         }
     });
 }

@@ -171,3 +171,6 @@ DEVICE R block_sum(R x) { return across_block(x, [](R a, R b) { return a + b; })
 
 // What to subtract before `exp`, given the largest element. Infinity would turn itself into NaN.
 DEVICE R shift_for(R largest) { return largest > -infinity() && largest < infinity() ? largest : R(0); }
+
+// N neighbours, which move as one.
+template <class E, int N> struct alignas(sizeof(E) * N) Lanes { E of[N]; };

@@ -32,12 +32,28 @@ KERNEL gather(T* out, const T* x, const I64* ids, Walk<2> walk, I64 size, I64 st
 }
 
 // The reverse of `gather`: the walk is over `out` with entry 0 in the place of each, over the ids, and over `src`.
-KERNEL scatter(T* out, const I64* ids, const T* src, Walk<3> walk, I64 size, I64 stride, BadIndex* bad) {
+DEVICE void place(T* out, const I64* ids, const T* src, const Walk<3>& walk, I64 size, I64 stride, BadIndex* bad) {
     FOR_THREADS(i, walk.count) {
         Offsets<3> at = walk.at(i);
         I64 id = ids[at.of[1]];
         if (id != -1 && check(id, size, bad)) out[at.of[0] + id * stride] = src[at.of[2]];
     }
+}
+
+KERNEL scatter(T* out, const I64* ids, const T* src, Walk<3> walk, I64 size, I64 stride, BadIndex* bad) {
+    place(out, ids, src, walk, size, stride, bad);
+}
+
+struct Placing {
+    T* out;
+    const T* src;
+    Walk<3> walk;
+    I64 size, stride;
+};
+
+KERNEL scatter_pair(Placing a, Placing b, const I64* ids, BadIndex* bad) {
+    place(a.out, ids, a.src, a.walk, a.size, a.stride, bad);
+    place(b.out, ids, b.src, b.walk, b.size, b.stride, bad);
 }
 
 // The accumulator dtype of T.

@@ -15,8 +15,8 @@ DEVICE Words philox(U64 block, U64 stream, U64 seed) {
 }
 
 // `table` holds the size of each dim, and then each dim's offsets.
-KERNEL draw(T* out, const U64* table, I64 count, I64 dims, I64 table_len, U64 seed, U64 stream, I64 normal,
-            F64 start, F64 spread, F64 ceiling) {
+KERNEL draw(T* out, const U64* table, I64 count, I64 dims, I64 table_len, U64 seed, U64 stream, const U64* streams,
+            I64 normal, F64 start, F64 spread, F64 ceiling) {
     FOR_THREADS(i, count) {
         U64 index = 0;
         I64 rest = i, list = table_len;
@@ -24,7 +24,7 @@ KERNEL draw(T* out, const U64* table, I64 count, I64 dims, I64 table_len, U64 se
             list -= table[dim];
             index += table[list + take_digit(rest, table[dim])];
         }
-        Words words = philox(index / 4, stream, seed);
+        Words words = philox(index / 4, stream + *streams, seed);
         F64 u0 = (index & 2 ? words.c : words.a) / 4294967296.0, u1 = (index & 2 ? words.d : words.b) / 4294967296.0;
         F64 standard = index & 1 ? u1 : u0;
         if (normal) {

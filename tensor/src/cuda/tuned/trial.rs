@@ -50,8 +50,7 @@ pub(super) fn run(gpu: &Gpu, kernel: Tuned, dtype: DType) -> Result<Option<Strin
     })
 }
 
-/// Unlike a program's read, this waits for no collective and takes no pending error.
-fn read(gpu: &Gpu, x: &Tensor) -> Result<(DType, Vec<f64>)> {
+pub(super) fn read(gpu: &Gpu, x: &Tensor) -> Result<(DType, Vec<f64>)> {
     let host = Tensor::empty(x.shape(), x.dtype, Device::Cpu)?;
     // SAFETY: `host` is this function's own.
     unsafe { gpu.copy_bytes(&host, &*x.dense()?)? };

@@ -83,11 +83,18 @@ KERNEL_OF(THREADS, 4) tuned_cross_entropy_grad(T* out, const T* logits, const F3
     }
 }
 
-KERNEL_OF(THREADS, 4) tuned_normalize(T* out, const T* x, const T* weight, const T* bias, I64 rows, I64 len, F64 eps,
-                                      I64 center) {
+KERNEL_OF(THREADS, 4) tuned_normalize(T* out, const T* x, const T* weight, const T* bias, T* sum,
+                                      const T* residual, I64 rows, I64 len, F64 eps, I64 center) {
     bool turn = false;
     FOR_BLOCKS(row, rows) {
-        const T* input = x + row * len;
+        const T* input = (residual ? sum : x) + row * len;
+        if (residual) {
+            sweep<WIDE, 1>(len, [&](I64 i, I64 left, Values<WIDE> a, Values<WIDE> b) {
+                UNROLLED(j, WIDE) a[j] += b[j];
+                put(sum + row * len + i, a, left);
+            }, x + row * len, residual + row * len);
+            __syncthreads();
+        }
         F32 total = 0, mean = 0;
         sweep<WIDE, 2>(len, [&](I64, I64, Values<WIDE> a) {
             UNROLLED(j, WIDE) total += center ? a[j] : a[j] * a[j];
