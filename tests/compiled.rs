@@ -108,7 +108,7 @@ impl<'a, S: Hash, F: Fn(&mut S, [&DTensor; 1]) -> Result<[DTensor; 1]>> Either<'
 
     #[track_caller]
     fn is_eager_because(&self, cause: &str) {
-        for compiled in &self.compiled {
+        if let Some(compiled) = &self.compiled {
             let said = compiled.eager_because().unwrap_or_default();
             assert!(compiled.replays() == 0 && said.contains(cause), "{compiled:?}: {said}");
         }

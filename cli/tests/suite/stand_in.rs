@@ -120,12 +120,14 @@ fn steps(line: &str, last_kernel: &str) -> Vec<String> {
 #[test]
 #[ignore = "needs the stand-in"]
 fn later_steps_repeat_the_same_launches_with_the_same_numbers() {
-    let tokens =
-        steps(&format!("{GENERATE} --temperature 1 --top-p 0.5 --max-new-tokens 12"), "sample");
+    let tokens = steps(
+        &format!("{GENERATE} --temperature 1 --top-p 0.5 --eager --max-new-tokens 12"),
+        "sample",
+    );
     assert!(tokens.len() == 13 && tokens[2..12].iter().all_equal(), "{tokens:#?}");
 
     let train = "train --device cuda --compute-dtype bf16 --model models/llama --data train.json \
-                 --batch 2 --seq-len 20 --steps 6";
+                 --batch 2 --seq-len 20 --steps 6 --eager";
     let updates = steps(train, "tuned_adamw");
     let last = &updates[updates.len() - 5..updates.len() - 1];
     assert!(last.iter().all_equal() && last[0].contains("tuned_attend_key_grad"), "{last:#?}");
@@ -143,8 +145,57 @@ fn steps_with_a_repetition_penalty_repeat_the_same_launches() {
     }
     fs::write(folder.path().join("generation_config.json"), r#"{"repetition_penalty": 1.3}"#)
         .unwrap();
-    let plain = format!("{GENERATE} --max-new-tokens 12");
+    let plain = format!("{GENERATE} --eager --max-new-tokens 12");
     let tokens = steps(&plain.replace("models/window", folder.path().to_str().unwrap()), "sample");
     assert!(tokens.len() == 13 && tokens[2..12].iter().all_equal(), "{tokens:#?}");
     assert_ne!(tokens[2], steps(&plain, "sample")[2]);
+}
+
+#[test]
+#[ignore = "needs the stand-in"]
+fn a_replay_asks_for_one_graph_and_for_copies() {
+    let train = "train --device cuda --compute-dtype bf16 --model models/llama --data train.json \
+                 --batch 2 --seq-len 20 --steps 8";
+    for line in [&format!("{GENERATE} --temperature 1 --max-new-tokens 12"), train] {
+        // A ledger has no values, so the trials have to come first.
+        let (machine, ledger) = (Machine::new(), tempfile::NamedTempFile::new().unwrap());
+        printed(&mut machine.command(line));
+        printed(machine.command(line).env("STANDIN_LEDGER", ledger.path()));
+        let ledger = fs::read_to_string(ledger).unwrap();
+        let steps = ledger.split("\ngraph ").collect_vec();
+        let asked = steps[steps.len() - 2].lines().skip(1).filter(|line| !line.starts_with(' '));
+        let asked = asked.filter_map(|line| line.split(' ').next()).counts();
+        assert!(steps.len() > 4 && asked.values().sum::<usize>() < 30, "{asked:?}");
+        assert!(
+            asked
+                .keys()
+                .all(|name| ["allocate", "upload", "memcpy", "download", "cast"].contains(name)),
+            "{asked:?}"
+        );
+    }
+}
+
+#[test]
+#[ignore = "needs the stand-in"]
+fn graphs_and_merged_calls_that_fail_give_way_with_a_warning() {
+    let run = |broken| {
+        let machine = Machine::new();
+        let mut command = machine.command(&format!("{GENERATE} --max-new-tokens 8 --json"));
+        let (stdout, stderr) = printed(command.env("STANDIN_BROKEN", broken));
+        let report: Value = serde_json::from_str(&stdout).unwrap();
+        assert_eq!(report["compiled"], true);
+        (report["tokens"].clone(), stderr)
+    };
+    let (wanted, said) = run("");
+    assert_eq!(said, "");
+    for (broken, way) in
+        [("graph", "graphs"), ("capture", "graphs"), ("rope_pair", "merged bf16 calls")]
+    {
+        let (got, said) = run(broken);
+        assert!(
+            said.starts_with(&format!("warning: on cuda:0 {way} give way to plain launches")),
+            "{said}"
+        );
+        assert_eq!((&got, said.lines().count()), (&wanted, 1), "{said}");
+    }
 }

@@ -7,7 +7,7 @@ use shardwise_dtensor::{DTensor, Generator, Keep, Placement, checkpoint, compile
 use shardwise_mesh::DeviceMesh;
 use shardwise_tensor::{DType, Device, Result, Tensor};
 
-use crate::{eighths, gradient, on, read, vector};
+use crate::{eighths, gradient, on, read};
 
 /// A new value from `x`, which has at least one dim. Choices depend on shapes alone, never on
 /// layouts, so a seed names one program on every mesh.

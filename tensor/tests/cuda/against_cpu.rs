@@ -190,7 +190,7 @@ fn a_key_samples_the_same_tokens() -> Result<()> {
     // In bf16, many of the logits are equal.
     for (dtype, tokens) in [(DType::F32, 1003), (DType::BF16, 2050), (DType::F64, 3)] {
         assert_same(16.0, |inputs, _| {
-            Ok(fused::sample(&inputs.any(&[36, tokens], dtype)?, &how)?.into())
+            Ok(fused::sample(&inputs.any(&[36, tokens], dtype)?, &fused::sampling(&how)?)?.into())
         })?;
     }
     Ok(())

@@ -19,8 +19,10 @@ fn draws_follow_the_tempered_nucleus(device: Device) -> Result<()> {
     // At temperature 2 the shares are 0.1, 0.4, 0.2 and 0.3, and top-p 0.8 leaves out the first.
     let logits = [0.1_f64, 0.4, 0.2, 0.3].map(|share| 2.0 * share.ln());
     let how: Vec<_> = (0..9000).map(|stream| sampling(2.0, 0.8, stream)).collect();
-    let (tokens, logprobs) =
-        fused::sample(&vector(&logits, DType::F32, device)?.expand(&[9000, 4])?, &how)?;
+    let (tokens, logprobs) = fused::sample(
+        &vector(&logits, DType::F32, device)?.expand(&[9000, 4])?,
+        &fused::sampling(&how)?,
+    )?;
     let tokens = array(&tokens);
     assert_close(&logprobs, &tokens.map(|&token| logits[token as usize] - logsumexp(&logits)), 8.0);
     let counts = [0.0, 1.0, 2.0, 3.0].map(|token| tokens.iter().filter(|&&t| t == token).count());
@@ -41,8 +43,10 @@ fn the_first_of_the_likeliest_is_taken_when_nothing_else_may_be(device: Device) 
             ([low, low, -3.0, low], 1e300, 1.0),
         ] {
             let how: Vec<_> = (0..9).map(|stream| sampling(temperature, top_p, stream)).collect();
-            let (tokens, _) =
-                fused::sample(&vector(&logits, dtype, device)?.expand(&[9, 4])?, &how)?;
+            let (tokens, _) = fused::sample(
+                &vector(&logits, dtype, device)?.expand(&[9, 4])?,
+                &fused::sampling(&how)?,
+            )?;
             assert_eq!(tokens.to_vec::<i64>()?, [2; 9], "{temperature} and {top_p} in {dtype}");
         }
     }
@@ -53,8 +57,10 @@ fn damaged_logits_have_no_probability(device: Device) -> Result<()> {
     let (nan, high) = (f64::NAN, f64::INFINITY);
     let logits = vector(&[1.0, nan, nan, nan, 1.0, high, -high, -high], DType::BF16, device)?;
     for temperature in [0.0, 1.0] {
-        let (tokens, logprobs) =
-            fused::sample(&logits.reshape(&[4, 2])?, &[sampling(temperature, 0.5, 0); 4])?;
+        let (tokens, logprobs) = fused::sample(
+            &logits.reshape(&[4, 2])?,
+            &fused::sampling(&[sampling(temperature, 0.5, 0); 4])?,
+        )?;
         assert!(tokens.to_vec::<i64>()?.iter().all(|token| (0..2).contains(token)));
         assert!(logprobs.to_vec::<f32>()?.iter().all(|logprob| !logprob.is_finite()));
     }

@@ -14,6 +14,10 @@ bool is_dry() {
 }
 
 void note_in_ledger(const char* name, const std::vector<size_t>& operands, uint64_t digest) {
+    // What a graph does is listed at each of its launches, and is set off from what the host asks for.
+    if (captured_stream()) {
+        return add_node([=, node = std::string("  ") + name] { return note_in_ledger(node.c_str(), operands, digest), true; });
+    }
     static FILE* ledger = fopen(getenv("STANDIN_LEDGER"), "a");
     std::string line = name + (' ' + std::to_string(digest));
     for (size_t bytes : operands) line += ' ' + std::to_string(bytes);

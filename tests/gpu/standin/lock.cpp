@@ -48,6 +48,7 @@ void check_no_collective(const char* call, int device) {
 }
 
 void load(const char* call) {
+    forbid_in_capture(call);
     check_no_collective(call, current_device());
     drain_under_lock(current_device());
 }

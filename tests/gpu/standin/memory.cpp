@@ -107,6 +107,11 @@ void release(uintptr_t address) {
     }
 }
 
+void set_freed(void* memory, bool freed) {
+    std::lock_guard lock(heap.mutex);
+    heap.allocations.at(uintptr_t(memory)).freed = freed;
+}
+
 int copy(const char* call, char* to, int to_device, const char* from, int from_device, size_t bytes,
          Stream* stream) {
     TRY(check_stream(call, stream));
@@ -199,11 +204,16 @@ API int cuMemAllocAsync(void** pointer, size_t bytes, Stream* stream) {
     lock.unlock();
     // A pool that grows maps the new memory on each device that may use it.
     if (grows && is_shared) drain_under_lock(device);
+    // A graph's memory has one address, and is alive in each launch from this node to the one that frees it.
+    bool is_node = stream == captured_stream();
+    if (is_node) allocate_in_capture(memory, std::shared_ptr<void>(memory, [](void* own) { release(uintptr_t(own)); }));
     submit(stream, [=] {
+        if (is_node) set_freed(memory, false);
         // All ones are NaN in every float, so a value that nobody wrote shows.
         if (!access("cuMemAllocAsync", memory, bytes, Access::Write) && !is_dry()) memset(memory, 0xff, bytes);
         return true;
     });
+    if (is_dry()) note_in_ledger("allocate", {bytes});
     *pointer = memory;
     return 0;
 }
@@ -214,8 +224,14 @@ API int cuMemFreeAsync(void* pointer, Stream* stream) {
     if (allocation_at(uintptr_t(pointer)).begin != uintptr_t(pointer)) {
         return reject(INVALID_VALUE, "cuMemFreeAsync: %p is not the start of a buffer", pointer);
     }
+    bool is_node = stream == captured_stream();
+    if (is_node) {
+        TRY(free_in_capture(pointer));
+        set_freed(pointer, true);
+    }
     submit(stream, [=] {
-        if (!access("cuMemFreeAsync", pointer, 1, Access::Write)) release(uintptr_t(pointer));
+        if (access("cuMemFreeAsync", pointer, 1, Access::Write)) return true;
+        is_node ? set_freed(pointer, true) : release(uintptr_t(pointer));
         return true;
     });
     return 0;
@@ -242,6 +258,7 @@ API int cuMemHostAlloc(char** pointer, size_t bytes, unsigned) {
 }
 
 API int cuMemcpyHtoDAsync_v2(char* to, const char* from, size_t bytes, Stream* stream) {
+    TRY(forbid_in_capture(__func__));
     TRY(check_stream(__func__, stream));
     TRY(check_buffer(__func__, to, bytes, device_of(stream)));
     TRY(check_host(__func__, from));
@@ -257,6 +274,7 @@ API int cuMemcpyHtoDAsync_v2(char* to, const char* from, size_t bytes, Stream* s
 }
 
 API int cuMemcpyDtoHAsync_v2(char* to, const char* from, size_t bytes, Stream* stream) {
+    TRY(forbid_in_capture(__func__));
     TRY(check_stream(__func__, stream));
     TRY(check_buffer(__func__, from, bytes, device_of(stream)));
     TRY(check_host(__func__, to));

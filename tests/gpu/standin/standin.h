@@ -4,7 +4,7 @@
 //   stream.cpp   streams, events and their order          module.cpp   kernels, a fiber per thread
 //   cublas.cpp   matrix products                          nvrtc.cpp    g++ in the place of NVRTC
 //   nccl.h       collectives, with a map of its own       ledger.cpp   dry runs that count traffic
-//   lock.cpp     calls that hold up other threads
+//   lock.cpp     calls that hold up other threads         graph.cpp    capture, and graphs
 //
 // Functions that give an `int` give a CUresult, which is 0 for success.
 #pragma once
@@ -13,6 +13,7 @@
 #include <cstdint>
 #include <cstdlib>
 #include <functional>
+#include <memory>
 #include <vector>
 
 #define API extern "C" __attribute__((visibility("default")))
@@ -32,9 +33,13 @@ enum : int {
     INVALID_IMAGE = 200,
     INVALID_CONTEXT = 201,
     INVALID_HANDLE = 400,
+    ILLEGAL_STATE = 401,
     NOT_FOUND = 500,
     NOT_READY = 600,
     ILLEGAL_ADDRESS = 700,
+    CAPTURE_UNSUPPORTED = 900,
+    CAPTURE_INVALIDATED = 901,
+    CAPTURE_WRONG_THREAD = 908,
 };
 
 constexpr int MAX_DEVICES = 64;
@@ -80,6 +85,19 @@ void submit(Stream* stream, Task task);
 bool any_stalled(const std::function<bool(Stream*)>& among);
 // Sleeps between two looks.
 void pause();
+
+// The stream that this thread is capturing, if it is capturing one.
+Stream* captured_stream();
+// Rejects `call`, and spoils the capture, if this thread is capturing. That is for a call which waits, loads,
+// or touches the host's memory.
+int forbid_in_capture(const char* call);
+// Rejects `call` if another thread is capturing `stream`, or if its capture has been spoiled.
+int check_capture(const char* call, Stream* stream);
+// Adds `task` to the graph that this thread is capturing.
+void add_node(Task task);
+// Gives that graph memory, which lives as long as `keeper`. It must `free_in_capture` it.
+void allocate_in_capture(void* memory, std::shared_ptr<void> keeper);
+int free_in_capture(void* memory);
 
 // Whether a thread holds the driver's lock for `device`.
 bool is_locked(int device);

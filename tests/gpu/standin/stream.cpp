@@ -131,10 +131,12 @@ int check_stream(const char* call, Stream* stream) {
     // Handles 0, 1 and 2 name default streams, which our own streams do not wait for.
     if (uintptr_t(stream) <= 2) return reject(INVALID_HANDLE, "%s: used the default stream", call);
     if (stream->destroyed) return reject(INVALID_HANDLE, "%s: the stream was destroyed", call);
+    TRY(check_capture(call, stream));
     return check_current(call, stream->device);
 }
 
 void submit(Stream* stream, Task task) {
+    if (stream == captured_stream()) return add_node(std::move(task));
     std::lock_guard running_tasks(stream->mutex);
     stream->queue.push_back(std::move(task));
     if (drain(stream)) return;
@@ -173,6 +175,7 @@ API int cuStreamDestroy_v2(Stream* stream) {
 }
 
 API int cuStreamSynchronize(Stream* stream) {
+    TRY(forbid_in_capture(__func__));
     TRY(check_stream(__func__, stream));
     submit(stream, [=] {
         for (auto& deliver : stream->deliveries) deliver();
@@ -184,6 +187,7 @@ API int cuStreamSynchronize(Stream* stream) {
 }
 
 API int cuStreamWaitEvent(Stream* stream, Event* event, unsigned) {
+    TRY(forbid_in_capture(__func__));
     TRY(check_stream(__func__, stream));
     TRY(check_recorded(__func__, event));
     submit(stream, [stream, mark = event->mark] {
@@ -209,6 +213,7 @@ API int cuEventDestroy_v2(Event* event) {
 }
 
 API int cuEventRecord(Event* event, Stream* stream) {
+    TRY(forbid_in_capture(__func__));
     TRY(check_stream(__func__, stream));
     TRY(check_current(__func__, event->device));
     event->mark = record(stream);
@@ -216,6 +221,7 @@ API int cuEventRecord(Event* event, Stream* stream) {
 }
 
 API int cuEventSynchronize(Event* event) {
+    TRY(forbid_in_capture(__func__));
     TRY(check_recorded(__func__, event));
     pass_lock(event->device);
     wait_for(*event->mark);
@@ -223,6 +229,7 @@ API int cuEventSynchronize(Event* event) {
 }
 
 API int cuEventQuery(Event* event) {
+    TRY(forbid_in_capture(__func__));
     TRY(check_recorded(__func__, event));
     pass_lock(event->device);
     return observe(*event->mark) ? 0 : NOT_READY;
