@@ -171,8 +171,9 @@ impl Arrival {
 /// Redistributes several tensors at once, in the background, or in another dtype.
 ///
 /// Tensors that need the same collective over the same axes share one, which is how a sharded
-/// module gathers all its weights together. To that end a pending reduction takes the plainest
-/// steps, where [`DTensor::redistribute`] may add one that saves bytes.
+/// module gathers its weights together. To that end a pending reduction takes the plainest steps,
+/// where [`DTensor::redistribute`] may add one that saves bytes. A tensor whose shards have 1 MiB
+/// or more is gathered or scattered by itself, straight from and into its own memory.
 ///
 /// ```
 /// # use shardwise_dtensor::{DTensor, Layout, Redistribute};

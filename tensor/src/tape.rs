@@ -29,6 +29,9 @@ pub trait Communication: fmt::Display + fmt::Debug + Send + Sync {
 
     /// The ranks that take part.
     fn ranks(&self) -> &[usize];
+
+    /// If it treats each element alone, the same collective on a flat tensor of so many `elements`.
+    fn flat(&self, elements: usize) -> Option<Arc<dyn Communication>>;
 }
 
 /// What a step does.
@@ -459,7 +462,13 @@ pub fn when_replayed(result: &Tensor, note: impl Fn() + Send + Sync + 'static) {
 }
 
 /// A collective that is under way, on the tapes that saw it start.
-pub struct Started(Vec<(Arc<Tape>, usize)>, Option<Key>);
+pub struct Started {
+    /// Each with the collective's number there.
+    tapes: Vec<(Arc<Tape>, usize)>,
+    key: Option<Key>,
+    /// The backend has only borrowed it, so this keeps it in the count of memory.
+    _input: Tensor,
+}
 
 impl Started {
     /// Records that `communication` starts on `input`.
@@ -480,18 +489,22 @@ impl Started {
                 }
             });
         });
-        Self(started, context::provided::<Key>().as_deref().copied())
+        Self {
+            tapes: started,
+            key: context::provided::<Key>().as_deref().copied(),
+            _input: input.clone(),
+        }
     }
 
     /// Records that the collective gave `result`, and gives the tensor to go on with.
     pub fn finish(self, result: Tensor) -> Result<Tensor> {
         // A backend may give the input back, or a view of a peer's, but a replay needs a buffer.
         let result = unrecorded(|| result.contiguous())?.alias(None);
-        for (tape, number) in self.0 {
+        for (tape, number) in self.tapes {
             if let Some(recorded) = &mut *lock(&tape.open) {
                 let given = recorded.given(&result);
                 recorded.watch(tape.purpose, &result.storage);
-                if let Some(key) = self.1.filter(|_| tape.purpose != Purpose::Replay) {
+                if let Some(key) = self.key.filter(|_| tape.purpose != Purpose::Replay) {
                     let (buffer, result) = (given.buffer, result.storage.clone());
                     recorded.optional.push(Optional { key, number, buffer, result });
                 }

@@ -12,7 +12,7 @@ use shardwise_tensor::{Call, Result, context};
 
 use super::binding::{Binding, Start};
 use super::record::{because, record};
-use super::vote::{Verdict, vote};
+use super::vote::{Verdict, of_collectives, vote};
 use crate::origin::Origin;
 use crate::state::Form;
 use crate::strict::is_strict;
@@ -50,10 +50,18 @@ struct Recorded {
     key: Key,
     program: Program,
     binding: Binding,
-    /// Once a second recording has agreed, with the run in which that was made.
-    executable: Option<(Executable, u64)>,
+    /// Once a second recording has agreed.
+    ready: Option<Ready>,
     /// How many runs with its key, up to its own, have been no replay since one was.
     misses: usize,
+}
+
+struct Ready {
+    executable: Executable,
+    /// The run in which it was made, which must be the same on all ranks.
+    run: u64,
+    /// Its part in each vote.
+    collectives: i64,
 }
 
 /// The hash of the state, and the modes.
@@ -184,14 +192,16 @@ impl Replayer {
                     .into(),
                 );
             }
-            if let Verdict::GiveUp = verdict {
-                (self.progress, self.recordings) = (Progress::Eager, Vec::new());
+            match verdict {
+                Verdict::GiveUp => (self.progress, self.recordings) = (Progress::Eager, Vec::new()),
+                Verdict::Uncoalesce => self.passes = self.passes.min(Passes::Local),
+                _ => {}
             }
             return Ok(None);
         };
         (self.replays, self.spoiled, self.cause) = (self.replays + 1, 0, None);
         self.recordings[at..].rotate_left(1);
-        let Some(Recorded { binding, executable: Some((executable, _)), misses, .. }) =
+        let Some(Recorded { binding, ready: Some(Ready { executable, .. }), misses, .. }) =
             self.recordings.last_mut()
         else {
             unreachable!("it has just been found")
@@ -206,7 +216,9 @@ impl Replayer {
     /// The place of a program that holds for these inputs and the state as it is, and its start.
     fn find(&self, key: Key, inputs: &[&DTensor]) -> Result<Option<(usize, Start)>> {
         for (at, recorded) in self.recordings.iter().enumerate().rev() {
-            let Recorded { program, binding, executable: Some((_, run)), .. } = recorded else {
+            let Recorded { program, binding, ready: Some(Ready { run, collectives, .. }), .. } =
+                recorded
+            else {
                 continue;
             };
             let fits = |(form, input): (&Form, &&DTensor)| form.is_of(input);
@@ -215,6 +227,7 @@ impl Replayer {
                 && binding.arguments.iter().zip(inputs).all(fits);
             if is_for_them && let Some(mut start) = binding.start(program, inputs)? {
                 start.ballot.add(&self.mesh, &Origin::default().with(run));
+                start.ballot.collectives = *collectives;
                 return Ok(Some((at, start)));
             }
         }
@@ -225,7 +238,7 @@ impl Replayer {
     fn keep(&mut self, key: Key, program: Program, binding: Binding) -> Result<()> {
         let is_akin =
             |other: &Recorded| other.key == key && other.binding.arguments == binding.arguments;
-        let (latest, mut executable) = (self.recordings.iter().rfind(|other| is_akin(other)), None);
+        let (latest, mut ready) = (self.recordings.iter().rfind(|other| is_akin(other)), None);
         let misses = latest.map_or(0, |latest| latest.misses) + 1;
         let is_twin = |other: &Recorded| {
             is_akin(other)
@@ -233,11 +246,13 @@ impl Replayer {
                 && other.program.difference(&program).is_none()
         };
         if let Some(twin) = self.recordings.iter().rposition(is_twin) {
-            let cause = match self.recordings.remove(twin).executable {
+            let cause = match self.recordings.remove(twin).ready {
                 Some(_) => "the ranks did not all have the same program and values",
                 None => "it has only just been recorded",
             };
-            executable = Some((program.compile(self.passes, binding.arguments.len())?, self.runs));
+            let executable = program.compile(self.passes, binding.arguments.len())?;
+            let collectives = of_collectives(&executable, self.mesh.world().rank());
+            ready = Some(Ready { executable, run: self.runs, collectives });
             self.cause = Some(cause.into());
         } else if let Some(latest) = latest {
             self.cause = Some(because(
@@ -247,7 +262,7 @@ impl Replayer {
         }
         self.recordings.retain(|other| other.program.is_current());
         self.recordings.drain(..self.recordings.len().saturating_sub(MOST_RECORDINGS - 1));
-        self.recordings.push(Recorded { key, program, binding, executable, misses });
+        self.recordings.push(Recorded { key, program, binding, ready, misses });
         self.spoiled = 0;
         self.give_up_if(misses >= PATIENCE.1);
         Ok(())
@@ -263,8 +278,8 @@ impl Replayer {
 /// The program that was used or made last, if there is one.
 impl fmt::Display for Replayer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let latest = self.recordings.iter().rev().find_map(|recorded| recorded.executable.as_ref());
-        latest.map_or(Ok(()), |(executable, _)| executable.fmt(f))
+        let latest = self.recordings.iter().rev().find_map(|recorded| recorded.ready.as_ref());
+        latest.map_or(Ok(()), |ready| ready.executable.fmt(f))
     }
 }
 

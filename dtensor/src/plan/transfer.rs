@@ -1,4 +1,4 @@
-//! Carries out plans. Tensors whose next steps are alike share one collective.
+//! Carries out plans. Tensors whose next steps are alike share one collective, unless they are large.
 
 use itertools::Itertools;
 use shardwise_mesh::Collective;
@@ -59,6 +59,19 @@ impl Move {
         self.steps.iter().filter_map(Step::collective).count()
     }
 
+    /// Whether its next step is a gather or a scatter that is worth a collective of its own. That saves
+    /// packing and unpacking it, which takes longer than the collective does to start.
+    fn travels_alone(&self) -> bool {
+        const LARGE: usize = 1 << 20;
+        let (step, sizes) = (&self.steps[0], self.at.mesh().sizes());
+        let shards = match step.collective() {
+            Some(Collective::AllGather) => &self.at,
+            Some(Collective::ReduceScatter) => &step.to,
+            _ => return false,
+        };
+        shards.numel() / shards.cut_axes().ranks(sizes) >= LARGE / self.piece.dtype().size()
+    }
+
     /// A permute has a single peer, so it can't be shared.
     fn can_join(&self, other: &Move) -> bool {
         let (Some(mine), Some(theirs)) = (self.steps.first(), other.steps.first()) else {
@@ -69,6 +82,7 @@ impl Move {
             && self.piece.dtype() == other.piece.dtype()
             && self.at.reduction() == other.at.reduction()
             && self.at.mesh() == other.at.mesh()
+            && !(self.travels_alone() || other.travels_alone())
     }
 }
 

@@ -3,7 +3,7 @@
 use shardwise_dtensor::{DTensor, compile};
 use shardwise_tensor::{DType, Result};
 
-use crate::fake;
+use crate::{fake, on, read, vector};
 
 /// The exact program of `step` on inputs of these shapes and placements, and the one after all passes.
 fn programs<const N: usize, const M: usize>(
@@ -90,4 +90,44 @@ fn a_collective_starts_early_and_is_awaited_late_if_that_takes_no_more_memory() 
         ],
     );
     Ok(())
+}
+
+#[test]
+fn small_all_reduces_that_do_not_wait_for_each_other_become_one() -> Result<()> {
+    let [exact, joined] = programs([(&[4], "S(0)"), (&[64], "R")], |[x, y]| {
+        let [sum, squares] = [x.sum(..)?, x.mul(x)?.sum(..)?].map(|terms| terms.redistribute("R"));
+        Ok([sum?.div(squares?)?, y.softmax(0)?])
+    })?;
+    let collectives = |program: &str| {
+        Vec::from_iter(program.lines().filter(|line| line.contains('#')).map(str::to_owned))
+    };
+    assert_eq!(collectives(&exact).len(), 4);
+    assert_eq!(
+        collectives(&joined),
+        ["#0 = all_reduce(sum) over a(%5 f32[2])", "%6 f32[2] = wait(#0)"]
+    );
+    Ok(())
+}
+
+#[test]
+fn ranks_that_would_join_different_all_reduces_join_none() {
+    for differs in [false, true] {
+        let counts = on("a=3", |mesh| {
+            let mut step = compile(mesh, |(), [x, y]| {
+                let first = x.sum(..)?.redistribute("R")?;
+                // One rank uses the first sum before it starts the second.
+                let early =
+                    (differs && mesh.world().rank() == 1).then(|| first.exp()).transpose()?;
+                let second = x.mul(x)?.sum(..)?.redistribute("R")?;
+                Ok([early.map_or_else(|| first.exp(), Ok)?.div(second)?, y.softmax(0)?])
+            });
+            let (x, y) =
+                (vector(&[0., 1., -1., 0.], mesh, "S(0)")?, DTensor::ones([64], mesh, "R")?);
+            for _ in 0..6 {
+                assert_eq!(read(&step.run(&mut (), [&x, &y])?[0])?, [0.5]);
+            }
+            Ok((step.replays(), step.to_string().matches("all_reduce").count()))
+        });
+        assert_eq!(counts, [if differs { (2, 2) } else { (3, 1) }; 3]);
+    }
 }

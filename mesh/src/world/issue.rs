@@ -83,6 +83,11 @@ impl Communication for Recorded {
     fn ranks(&self) -> &[usize] {
         &self.call.membership.members.ranks
     }
+
+    fn flat(&self, elements: usize) -> Option<Arc<dyn Communication>> {
+        let call = CollectiveCall { result: [elements][..].into(), ..self.call.clone() };
+        matches!(call.pattern, Pattern::AllReduce(_)).then(|| Arc::new(Self { call, ..*self }) as _)
+    }
 }
 
 impl fmt::Debug for Recorded {

@@ -61,7 +61,9 @@ fn compiled_training_has_the_losses_and_the_peak_of_eager_training() -> Result<(
                 if std::env::var_os("SHARDWISE_TEST_DEVICE").is_some() { 64 << 10 } else { 0 };
             assert!(
                 compiled.peak_bytes <= eager.peak_bytes * 21 / 20 + slack,
-                "{name} on {mesh}: {compiled:?} {eager:?}"
+                "{name} on {mesh}: {} bytes against {}",
+                compiled.peak_bytes,
+                eager.peak_bytes
             );
         }
     }

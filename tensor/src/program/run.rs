@@ -3,7 +3,9 @@
 //! Each buffer has a window, over which the tensors of all calls are made and checked once. A run only
 //! aims the windows, and calls the kernels.
 
+use std::collections::BTreeMap;
 use std::fmt;
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
 
 use smallvec::SmallVec;
@@ -104,6 +106,22 @@ impl Executable {
             calls,
             unlogged,
         })
+    }
+
+    /// For each set of ranks, a hash of the sizes of its all-reduces, on which its members must agree.
+    pub fn sequences(&self) -> Vec<(Vec<usize>, u64)> {
+        let mut sequences = BTreeMap::<_, DefaultHasher>::new();
+        for step in &self.program.steps {
+            if let Work::Start(_, communication) = &step.work
+                && communication.flat(0).is_some()
+            {
+                step.reads[0]
+                    .view
+                    .shape
+                    .hash(sequences.entry(communication.ranks().to_vec()).or_default());
+            }
+        }
+        sequences.into_iter().map(|(ranks, hasher)| (ranks, hasher.finish())).collect()
     }
 
     /// Makes the calls, on `inputs` that the program [takes](Program::takes). One that it writes is

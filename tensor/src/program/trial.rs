@@ -19,7 +19,7 @@ pub(super) fn trusted(program: &Program, passes: Passes) -> Result<(Passes, bool
         .unwrap_or(DType::F32);
     let (gpu, _uncounted) = (Gpu::get(ordinal)?, UNCOUNTED.set(true));
     let trial = |passes, graphs| move || unrecorded(|| difference(gpu, dtype, passes, graphs));
-    let merges = passes == Passes::All
+    let merges = passes > Passes::Exact
         && gpu.vouches_for(&format!("merged {dtype} calls"), trial(Passes::All, false))?;
     Ok((
         if merges { passes } else { Passes::Exact },

@@ -288,3 +288,49 @@ fn products_need_sound_leading_dimensions_and_buffers() -> Result<()> {
     assert_rejected("device 1 is current, not 0");
     Ok(())
 }
+
+#[test]
+fn a_capture_runs_nothing_and_takes_only_what_a_graph_can_hold() -> Result<()> {
+    let (bench, thread_local) =
+        (Bench::new()?, CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL);
+    let (stream, old, mut host) = (bench.stream(), bench.allocate(8), [0u8; 8]);
+    let capture = |body: &mut dyn FnMut()| unsafe {
+        let mut graph = null_mut();
+        cuStreamBeginCapture_v2(stream, thread_local).result().unwrap();
+        body();
+        cuStreamEndCapture(stream, &mut graph).result().map(|()| graph)
+    };
+    let to = host.as_mut_ptr().cast();
+    let misuses: [(&mut dyn FnMut(), &str); 5] = [
+        (&mut || _ = unsafe { cuStreamSynchronize(stream) }, "not permitted during a capture"),
+        (
+            &mut || _ = unsafe { cuMemcpyDtoHAsync_v2(to, old, 8, stream) },
+            "not permitted during a capture",
+        ),
+        (
+            &mut || _ = unsafe { blas::cublasCreate_v2(&mut null_mut()) },
+            "not permitted during a capture",
+        ),
+        (&mut || _ = unsafe { cuMemFreeAsync(old, stream) }, "not the graph's"),
+        (&mut || _ = bench.allocate(8), "does not free all its memory"),
+    ];
+    for (body, words) in misuses {
+        assert!(capture(body).is_err());
+        assert_rejected(words);
+    }
+
+    let graph = capture(&mut || _ = unsafe { cuMemsetD8Async(old, 7, 8, stream) }).unwrap();
+    let read = || unsafe {
+        cuMemcpyDtoHAsync_v2(to, old, 8, stream);
+        cuStreamSynchronize(stream);
+        to.cast::<u8>().read()
+    };
+    let (before, mut instance) = (read(), null_mut());
+    unsafe {
+        cuGraphInstantiateWithFlags(&mut instance, graph, 0);
+        cuGraphLaunch(instance, stream);
+    }
+    assert_eq!((before, read()), (0xff, 7));
+    assert_rejected("");
+    Ok(())
+}

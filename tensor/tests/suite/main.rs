@@ -21,6 +21,7 @@ mod index;
 mod matmul;
 mod movement;
 pub(crate) mod oracle;
+mod programs;
 mod random;
 mod reduce;
 mod rows;

@@ -26,7 +26,6 @@ std::set<Stream*> in_capture;
 
 thread_local Stream* own_stream;
 thread_local Graph* own_graph;
-thread_local uint64_t launches;
 
 int spoil(int code, const char* call, const char* why) {
     own_graph->is_spoiled = true;
@@ -59,9 +58,6 @@ void allocate_in_capture(void* memory, std::shared_ptr<void> keeper) {
 int free_in_capture(void* memory) {
     return own_graph->unfreed.erase(memory) ? 0 : spoil(INVALID_VALUE, "cuMemFreeAsync", "the memory is not the graph's");
 }
-
-// How many graphs this thread has launched.
-API uint64_t standinGraphLaunches() { return launches; }
 
 API int cuStreamBeginCapture_v2(Stream* stream, int mode) {
     constexpr int THREAD_LOCAL = 1;
@@ -109,7 +105,6 @@ API int cuGraphLaunch(Shared* instance, Stream* stream) {
     TRY(forbid_in_capture(__func__));
     TRY(check_stream(__func__, stream));
     TRY(check_current(__func__, (*instance)->device));
-    launches++;
     if (!strcmp(broken_kernel(), "graph")) return 0;
     if (is_dry()) note_in_ledger("graph", {});
     // An instance may be destroyed while it runs.
