@@ -88,7 +88,7 @@ pub struct Training {
     pub peak_bytes: usize,
     /// The collectives of a step by name, reading the loss included.
     pub collectives_per_step: BTreeMap<&'static str, usize>,
-    /// Whether it was [stopped](Train::stop_on) before its last step.
+    /// Whether it was [stopped](super::Train::stop_on) before its last step.
     pub stopped: bool,
     /// Where it exported the weights.
     #[serde(skip)]
