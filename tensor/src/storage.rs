@@ -68,11 +68,12 @@ impl Storage {
         Arc::new(Self { device, bytes, data, charge, version: AtomicU64::new(0) })
     }
 
-    /// The same bytes, without holding on to their count. Inline ones are too few to matter.
+    /// The same bytes, without holding on to their count.
     pub(crate) fn uncounted(self: &Arc<Self>) -> Arc<Self> {
         let data = match &self.data {
             Data::None => Data::None,
-            Data::Inline(_) => return self.clone(),
+            // SAFETY: shared bytes are only read.
+            Data::Inline(words) => Data::Inline(unsafe { *words.get() }.into()),
             Data::Host(buffer) => Data::Host(buffer.clone()),
             #[cfg(feature = "cuda")]
             Data::Cuda(buffer) => Data::Cuda(buffer.clone()),
