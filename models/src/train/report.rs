@@ -95,7 +95,7 @@ pub struct Training {
     /// How that step was taken.
     #[serde(flatten)]
     pub execution: Execution,
-    /// Whether it was [stopped](Train::stop_on) before its last step.
+    /// Whether it was [stopped](super::Train::stop_on) before its last step.
     pub stopped: bool,
     /// Where it exported the weights.
     #[serde(skip)]
