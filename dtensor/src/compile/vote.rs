@@ -72,13 +72,10 @@ impl Ballot {
 
 /// All ranks of `mesh` call it, each with a `ballot` if it has a program to replay.
 pub(super) fn vote(mesh: &DeviceMesh, ballot: Option<&Ballot>, gives_up: bool) -> Result<Verdict> {
-    let mut sums = vec![
-        gives_up.into(),
-        ballot.is_none().into(),
-        ballot.map_or(0, Ballot::of_origins),
-        ballot.map_or(0, |it| it.collectives),
-    ];
+    let mut sums =
+        vec![gives_up.into(), ballot.is_none().into(), ballot.map_or(0, Ballot::of_origins), 0];
     if has_peers(mesh) {
+        sums[3] = ballot.map_or(0, |it| it.collectives);
         let _labels = (
             context::subject("the choice to replay a step"),
             CAUSE.set(Cause::Statistic),

@@ -115,11 +115,12 @@ fn ranks_that_would_join_different_all_reduces_join_none() {
         let counts = on("a=3", |mesh| {
             let mut step = compile(mesh, |(), [x, y]| {
                 let first = x.sum(..)?.redistribute("R")?;
+                let used = |sum: &DTensor| sum.unsqueeze(0)?.cumsum(0);
                 // One rank uses the first sum before it starts the second.
                 let early =
-                    (differs && mesh.world().rank() == 1).then(|| first.exp()).transpose()?;
+                    (differs && mesh.world().rank() == 1).then(|| used(&first)).transpose()?;
                 let second = x.mul(x)?.sum(..)?.redistribute("R")?;
-                Ok([early.map_or_else(|| first.exp(), Ok)?.div(second)?, y.softmax(0)?])
+                Ok([early.map_or_else(|| used(&first), Ok)?.add(1)?.div(second)?, y.softmax(0)?])
             });
             let (x, y) =
                 (vector(&[0., 1., -1., 0.], mesh, "S(0)")?, DTensor::ones([64], mesh, "R")?);

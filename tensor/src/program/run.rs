@@ -3,7 +3,7 @@
 //! Each buffer has a window, over which the tensors of all calls are made and checked once. A run only
 //! aims the windows, and calls the kernels.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::fmt;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
@@ -44,6 +44,8 @@ struct Linked {
     /// The buffers outside the arena that it uses first or writes, and those that it uses last.
     claims: SmallVec<[usize; 2]>,
     frees: SmallVec<[usize; 2]>,
+    /// Whether it starts a collective that a later step waits for.
+    is_awaited: bool,
 }
 
 impl Linked {
@@ -66,6 +68,9 @@ impl Executable {
         let (places, lives) = (Places::of(&program), program.lives());
         let window = |buffer| Storage::window(program.bytes(buffer), program.device(buffer));
         let windows = Vec::from_iter((0..program.buffers.len()).map(window));
+        let number =
+            |step: &Step| if let Work::Wait(number) = step.work { Some(number) } else { None };
+        let awaited: HashSet<_> = program.steps.iter().filter_map(number).collect();
         let link = |(at, step): (usize, &Step)| {
             let tensors =
                 Vec::from_iter(step.operands().map(|x| x.view.of(windows[x.buffer].clone())));
@@ -89,7 +94,15 @@ impl Executable {
                 );
                 frees.extend((last == at).then_some(buffer));
             }
-            Ok(Linked { kernels: kernels.transpose()?.flatten(), tensors, claims, frees })
+            let is_awaited =
+                matches!(&step.work, Work::Start(number, _) if awaited.contains(number));
+            Ok(Linked {
+                kernels: kernels.transpose()?.flatten(),
+                tensors,
+                claims,
+                frees,
+                is_awaited,
+            })
         };
         let calls = program.steps.iter().enumerate().map(link).collect::<Result<_>>()?;
         let unlogged: Vec<_> = (0..program.steps.len())
@@ -256,8 +269,6 @@ impl Run<'_> {
                 self.claim(output.buffer)?;
             }
         }
-        // As in the closure, nothing waits for a collective whose result has no use.
-        self.under_way.clear();
         Ok(())
     }
 
@@ -285,7 +296,8 @@ impl Run<'_> {
             (Work::Start(_, communication), _) => {
                 let _labels = LABELS.set(step.labels.clone());
                 let wait = communication.start(&self.tensor(&step.reads[0]))?;
-                self.under_way.push(Some(wait));
+                // As in the closure, nothing holds a collective whose result has no use.
+                self.under_way.push(call.is_awaited.then_some(wait));
             }
             (&Work::Wait(number), _) => {
                 let (wait, result) = (self.under_way[number].take(), &step.writes[0]);

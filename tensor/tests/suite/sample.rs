@@ -66,7 +66,7 @@ fn damaged_logits_have_no_probability(device: Device) -> Result<()> {
     }
     assert_refused(
         fused::sample(&logits, &fused::sampling(&[sampling(1.0, 1.0, 0)])?),
-        "of shape [1, at least 1]",
+        "of shape [rows, at least 1]",
     );
     Ok(())
 }
