@@ -10,10 +10,15 @@ const REACH: usize = 256;
 /// Moves each wait down to the first use of its result. Until then the collective holds its input.
 pub(super) fn wait_late(program: &mut Program) {
     let (sizes, mut memory) = (sizes(program), Memory::of(program));
+    let lives = program.lives();
     for at in (0..program.steps.len()).rev() {
         let (step, Work::Wait(number)) = (&program.steps[at], &program.steps[at].work) else {
             continue;
         };
+        // A result that has no use is freed when it comes.
+        if lives[step.writes[0].buffer].is_some_and(|(first, last)| first == last) {
+            continue;
+        }
         // A mark says that all before it has happened.
         let passes = |&to: &usize| {
             let other = &program.steps[to];
@@ -37,6 +42,9 @@ pub(super) fn start_early(program: &mut Program) {
         let (step, Work::Start(number, _)) = (&program.steps[at], &program.steps[at].work) else {
             continue;
         };
+        if sizes[*number][1] == 0 {
+            continue;
+        }
         let passes = |&to: &usize| {
             let other = &program.steps[to];
             commute(step, other)
@@ -51,7 +59,7 @@ pub(super) fn start_early(program: &mut Program) {
     }
 }
 
-/// The bytes of each collective's input and result.
+/// The bytes of each collective's input and result. The latter are 0 if nothing waits for it.
 fn sizes(program: &Program) -> Vec<[usize; 2]> {
     let mut sizes = Vec::new();
     for Step { work, writes, reads, .. } in &program.steps {
