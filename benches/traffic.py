@@ -30,7 +30,7 @@ TOUCHED: dict[str, Callable[[list[int]], int]] = {
     # The gradient is read, and the value and its moments are read and written.
     "adamw": lambda sizes: 7 * sum(sizes) // 4,
 }
-TRANSFERS = ("upload", "download")
+NO_LAUNCHES = ("upload", "download", "allocate")
 
 
 def write_model(folder: Path) -> None:
@@ -71,12 +71,12 @@ def count(binary: Path, folder: Path, options: list[str]) -> tuple[Counter[str],
     ledger = folder / "ledger"
     ledger.write_text("")
     command = [str(ROOT / "tests/gpu/stand-in"), str(binary), *options]
-    command += ["--model", str(folder), "--device", "cuda"]
+    command += ["--model", str(folder), "--device", "cuda", "--eager"]
     variables = {"STANDIN_LEDGER": str(ledger), "STANDIN_DEVICES": "1", "SHARDWISE_NO_SAVE": "1"}
     subprocess.run(command, check=True, capture_output=True, env=os.environ | variables)
     launches, moved = Counter[str](), Counter[str]()
     for name, _, *sizes in map(str.split, ledger.read_text().splitlines()):
-        if name not in TRANSFERS:
+        if name not in NO_LAUNCHES:
             launches[name] += 1
             moved[name] += TOUCHED.get(name.removeprefix("tuned_"), sum)(list(map(int, sizes)))
     return launches, moved

@@ -17,6 +17,7 @@ pages! {
     readme "README.md"
     checkpoints "docs/checkpoints.md"
     clusters "docs/clusters.md"
+    compile "docs/compile.md"
     concepts "docs/concepts.md"
     data_parallel "docs/data-parallel.md"
     debugging "docs/debugging.md"
