@@ -2,11 +2,12 @@
 //!
 //! `SHARDWISE_TEST_DEVICE` picks the device: `cpu` (the default) or `cuda`.
 
-use std::cell::{Cell, RefCell};
 use std::hash::Hash;
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicI32, Ordering::Relaxed};
 
 use shardwise::prelude::*;
-use shardwise::{Compiled, ErrorKind, Formula, MeshShape, Optim, State, Update};
+use shardwise::{Compiled, ErrorKind, Formula, LossTerms, MeshShape, Optim, State, Update};
 
 const RUNS: usize = 8;
 
@@ -85,7 +86,7 @@ struct Either<'a, S, F> {
     compiled: Option<Compiled<S, &'a F, 1, 1>>,
 }
 
-impl<'a, S: Hash, F: Fn(&mut S, [&DTensor; 1]) -> Result<[DTensor; 1]>> Either<'a, S, F> {
+impl<'a, S: Hash, F: Fn(&mut S, [&DTensor; 1]) -> Result<[DTensor; 1]> + Sync> Either<'a, S, F> {
     fn new(mesh: &DeviceMesh, compiles: bool, closure: &'a F) -> Self {
         Self { closure, compiled: compiles.then(|| compile(mesh, closure).exact()) }
     }
@@ -307,14 +308,17 @@ fn dropout_draws_the_next_numbers_in_each_replay() -> Result<()> {
 
 #[test]
 fn what_a_replay_could_not_repeat_runs_eagerly_and_is_named() -> Result<()> {
-    type Trap<'a> = (&'a str, &'a dyn Fn(&mut i32, &DTensor) -> Result<DTensor>);
+    type Trap<'a> = (&'a str, &'a (dyn Fn(&mut i32, &DTensor) -> Result<DTensor> + Sync));
     holds(|mesh, compiles| {
-        let (counter, log, mut seen) = (Cell::new(0), RefCell::new(Vec::new()), Vec::new());
-        let (sum, noise) = (RefCell::new(batch(mesh, 5, 0)?), Generator::resume(0, 0));
-        let traps: [Trap; 8] = [
+        let (counter, log, mut seen) = (AtomicI32::new(0), Mutex::new(Vec::new()), Vec::new());
+        let (sum, noise) = (Mutex::new(batch(mesh, 5, 0)?), Generator::resume(0, 0));
+        let number = Tensor::from_vec(vec![2_f32], &[1])?;
+        let traps: [Trap; 10] = [
             ("differ from run to run in mul at tests/compiled.rs", &|_, x| {
-                x.mul(counter.replace(counter.get() + 1))
+                x.mul(counter.fetch_add(1, Relaxed))
             }),
+            ("differ from run to run", &|_, x| x.mul(counter.fetch_add(1, Relaxed) % 2)),
+            ("the host read a value", &|_, x| x.mul(number.to_vec::<f32>()?[0])),
             ("changes the hash of its state", &|count, x| {
                 *count += 1;
                 x.mul(*count / 6)
@@ -323,9 +327,11 @@ fn what_a_replay_could_not_repeat_runs_eagerly_and_is_named() -> Result<()> {
                 x.div(x.sum(..)?.item::<f32>()?)
             }),
             ("keeps a tensor that was made in exp at tests/compiled.rs", &|_, x| {
-                x.exp().inspect(|y| log.borrow_mut().push(y.clone()))
+                x.exp().inspect(|y| log.lock().unwrap().push(y.clone()))
             }),
-            ("keeps a tensor", &|_, x| x.add(sum.replace(x.sin()?))),
+            ("keeps a tensor", &|_, x| {
+                x.add(std::mem::replace(&mut *sum.lock().unwrap(), x.sin()?))
+            }),
             ("read a generator's position", &|_, x| {
                 x.dropout(0.5, &noise)?.mul(noise.stream() as i64 / 6)
             }),
@@ -342,7 +348,7 @@ fn what_a_replay_could_not_repeat_runs_eagerly_and_is_named() -> Result<()> {
             }
             step.is_eager_because(cause);
         }
-        assert_eq!(log.borrow().len(), 2 * RUNS);
+        assert_eq!(log.lock().unwrap().len(), 2 * RUNS);
         Ok(seen)
     })
 }
@@ -350,13 +356,13 @@ fn what_a_replay_could_not_repeat_runs_eagerly_and_is_named() -> Result<()> {
 #[test]
 fn a_tensor_that_is_swapped_between_replays_is_found_anew() -> Result<()> {
     holds(|mesh, compiles| {
-        let (offset, mut seen) = (RefCell::new(batch(mesh, 5, 99)?), Vec::new());
-        let closure = |(): &mut (), [x]: [&DTensor; 1]| Ok([x.add(&*offset.borrow())?]);
+        let (offset, mut seen) = (Mutex::new(batch(mesh, 5, 99)?), Vec::new());
+        let closure = |(): &mut (), [x]: [&DTensor; 1]| Ok([x.add(&*offset.lock().unwrap())?]);
         let mut step = Either::new(mesh, compiles, &closure);
         for run in 0..2 * RUNS {
             seen.extend(bits(&step.run(&mut (), &batch(mesh, 5, run)?)?)?);
             if run == RUNS {
-                offset.replace(batch(mesh, 5, 98)?);
+                *offset.lock().unwrap() = batch(mesh, 5, 98)?;
             }
         }
         step.has_replayed(10);
@@ -467,4 +473,40 @@ fn a_replay_appears_in_a_recording_as_the_closure_does() -> Result<()> {
         Ok(())
     })
     .map(drop)
+}
+
+#[test]
+fn a_restore_of_an_optimizer_that_has_no_moments_yet_can_be_repeated() -> Result<()> {
+    let folder = tempfile::tempdir().unwrap();
+    holds(|mesh, compiles| {
+        let net = Net::on(mesh)?;
+        let closure = |optimizer: &mut AdamW, [x]: [&DTensor; 1]| net.step(optimizer, x);
+        let (mut optimizer, mut step) =
+            (AdamW::new(net.parameters(), 0.1), Either::new(mesh, compiles, &closure));
+        Save::new(mesh).module("net", &net).optimizer("optimizer", &optimizer).write(&folder)?;
+        for _ in 0..5 {
+            Checkpoint::open(mesh, &folder)?
+                .restore()
+                .module("net", &net)
+                .optimizer("optimizer", &mut optimizer)
+                .run()?;
+            (0..3).try_for_each(|run| step.run(&mut optimizer, &batch(mesh, 5, run)?).map(drop))?;
+        }
+        step.has_replayed(9);
+        net.bits()
+    })
+}
+
+#[test]
+fn a_step_within_a_pipeline_draws_for_each_micro_batch() -> Result<()> {
+    holds(|mesh, compiles| {
+        let (mut net, noise) = (Net::on(mesh)?, Generator::new(mesh, 0)?);
+        let pipeline = Pipeline::new().micro_batches(5).apply(&mut net, &mesh.local())?;
+        let closure = |(): &mut (), [x]: [&DTensor; 1]| Ok([x.dropout(0.5, &noise)?]);
+        let mut step = Either::new(mesh, compiles, &closure);
+        bits(&pipeline.run([&batch(mesh, 35, 0)?], |[x]| {
+            let count = DTensor::full([], x.size(0)?, DType::F32, mesh, Placement::Replicate)?;
+            Ok(LossTerms { sum: step.run(&mut (), x)?.sum(..)?, count })
+        })?)
+    })
 }

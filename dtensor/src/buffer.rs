@@ -6,6 +6,7 @@ use shardwise_tensor::{Call, Result, Tensor, ensure};
 
 use crate::DTensor;
 use crate::layout::{Dim, Shape, check_shape};
+use crate::state::spoil_recording;
 
 /// Room for a tensor that grows along one dim, such as a KV cache. It is cut as the tensor that
 /// it was made for, except along that dim.
@@ -31,7 +32,7 @@ pub struct Buffer {
     len: usize,
 }
 
-/// For [`compile`](crate::compile). It says how full it is, so a step that writes to it is not replayed.
+/// For [`compile`](crate::compile). It says how full it is.
 impl Hash for Buffer {
     fn hash<H: Hasher>(&self, hasher: &mut H) {
         (self.len, std::ptr::from_ref(self.room.parts())).hash(hasher);
@@ -114,6 +115,7 @@ impl Buffer {
     #[track_caller]
     pub fn contents(&self) -> Result<DTensor> {
         let _call = Call::enter("Buffer::contents");
+        spoil_recording("the host read the length of a buffer");
         self.room.narrow(self.dim as isize, 0, self.len)
     }
 }

@@ -396,7 +396,15 @@ pub(crate) fn record_kernel(
 /// Notes that the host is shown the values of `tensor`.
 pub(crate) fn record_host_read(tensor: &Tensor) {
     match tapes() {
-        Some(tapes) => tapes.spoil(tensor, "the host read a value"),
+        // Only what the closure has itself put together on the host is the same in each run.
+        Some(tapes) => tapes.each(|tape, recorded| {
+            let is_own = |watch| recorded.watches.iter().rev().any(|own| Arc::ptr_eq(own, watch));
+            if recorded.computes(tape.purpose, tensor)
+                || !tensor.storage.watch.get().is_some_and(is_own)
+            {
+                recorded.spoiled_by.get_or_insert(("the host read a value", Call::current()));
+            }
+        }),
         None => note_unrecorded_use(&[tensor]),
     }
 }

@@ -1,5 +1,6 @@
 //! How a program meets the state of the moment: what it must find, and what it leaves.
 
+use std::collections::HashMap;
 use std::sync::{Arc, Weak};
 
 use shardwise_tensor::seam::program::{Program, Recording, Run};
@@ -53,16 +54,26 @@ impl Made {
     }
 }
 
+fn all<T>(a: &[T], b: &[T], are_alike: impl Fn(&T, &T) -> bool) -> bool {
+    a.len() == b.len() && a.iter().zip(b).all(|(a, b)| are_alike(a, b))
+}
+
 impl Binding {
+    /// Whether both found alike the states that both came to.
+    pub fn begins_like(&self, other: &Self) -> bool {
+        let theirs: HashMap<_, _> =
+            other.states.iter().map(|found| (found.state.as_ptr().addr(), found)).collect();
+        self.states.iter().all(|a| {
+            theirs
+                .get(&a.state.as_ptr().addr())
+                .is_none_or(|b| (a.settings, &a.forms) == (b.settings, &b.forms))
+        })
+    }
+
+    /// For bindings that [begin alike](Self::begins_like).
     pub fn is_like(&self, other: &Self) -> bool {
-        fn all<T>(a: &[T], b: &[T], are_alike: impl Fn(&T, &T) -> bool) -> bool {
-            a.len() == b.len() && a.iter().zip(b).all(|(a, b)| are_alike(a, b))
-        }
         let made = |a: &Made, b: &Made| a.form == b.form;
-        let found = |a: &Found, b: &Found| {
-            Weak::ptr_eq(&a.state, &b.state)
-                && (a.settings, &a.inputs, &a.forms) == (b.settings, &b.inputs, &b.forms)
-        };
+        let found = |a: &Found, b: &Found| Weak::ptr_eq(&a.state, &b.state) && a.inputs == b.inputs;
         let left = |a: &Left, b: &Left| {
             (a.place, a.settings) == (b.place, b.settings) && all(&a.tensors, &b.tensors, made)
         };
@@ -136,8 +147,8 @@ impl Binding {
         Ok(changed.collect::<Option<_>>().map(|changed| Start { inputs, ballot, changed }))
     }
 
-    /// Has `replay` run from `start`, as the run with the number `run`. If that fails, each state is as
-    /// the step found it, or as it would have left it.
+    /// Has `replay` run from `start`, as the run with the number `run`. If that fails, a state whose last
+    /// change it has not come to gets back the tensors that it gave.
     pub fn replay<'a>(
         &self,
         start: Start,

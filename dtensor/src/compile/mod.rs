@@ -31,6 +31,9 @@ use crate::DTensor;
 /// cache may change within the step and between steps. Where a replay could not be trusted, the
 /// closure runs, and [`eager_because`](Compiled::eager_because) says why.
 ///
+/// The closure must depend on nothing else that changes. It is `Sync` so that it can't hold a `Cell`;
+/// a counter or a flag belongs in the state that [`run`](Compiled::run) is given.
+///
 /// ```
 /// # use shardwise_dtensor::{DTensor, compile};
 /// # use shardwise_mesh::{DeviceMesh, launch};
@@ -52,7 +55,7 @@ pub fn compile<S: Hash, F, const N: usize, const M: usize>(
     step: F,
 ) -> Compiled<S, F, N, M>
 where
-    F: Fn(&mut S, [&DTensor; N]) -> Result<[DTensor; M]>,
+    F: Fn(&mut S, [&DTensor; N]) -> Result<[DTensor; M]> + Sync,
 {
     Compiled { step, replayer: Replayer::new(mesh), state: PhantomData }
 }

@@ -14,6 +14,7 @@ use super::binding::{Binding, Start};
 use super::record::{because, record};
 use super::vote::{Verdict, of_collectives, vote};
 use crate::origin::Origin;
+use crate::rows::Survey;
 use crate::state::Form;
 use crate::strict::is_strict;
 use crate::{DTensor, is_grad_enabled};
@@ -128,11 +129,14 @@ impl Replayer {
             step(state, inputs)
         };
         let key = (hash(state), [is_grad_enabled(), is_strict(), context::NARROW.get()]);
-        let is_nested = context::provided::<Within>().is_some() || program::is_recording();
+        let is_nested = context::provided::<Within>().is_some()
+            || program::is_recording()
+            || Survey::is_running(self.mesh.world());
         let mut records = false;
         if is_nested || self.mesh.coordinate().is_none() {
-            self.cause =
-                Some("it is within a checkpoint or another step, or outside its mesh".into());
+            self.cause = Some(
+                "it is within a checkpoint, a pipeline or another step, or outside its mesh".into(),
+            );
         } else if self.progress != Progress::Eager {
             let is_tracked = inputs.iter().any(|input| input.is_tracked());
             if let Some(outputs) = self.try_replay(key, inputs, is_tracked)? {
@@ -240,12 +244,16 @@ impl Replayer {
             |other: &Recorded| other.key == key && other.binding.arguments == binding.arguments;
         let (latest, mut ready) = (self.recordings.iter().rfind(|other| is_akin(other)), None);
         let misses = latest.map_or(0, |latest| latest.misses) + 1;
-        let is_twin = |other: &Recorded| {
-            is_akin(other)
-                && other.binding.is_like(&binding)
-                && other.program.difference(&program).is_none()
+        // Only the latest that began alike counts. One in between that differs shows state of the closure's own.
+        let began_alike = self
+            .recordings
+            .iter()
+            .rposition(|other| is_akin(other) && other.binding.begins_like(&binding));
+        let is_twin = |&at: &usize| {
+            let other = &self.recordings[at];
+            other.binding.is_like(&binding) && other.program.difference(&program).is_none()
         };
-        if let Some(twin) = self.recordings.iter().rposition(is_twin) {
+        if let Some(twin) = began_alike.filter(is_twin) {
             let cause = match self.recordings.remove(twin).ready {
                 Some(_) => "the ranks did not all have the same program and values",
                 None => "it has only just been recorded",
@@ -260,7 +268,9 @@ impl Replayer {
                 latest.program.difference(&program).flatten(),
             ));
         }
-        self.recordings.retain(|other| other.program.is_current());
+        self.recordings.retain(|other| {
+            other.program.is_current() && !(is_akin(other) && other.binding.begins_like(&binding))
+        });
         self.recordings.drain(..self.recordings.len().saturating_sub(MOST_RECORDINGS - 1));
         self.recordings.push(Recorded { key, program, binding, ready, misses });
         self.spoiled = 0;

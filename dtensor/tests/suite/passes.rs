@@ -8,7 +8,7 @@ use crate::{fake, on, read, vector};
 /// The exact program of `step` on inputs of these shapes and placements, and the one after all passes.
 fn programs<const N: usize, const M: usize>(
     inputs: [(&[usize], &str); N],
-    step: impl Fn([&DTensor; N]) -> Result<[DTensor; M]>,
+    step: impl Fn([&DTensor; N]) -> Result<[DTensor; M]> + Sync,
 ) -> Result<[String; 2]> {
     let mesh = fake(0, "a=2");
     let inputs = inputs.map(|(shape, placements)| DTensor::ones(shape, &mesh, placements).unwrap());

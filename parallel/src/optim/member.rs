@@ -36,6 +36,8 @@ struct Contents {
     tensors: Tensors,
     /// Those of the tensors, while a replay has them.
     names: Vec<&'static str>,
+    /// Those that an update leaves, which are more if a restore has left some out.
+    declared: Vec<&'static str>,
     /// The parameter's revision that the master value is known to round to.
     revision: Option<u64>,
 }
@@ -57,7 +59,12 @@ impl seam::State for Kept {
     /// The parameter has been set already, since a step stores that first.
     fn set(&self, tensors: Vec<DTensor>, settings: u64) {
         let mut contents = lock(&self.contents);
-        contents.tensors = contents.names.iter().copied().zip(tensors).collect();
+        let names = if tensors.len() == contents.names.len() {
+            &contents.names
+        } else {
+            &contents.declared
+        };
+        contents.tensors = names.iter().copied().zip(tensors).collect();
         contents.revision = (settings != 0).then(|| self.param.revision());
     }
 }
@@ -137,7 +144,11 @@ impl Member {
 
     fn put(&self, tensors: Tensors, revision: Option<u64>) {
         let _change = changes(&self.kept);
-        *lock(&self.kept.contents) = Contents { tensors, revision, names: Vec::new() };
+        let mut contents = lock(&self.kept.contents);
+        if revision.is_some() {
+            contents.declared = tensors.keys().copied().collect();
+        }
+        (contents.tensors, contents.revision) = (tensors, revision);
     }
 
     /// Stores the outcome of an update: the parameter's value, and a tensor for each of `declared`.

@@ -1,6 +1,6 @@
 //! Merged calls and graphs, against the calls that they stand for.
 
-use shardwise_tensor::context::{self, Rank};
+use shardwise_tensor::context::Rank;
 use shardwise_tensor::seam::fused;
 use shardwise_tensor::seam::program::{Arena, Passes, Recording};
 use shardwise_tensor::{Binary, DType, Device, Result, Tensor, Unary};
@@ -25,7 +25,7 @@ fn layer(x: &Tensor, weight: &Tensor, table: &Tensor, ids: &Tensor) -> Result<Ve
 
 fn merged_calls_give_what_their_parts_give(device: Device) -> Result<()> {
     // A graph needs a rank to report bad indices to.
-    context::rank().unwrap_or_else(Rank::new).context().enter(|| replays(device))
+    Rank::new().context().enter(|| replays(device))
 }
 
 fn replays(device: Device) -> Result<()> {
