@@ -71,9 +71,10 @@ pub use shardwise_parallel::{
     Level, Linear, Lora, MixedPrecision, Module, NarrowWire, Optim, Optimizer, OptimizerState,
     OutputFolder, Param, ParamGroup, Pipeline, PipelineSchedule, Pipelined, Plan,
     PrepareModuleInput, PrepareModuleOutput, Recompute, ReplicateOptions, Restore, RmsNorm,
-    RowwiseParallel, Save, Schedule, Scope, SequenceParallel, Sgd, Site, State, Style, Submodule,
-    Timetable, Update, Visitor, Weights, Wrapper, check_replicas, clip_grad_norm, fully_shard,
-    move_module, move_optimizer, parallelize_module, reduce_gradients, replicate, replicate_with,
+    RowwiseParallel, Save, Saving, Schedule, Scope, SequenceParallel, Sgd, Site, State, Style,
+    Submodule, Timetable, Update, Visitor, Weights, Wrapper, check_replicas, clip_grad_norm,
+    fully_shard, move_module, move_optimizer, parallelize_module, reduce_gradients, replicate,
+    replicate_with,
 };
 pub use shardwise_tensor::{
     Binary, DType, Device, Distribution, Element, Error, ErrorKind, Memory, Reduction, Result,

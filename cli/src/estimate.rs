@@ -2,20 +2,23 @@
 
 use std::fmt;
 use std::path::PathBuf;
+use std::time::{Duration, Instant};
 
 use bytesize::ByteSize;
 use indicatif::HumanCount;
 use itertools::Itertools;
 use serde::Serialize;
-use shardwise::models::{Cost, Estimate, Footprint, Hardware, Parallelism, Ranking};
-use shardwise::{DType, MeshShape, Result};
+use shardwise::models::{Cost, Estimate, Footprint, Hardware, Parallelism, Ranking, Search};
+use shardwise::{DType, MeshShape, Result, usage};
 
 use crate::global::Global;
 use crate::hub::{self, DEFAULT_MODEL};
 use crate::parallelism::Step;
+use crate::{output, progress};
 
 /// Dry-run a model on a mesh of any size: memory, collectives, bytes and FLOPs
 #[derive(clap::Args)]
+#[command(args_override_self = true)]
 pub struct Args {
     /// A config.json, a folder that has one, or a hub id; no weights are read
     #[arg(long, value_name = "CONFIG|DIR|ID", default_value = DEFAULT_MODEL)]
@@ -32,6 +35,9 @@ pub struct Args {
     /// What each of those ranks may hold, such as 80GiB
     #[arg(long, value_name = "SIZE", requires = "ranks", conflicts_with = "mesh")]
     memory: Option<ByteSize>,
+    /// What to choose among
+    #[arg(long, value_enum, default_value = "meshes", requires = "ranks")]
+    search: Searched,
     /// The rows of the whole batch
     #[arg(long, value_name = "B")]
     batch: usize,
@@ -50,45 +56,65 @@ pub struct Args {
     rates: Rates,
 }
 
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Searched {
+    /// The meshes without pp, under the options given
+    Meshes,
+    /// All meshes, with recomputation, micro-batches and pipelines
+    All,
+}
+
 #[derive(clap::Args)]
 #[command(next_help_heading = "The model of time")]
 struct Rates {
-    /// What a rank sustains, in TFLOP/s
-    #[arg(long, default_value_t = Hardware::default().flops_per_s / 1e12)]
-    tflops: f64,
-    /// How fast a rank reads its memory
-    #[arg(long, value_name = "GB/S", default_value_t = Hardware::default().memory_bytes_per_s / 1e9)]
-    memory_bandwidth: f64,
+    /// Sets all the rates below, for hosts of eight cards: a100, h100, h200 or b200
+    #[arg(long, value_name = "NAME", default_value = "h100")]
+    hardware: Hardware,
+    /// What a rank sustains in products of the compute dtype, in TFLOP/s
+    #[arg(long)]
+    tflops: Option<f64>,
+    /// The bandwidth of a rank's memory
+    #[arg(long, value_name = "GB/S")]
+    memory_bandwidth: Option<f64>,
     /// How many consecutive ranks share a host
-    #[arg(long, value_name = "N", default_value_t = Hardware::default().ranks_per_host)]
-    ranks_per_host: usize,
-    /// What a rank receives within its host
-    #[arg(long, value_name = "GB/S", default_value_t = Hardware::default().host_bytes_per_s / 1e9)]
-    host_bandwidth: f64,
-    /// What a rank receives across hosts
-    #[arg(long, value_name = "GB/S", default_value_t = Hardware::default().network_bytes_per_s / 1e9)]
-    network_bandwidth: f64,
+    #[arg(long, value_name = "N")]
+    ranks_per_host: Option<usize>,
+    /// What a rank can receive within its host
+    #[arg(long, value_name = "GB/S")]
+    host_bandwidth: Option<f64>,
+    /// What a rank's own network card can receive
+    #[arg(long, value_name = "GB/S")]
+    network_bandwidth: Option<f64>,
     /// The latency of one hop
-    #[arg(long, value_name = "MICROSECONDS", default_value_t = Hardware::default().latency_s * 1e6)]
-    latency: f64,
+    #[arg(long, value_name = "MICROSECONDS")]
+    latency: Option<f64>,
 }
 
 impl Rates {
-    fn hardware(&self) -> Hardware {
-        let mut hardware = Hardware::default();
-        hardware.flops_per_s = self.tflops * 1e12;
-        hardware.memory_bytes_per_s = self.memory_bandwidth * 1e9;
-        hardware.ranks_per_host = self.ranks_per_host;
-        hardware.host_bytes_per_s = self.host_bandwidth * 1e9;
-        hardware.network_bytes_per_s = self.network_bandwidth * 1e9;
-        hardware.latency_s = self.latency / 1e6;
+    fn hardware(&self, compute: DType) -> Hardware {
+        let mut hardware = self.hardware.clone();
+        let products = match compute {
+            DType::F32 => &mut hardware.f32_flops_per_s,
+            DType::F64 => &mut hardware.f64_flops_per_s,
+            _ => &mut hardware.flops_per_s,
+        };
+        for (rate, given, unit) in [
+            (products, self.tflops, 1e12),
+            (&mut hardware.memory_bytes_per_s, self.memory_bandwidth, 1e9),
+            (&mut hardware.host_bytes_per_s, self.host_bandwidth, 1e9),
+            (&mut hardware.network_bytes_per_s, self.network_bandwidth, 1e9),
+            (&mut hardware.latency_s, self.latency, 1e-6),
+        ] {
+            *rate = given.map_or(*rate, |given| given * unit);
+        }
+        hardware.ranks_per_host = self.ranks_per_host.unwrap_or(hardware.ranks_per_host);
         hardware
     }
 }
 
 pub fn run(args: Args, global: &Global) -> Result<()> {
     let config = hub::source(&args.model, args.revision.as_deref())?.config()?;
-    let hardware = args.rates.hardware();
+    let hardware = args.rates.hardware(args.step.compute_dtype.unwrap_or(args.dtype));
     let (estimate, parallelism) = match args.max_new_tokens {
         Some(new) => {
             (Estimate::generation(args.batch, args.seq_len, new), Parallelism::inference())
@@ -99,12 +125,33 @@ pub fn run(args: Args, global: &Global) -> Result<()> {
     let estimate = estimate.dtype(args.dtype).parallelism(parallelism).hardware(hardware.clone());
     match args.ranks.zip(args.memory) {
         Some((ranks, memory)) => {
-            global.print(&Table(estimate.rank(&config, ranks, memory.0 as usize)?))
+            if let Some(flag) = args.step.searched_flag().filter(|_| args.search == Searched::All) {
+                return Err(usage!("--search all chooses {flag} itself; leave out one of the two"));
+            }
+            let search = if args.search == Searched::All { Search::All } else { Search::Meshes };
+            let ranking =
+                estimate.search(search).rank_with(&config, ranks, memory.0 as usize, shown())?;
+            global.print(&Table::new(ranking, &args.step))
         }
         None => {
             let cost = estimate.run(&config, &Parallelism::mesh_for(&config, &args.mesh)?)?;
             global.print(&Report { cost: on_mesh_as_given(cost, args.mesh), hardware })
         }
+    }
+}
+
+/// Shows how a search is going, once it has taken long.
+fn shown() -> impl FnMut(usize, usize) {
+    let (bar, mut told) = (progress::spinner(), Instant::now());
+    move |run, left| {
+        let line = format!(
+            "searching: {run} runs so far, and {left} choices could still be among the best"
+        );
+        if bar.is_hidden() && told.elapsed() > Duration::from_secs(2) {
+            output::note(&line);
+            told = Instant::now();
+        }
+        bar.set_message(line);
     }
 }
 
@@ -155,6 +202,9 @@ impl fmt::Display for Report {
         for (kind, bytes) in kinds.into_iter().filter(|kind| kind.1 > 0) {
             row(&format!("  {kind}"), size(bytes))?;
         }
+        if cost.save_bytes > 0 {
+            row("host copy of a save", size(cost.save_bytes))?;
+        }
         row("collectives", cost.collectives_per_step.values().sum::<usize>().to_string())?;
         for (name, count) in &cost.collectives_per_step {
             row(&format!("  {name}"), count.to_string())?;
@@ -165,35 +215,81 @@ impl fmt::Display for Report {
         }
         row("FLOPs", format!("{:.3e}", cost.flops as f64))?;
         row("modelled time", time(cost))?;
+        row("tokens/s a rank", format!("{:.0}", cost.tokens_per_s_per_rank))?;
         caveat(f, &self.hardware)
     }
 }
 
 #[derive(Serialize)]
-struct Table(Ranking);
+struct Table {
+    meshes: Vec<Row>,
+    considered: usize,
+    least_seconds: f64,
+    hardware: Hardware,
+}
+
+#[derive(Serialize)]
+struct Row {
+    #[serde(flatten)]
+    cost: Cost,
+    /// The arguments of `estimate` or `train` that give this row.
+    options: Vec<String>,
+}
+
+impl Table {
+    fn new(
+        Ranking { meshes, considered, least_seconds, hardware, .. }: Ranking,
+        given: &Step,
+    ) -> Self {
+        let row = |cost: Cost| {
+            let step =
+                cost.choice.as_ref().map(|choice| given.with(choice, cost.mesh.axis("pp").is_ok()));
+            let mesh = ["--mesh".to_owned(), cost.mesh.to_string()];
+            Row {
+                options: mesh.into_iter().chain(step.as_ref().unwrap_or(given).flags()).collect(),
+                cost,
+            }
+        };
+        Self { meshes: meshes.into_iter().map(row).collect(), considered, least_seconds, hardware }
+    }
+}
 
 impl fmt::Display for Table {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Ranking { meshes, considered, hardware, .. } = &self.0;
         writeln!(
             f,
-            "The quickest that fit, of {considered} meshes. The fullest rank, in one step:\n"
+            "The quickest that fit, of {} choices. The fullest rank, in one step:\n",
+            self.considered
         )?;
-        let names = meshes.iter().map(|cost| cost.mesh.to_string()).collect_vec();
-        let width = names.iter().map(String::len).max().unwrap_or(0);
-        let mut row =
-            |[a, b, c, d, e]: [&str; 5]| writeln!(f, "{a:width$}{b:>15}{c:>13}{d:>13}{e:>13}");
-        row(["mesh", "modelled time", "peak memory", "collectives", "received"])?;
-        for (name, cost) in names.iter().zip(meshes) {
-            let collectives = cost.collectives_per_step.values().sum::<usize>().to_string();
-            row([name, &time(cost), &size(cost.peak_bytes), &collectives, &size(received(cost))])?;
+        let mut row = |[a, b, c, d, e]: [&str; 5]| writeln!(f, "{a:>13}{b:>17}{c:>13}{d:>12}  {e}");
+        row(["modelled time", "tokens/s a rank", "peak memory", "received", "options"])?;
+        for Row { cost, options } in &self.meshes {
+            let speed = format!("{:.0}", cost.tokens_per_s_per_rank);
+            row([
+                &time(cost),
+                &speed,
+                &size(cost.peak_bytes),
+                &size(received(cost)),
+                &options.join(" "),
+            ])?;
         }
-        caveat(f, hardware)
+        let gap = self
+            .meshes
+            .first()
+            .map_or(0.0, |best| 1.0 - self.least_seconds / best.cost.modelled_seconds);
+        if gap > 0.0 {
+            writeln!(
+                f,
+                "\nNot every choice was run. None of the others is more than {:.0}% quicker than the first.",
+                (100.0 * gap).ceil()
+            )?;
+        }
+        caveat(f, &self.hardware)
     }
 }
 
 fn caveat(f: &mut fmt::Formatter<'_>, hardware: &Hardware) -> fmt::Result {
-    write!(f, "\nTime is a model, not a measurement. It assumes no overlap, and\n{hardware}.")
+    write!(f, "\nTime is a model, not a measurement. It assumes\n{hardware}.")
 }
 
 fn received(cost: &Cost) -> usize {

@@ -3,11 +3,12 @@
 use shardwise::{Error, ErrorKind};
 
 /// What the library says, and what stands for it here.
-const OPTIONS: [(&str, &str); 12] = [
+const OPTIONS: [(&str, &str); 13] = [
     ("Export::overwrite", "--overwrite"),
     ("Parallelism::compute_dtype", "--compute-dtype"),
     ("LanguageModel::adapt", "--adapter and the options of LoRA"),
     ("Pipeline::micro_batches", "--micro-batches"),
+    ("Search::All", "--search all"),
     ("Train::epochs", "--epochs"),
     ("Train::new", "--seq-len"),
     ("Train::router_loss", "--router-loss"),

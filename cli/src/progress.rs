@@ -22,6 +22,11 @@ pub fn bar(length: u64) -> ProgressBar {
     bar
 }
 
+/// A line for work of unknown length, which only a terminal shows.
+pub fn spinner() -> ProgressBar {
+    ProgressBar::new_spinner().with_finish(ProgressFinish::AndClear)
+}
+
 /// The file of `--log`. Lines are added to it, so a resumed run goes on there.
 pub struct Log<'a> {
     path: &'a Path,

@@ -14,6 +14,7 @@
 //! | `monitor` | the checks: sequence numbers, mismatches, dead ranks, deadlocks, deadlines |
 //! | `abort` | stops a job from outside |
 //! | `rendezvous` | how GPU ranks in separate processes find and admit each other |
+//! | `hardware`, `timeline` | a cluster's rates, and the time that a fake rank's work would take there |
 //! | `backend` | what moves and reduces buffers: threads, NCCL, MPI, or a fake |
 //! | `record` | what a rank did and why: counts and tables |
 //! | `world` | one rank's view of the job, its groups, and their handles |
@@ -29,6 +30,7 @@ mod claims;
 mod collective;
 mod device_mesh;
 mod fault;
+mod hardware;
 mod launch;
 mod launcher;
 mod members;
@@ -41,6 +43,7 @@ mod stopwatch;
 mod sync;
 #[cfg(all(test, feature = "cuda"))]
 mod tests;
+mod timeline;
 mod trace;
 mod verify;
 mod world;
@@ -53,6 +56,7 @@ pub use abort::Abort;
 pub use backend::{Backend, DeviceKind};
 pub use collective::{Collective, ReduceOp};
 pub use device_mesh::{DeviceMesh, MAX_AXES, MeshShape};
+pub use hardware::Hardware;
 pub use launch::{Launch, launch};
 pub use launcher::{Launcher, LauncherKind};
 pub use members::MAX_RANKS;

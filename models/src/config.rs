@@ -141,6 +141,15 @@ impl Config {
         self.mixture.as_ref().filter(|mixture| mixture.layers[layer])
     }
 
+    /// A model of only these `layers`, for a dry run. Their windows are not kept, since no shape shows them.
+    pub(crate) fn with_layers(&self, layers: &[usize]) -> Self {
+        let mixture = self.mixture.as_ref().map(|mixture| Mixture {
+            layers: layers.iter().map(|&layer| mixture.layers[layer]).collect(),
+            ..mixture.clone()
+        });
+        Self { layers: layers.len(), mixture, ..self.clone() }
+    }
+
     /// Whether `layer` has the sliding window.
     pub(crate) fn slides(&self, layer: usize) -> bool {
         self.window.as_ref().is_some_and(|window| window.applies_to(layer))

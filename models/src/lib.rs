@@ -22,7 +22,7 @@
 //! | `config`, `families`, `family` | all of them, what each family reads from them, and which family they name |
 //! | `layers`, `routing`, `cache`, `attention` | what the families build alike, the router loss, and the KV cache |
 //! | `llama`, `gpt2` | the families' layers |
-//! | `plans`, `parallelism` | each family's tensor-parallel plan, and what each mesh axis does |
+//! | `plans`, `positions`, `parallelism` | each family's tensor-parallel plan, how `cp` cuts a row, and what each mesh axis does |
 //! | `adapter` | a LoRA's options, and peft's form of them |
 //! | `lineage` | which weights belong to a run |
 //! | `model` | [`LanguageModel`], one type for all families |
@@ -59,6 +59,7 @@ mod model;
 mod names;
 mod parallelism;
 mod plans;
+mod positions;
 mod pretrained;
 #[cfg(feature = "tokenizer")]
 mod records;
@@ -74,7 +75,7 @@ pub use adapter::Adapter;
 pub use cache::Cache;
 pub use config::Config;
 pub use design::{Architecture, Design};
-pub use estimate::{Cost, Estimate, Footprint, Hardware, Ranking};
+pub use estimate::{Choice, Cost, Estimate, Footprint, Ranking, Search};
 pub use examples::{Example, Examples};
 pub use execution::Execution;
 pub use families::Family;
@@ -87,6 +88,7 @@ pub use parallelism::Parallelism;
 pub use pretrained::Pretrained;
 #[cfg(feature = "tokenizer")]
 pub use records::{Dataset, Prompt, Records, read_prompts};
+pub use shardwise_mesh::Hardware;
 #[cfg(feature = "tokenizer")]
 pub use tokenizer::{Chat, TextStream, Tokenizer};
 pub use train::{Data, LossScale, Progress, Step, Train, Trainer, Training, read_tokens};

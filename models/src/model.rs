@@ -155,14 +155,16 @@ impl LanguageModel {
         let _call = Call::enter("batch");
         // Here every rank sees a bad id; later only the rank that holds it would.
         self.config.check_ids(ids.iter().map(|&id| if id == Self::IGNORED { 0 } else { id }))?;
-        let ids = DTensor::from_vec(ids, shape, &self.mesh, batch_placements(&self.mesh))?;
+        let ids =
+            DTensor::from_vec(ids, shape, &self.mesh, batch_placements(&self.mesh, shape[1]))?;
         with_claim(ids, "model settings", || Ok(self.config.unseen_settings()))
     }
 
     /// The layout that [`batch`](Self::batch) gives, for ranks that read only their own tokens.
+    /// On `cp`, a rank holds many runs of positions.
     #[track_caller]
     pub fn batch_layout(&self, shape: [usize; 2]) -> Result<Layout> {
-        Layout::new(shape, &self.mesh, batch_placements(&self.mesh))
+        Layout::new(shape, &self.mesh, batch_placements(&self.mesh, shape[1]))
     }
 
     /// From ids `[rows, length]` to logits `[rows, length, vocabulary]`, which tensor parallelism
@@ -256,6 +258,11 @@ impl LanguageModel {
             sum = sum.add(loss.mul(router_loss)?.mul(&count)?.to_dtype(sum.dtype())?)?;
         }
         Ok(LossTerms { sum, count })
+    }
+
+    /// What the head takes.
+    pub(crate) fn hidden(&self, ids: &DTensor) -> Result<DTensor> {
+        self.run(ids, &mut Pass::of_rows(&self.config, ids, None)?, |_, hidden| Ok(hidden.clone()))
     }
 
     pub(crate) fn logits(&self, ids: &DTensor, pass: &mut Pass) -> Result<DTensor> {

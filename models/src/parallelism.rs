@@ -8,7 +8,7 @@ use shardwise_parallel::{
 };
 use shardwise_tensor::{DType, Result, ensure};
 
-use crate::{Config, plans};
+use crate::{Config, plans, positions};
 
 const AXES: [&str; 7] = ["pp", "dp", "fsdp", "ep", "cp", "tp", "tp2"];
 const DATA_AXES: [&str; 3] = ["dp", "fsdp", "ep"];
@@ -22,7 +22,7 @@ const TENSOR_AXES: [&str; 2] = ["tp", "tp2"];
 /// | `dp` | replicated | rows are cut |
 /// | `fsdp` | cut, and gathered a layer at a time | rows are cut |
 /// | `ep` | experts are dealt out, the rest is replicated | rows are cut |
-/// | `cp` | replicated | positions are cut |
+/// | `cp` | replicated | positions are dealt out in small blocks |
 /// | `tp` | cut by heads and features | replicated |
 /// | `tp2` | as on `tp`, but ranks may share their kv heads | replicated |
 ///
@@ -30,12 +30,12 @@ const TENSOR_AXES: [&str; 2] = ["tp", "tp2"];
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Parallelism {
-    trains: bool,
-    sequence_parallel: bool,
-    reshard_after_forward: bool,
-    narrow_wire: bool,
-    recompute: Option<Recompute>,
-    pipeline: Pipeline,
+    pub(crate) trains: bool,
+    pub(crate) sequence_parallel: bool,
+    pub(crate) reshard_after_forward: bool,
+    pub(crate) narrow_wire: bool,
+    pub(crate) recompute: Option<Recompute>,
+    pub(crate) pipeline: Pipeline,
     pub(crate) compute_dtype: Option<DType>,
 }
 
@@ -207,8 +207,11 @@ fn submesh(mesh: &DeviceMesh, names: &[&'static str]) -> Result<Option<DeviceMes
 }
 
 /// How `mesh` cuts ids of shape `[rows, length]`.
-pub(crate) fn batch_placements(mesh: &DeviceMesh) -> Vec<Placement> {
-    let by_cp = |(axis, on): (&String, _)| if axis == "cp" { Placement::shard(1) } else { on };
+pub(crate) fn batch_placements(mesh: &DeviceMesh, length: usize) -> Vec<Placement> {
+    let by_cp = |(axis, on): (&String, _)| match axis == "cp" {
+        true => positions::cut(length, context_ranks(mesh)).into(),
+        false => on,
+    };
     mesh.names().iter().zip(row_placements(mesh)).map(by_cp).collect()
 }
 
@@ -223,4 +226,9 @@ pub(crate) fn row_placements(mesh: &DeviceMesh) -> Vec<Placement> {
 /// Into how many parts `mesh` cuts the rows.
 pub(crate) fn data_ranks(mesh: &DeviceMesh) -> usize {
     active(mesh.shape(), &DATA_AXES).iter().map(|(_, size)| size).product()
+}
+
+/// Into how many parts `mesh` cuts the positions.
+pub(crate) fn context_ranks(mesh: &DeviceMesh) -> usize {
+    active(mesh.shape(), &["cp"]).iter().map(|(_, size)| size).product()
 }

@@ -40,7 +40,7 @@ mod weights;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-pub use checkpoint::{Checkpoint, Export, OutputFolder, Restore, Save};
+pub use checkpoint::{Checkpoint, Export, OutputFolder, Restore, Save, Saving};
 pub use data::{
     DataParallel, FullyShard, ReplicateOptions, fully_shard, replicate, replicate_with,
 };
@@ -64,6 +64,11 @@ pub use style::{
 };
 pub use survive::{move_module, move_optimizer};
 pub use weights::Weights;
+
+/// What the crate of models builds on. Users see none of it, and it may change freely.
+pub mod seam {
+    pub use crate::pipeline::{DryStep, micro_batching, stage_count};
+}
 
 /// Locks `mutex` even after a panic: what is locked in this crate is replaced whole.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

@@ -1,7 +1,7 @@
 //! The one way to a kernel.
 
 use crate::kernel::{Kernel, Kernels};
-use crate::{Device, Result, Tensor, context, contract, ensure, tape};
+use crate::{Device, Result, Tensor, context, contract, ensure, meter, tape};
 
 /// Makes one kernel call. Every operator comes through here.
 ///
@@ -34,7 +34,12 @@ fn call(kernel: &Kernel, writes: &[&Tensor], is_exclusive: bool, reads: &[&Tenso
     // What a kernel does for itself is no part of a recording.
     let _unrecorded = tape::record_kernel(kernel, writes, reads);
 
-    let Some(kernels) = prepare(kernel, writes, is_exclusive, reads)? else { return Ok(()) };
+    let Some(kernels) = prepare(kernel, writes, is_exclusive, reads)? else {
+        if writes.iter().any(|out| out.numel() > 0) {
+            meter::note(kernel, writes, reads);
+        }
+        return Ok(());
+    };
     context::add_kernel_calls(1);
     // SAFETY: both of its conditions have just been checked.
     unsafe { kernels.run(kernel, writes, reads) }

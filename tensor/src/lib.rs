@@ -10,7 +10,7 @@
 //! | `real`, `pointwise`, `chain`, `reduction`, `random` | arithmetic, the table of elementwise operators, and other attributes of kernels |
 //! | `kernel`, `contract` | a kernel call as a value, and the check of its tensors |
 //! | `cpu`, `cuda` | those kernels on the processor, and on NVIDIA GPUs under the feature of that name |
-//! | `tape`, `dispatch` | recording calls, and the one function that makes them |
+//! | `tape`, `meter`, `dispatch` | recording calls, telling their work, and the one function that makes them |
 //! | `ops`, `raw`, `convert` | each operator's checks and result shape, and the ways in and out |
 //! | `steps`, `recompute` | running recorded calls again, for backward |
 //! | `program` | a whole step, optimised and replayed |
@@ -31,6 +31,7 @@ mod error;
 mod host;
 mod kernel;
 mod memory;
+mod meter;
 mod ops;
 mod pointwise;
 mod pool;

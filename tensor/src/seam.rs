@@ -32,3 +32,8 @@ pub mod raw {
     pub use crate::cuda::{CollectiveLaunch, Event, Gpu, Library, Stream, compile_all};
     pub use crate::raw::{as_mut_ptr, as_ptr, bytes, bytes_mut, checksum, lend, unexpanded};
 }
+
+/// What shape-only kernel calls would ask of a device.
+pub mod meter {
+    pub use crate::meter::{Load, Meter};
+}

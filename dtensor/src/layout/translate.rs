@@ -32,7 +32,8 @@ impl Layout {
         placements
     }
 
-    /// Clears the given axes, then gives each its new placement.
+    /// Clears the given axes, then gives each its new placement. A plain cut of a dim that the other
+    /// axes have cut in groups or units divides each rank's piece further.
     pub(super) fn place(&self, changes: Vec<(usize, Placement)>) -> Result<Layout> {
         let changed: Axes = changes.iter().map(|(axis, _)| *axis).collect();
         let (mut pending, mut reduction) = (self.pending_axes() - changed, self.reduction());
@@ -63,7 +64,10 @@ impl Layout {
                 self.shape()
             );
             ensure!(groups <= MAX_GROUPS, "groups={groups} is past the limit of {MAX_GROUPS}");
-            *dim = dim.cut(self.cut_by(axis), groups, unit).ok_or_else(|| {
+            let (cut, follows) =
+                (self.cut_by(axis), shard.is_plain() && !(dim.axes() - changed).is_empty());
+            let further = || follows.then(|| dim.cut_further(cut));
+            *dim = dim.cut(cut, groups, unit).or_else(further).ok_or_else(|| {
                 usage!(
                     "{} on axis {name:?} would cut across the pieces of {}; give the axes the \
                      same unit and groups",

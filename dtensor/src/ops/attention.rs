@@ -21,7 +21,8 @@ impl DTensor {
     ///
     /// The queries' layout decides. Each rank needs the kv heads of its own heads, and all keys:
     /// if the heads are cut by whole kv groups the kv heads are cut with them, and otherwise every
-    /// rank needs all of them.
+    /// rank needs all of them. Keys and values that were cut by positions are gathered again in
+    /// backward, and not kept.
     #[track_caller]
     pub fn attention(
         &self,
@@ -74,9 +75,14 @@ impl DTensor {
             return Ok(y);
         }
         let lse = DTensor::new(lse, q_layout.with_dims(q_layout.dims()[..3].into()));
-        let saved = [&q, &k, &v, &y, &lse].map(Saved::new);
+        let [k, v] = [(keys, &k), (values, &v)]
+            .map(|(given, used)| if given.layout().dims()[2].is_whole() { used } else { given });
+        let saved = [&q, k, v, &y, &lse].map(Saved::new);
         Ok(backward.attach_one(y, move |g| {
-            let saved = Saved::load_all(saved)?;
+            let mut saved = Saved::load_all(saved)?;
+            for gathered in &mut saved[1..3] {
+                *gathered = gathered.implied(&kv_layout)?;
+            }
             let [q, k, v, y, lse] = saved.each_ref().map(DTensor::local_tensor);
             let (dq, dk, dv) =
                 fused::attention_backward(q, k, v, y, lse, g.local_tensor(), &options)?;

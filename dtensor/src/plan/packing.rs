@@ -108,8 +108,8 @@ fn pack(shares: &[Share]) -> Result<Tensor> {
     {
         return first.reshape(&[first.numel()]);
     }
-    let blocks =
-        in_buffer_order(shares, SEND).map(|(index, region)| region.read(&shares[index].piece));
+    let blocks = in_buffer_order(shares, SEND)
+        .map(|(index, region)| region.read_in_any_shape(&shares[index].piece));
     let blocks: Vec<Tensor> = blocks.try_collect()?;
     if blocks.is_empty() {
         return Tensor::empty(&[0], first.dtype(), first.device());

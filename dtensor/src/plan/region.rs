@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use itertools::Itertools;
 use shardwise_tensor::{Result, Tensor};
-use smallvec::SmallVec;
+use smallvec::{SmallVec, smallvec};
 
 use crate::layout::{Dim, Layout, Runs, Shape, positions};
 
@@ -48,8 +48,41 @@ impl Region {
         (last + 1 - first == self.numel()).then_some(first..last + 1)
     }
 
+    /// Where a dim has one run in each of its equal periods, as a block-cyclic cut gives it, this is
+    /// `shape` with that dim split into periods, and the region there. One copy then moves all its runs.
+    fn folded(&self, shape: &[usize]) -> Option<(Shape, Region)> {
+        let fold = |(dim, runs): (usize, &Runs)| {
+            let [first, second, ..] = &runs[..] else { return None };
+            let period = second.start - first.start;
+            let (outer, start) = (first.start / period, first.start % period);
+            let follows =
+                |(a, b): (&Range<usize>, &Range<usize>)| *b == (a.start + period..a.end + period);
+            let folds = shape.len() < Tensor::MAX_DIMS
+                && shape[dim].is_multiple_of(period)
+                && start + first.len() <= period
+                && runs.iter().tuple_windows().all(follows);
+            folds.then(|| {
+                let (mut shape, mut region) = (Shape::from(shape), self.clone());
+                shape[dim] /= period;
+                shape.insert(dim + 1, period);
+                region.0[dim] = smallvec![outer..outer + runs.len()];
+                region.0.insert(dim + 1, smallvec![start..start + first.len()]);
+                (shape, region)
+            })
+        };
+        self.0.iter().enumerate().find_map(fold)
+    }
+
     /// This region of `piece`: a view, unless a dim has several runs.
     pub fn read(&self, piece: &Tensor) -> Result<Tensor> {
+        self.read_in_any_shape(piece)?.reshape(&self.shape())
+    }
+
+    /// The elements of [`read`](Self::read) in their order, which more often are a view.
+    pub fn read_in_any_shape(&self, piece: &Tensor) -> Result<Tensor> {
+        if let Some((shape, region)) = self.folded(piece.shape()) {
+            return region.read_in_any_shape(&piece.reshape(&shape)?);
+        }
         let mut block = piece.clone();
         for (dim, runs) in self.0.iter().enumerate() {
             let part = |run: &Range<usize>| block.narrow(dim, run.start, run.len());
@@ -67,7 +100,13 @@ impl Region {
 
     /// Copies `block`, which has this region's shape, into this region of `piece`.
     pub fn write(&self, piece: &mut Tensor, block: &Tensor) -> Result<()> {
-        self.write_from(&mut Shape::new(), piece, block)
+        let whole = Shape::from(piece.shape());
+        let Some((shape, region)) = self.folded(&whole) else {
+            return self.write_from(&mut Shape::new(), piece, block);
+        };
+        *piece = piece.reshape(&shape)?;
+        region.write(piece, &block.reshape(&region.shape())?)?;
+        piece.reshape(&whole).map(|written| *piece = written)
     }
 
     fn write_from(&self, starts: &mut Shape, piece: &mut Tensor, block: &Tensor) -> Result<()> {

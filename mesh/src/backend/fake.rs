@@ -12,6 +12,7 @@ use crate::collective::Signature;
 use crate::members::Members;
 use crate::monitor::{Checker, Membership};
 use crate::sync::lock;
+use crate::timeline::{Timed, Timeline};
 
 #[derive(Clone, Debug)]
 pub(crate) struct Fake {
@@ -62,6 +63,7 @@ impl Endpoint for Fake {
             true => Tensor::zeros(&signature.result, signature.dtype, input.device())?,
             false => signature.blank(Device::Meta)?,
         };
+        let timed = Timeline::start(group, index, &signature);
         if let Some(schedule) = &self.schedule {
             // Here a tensor may lack values only because a collective made it, on some ranks.
             signature.meta = false;
@@ -69,7 +71,7 @@ impl Endpoint for Fake {
             posted = Some((schedule.clone(), steps.len()));
             steps.push(Step::Post(group.members.clone(), index, signature.into()));
         }
-        Ok(Box::new(Faked { result, posted, _input: input.clone() }))
+        Ok(Box::new(Faked { result, posted, timed, _input: input.clone() }))
     }
 
     #[inline]
@@ -97,6 +99,7 @@ impl Endpoint for Fake {
 struct Faked {
     result: Tensor,
     posted: Option<(Schedule, usize)>,
+    timed: Option<Timed>,
     /// It is held as long as a real backend would hold it.
     _input: Tensor,
 }
@@ -106,6 +109,7 @@ impl Transfer for Faked {
         if let Some((schedule, step)) = self.posted {
             lock(&schedule).push(Step::Wait(step));
         }
+        self.timed.into_iter().for_each(Timed::wait);
         Ok(self.result)
     }
 }

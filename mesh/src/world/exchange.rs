@@ -12,6 +12,7 @@ use shardwise_tensor::{Element, Error, ErrorKind, Result, Tensor, ensure, usage}
 use super::group::Group;
 use super::handle::Handle;
 use crate::backend::Backend;
+use crate::collective::ReduceOp;
 use crate::fault::Fault;
 
 /// One member's way to share values with the rest of its group. All must make the same calls.
@@ -105,6 +106,31 @@ impl Exchange {
             _ => self.tensor(&[0_u8])?.expand(&[lengths.iter().sum()])?,
         };
         decode(&self.read(&self.group.scatter_uneven(&all, &lengths, 0)?.wait()?)?)
+    }
+
+    /// Takes each parcel to the member at its position, and gives those that have come here, in no
+    /// particular order. They travel in ⌈log₂ n⌉ hops, so a member talks to few others.
+    pub fn route<T: Serialize + DeserializeOwned>(
+        &self,
+        mut parcels: Vec<(usize, T)>,
+    ) -> Result<Vec<T>> {
+        let (me, size) = (self.index, self.size());
+        for hop in (0..).map(|bit| 1 << bit).take_while(|&hop| hop < size) {
+            let leaves = |(to, _): &mut (usize, T)| ((*to + size - me) % size) & hop != 0;
+            let message = self.encode(Ok(parcels.extract_if(.., leaves).collect_vec()))?;
+            let (to, from) = (Some((me + hop) % size), Some((me + size - hop) % size));
+            let length =
+                self.numbers(&[message.len()], |group, x| group.permute(x, to, from, &[1]), &[])?;
+            let arrived = self.group.permute(&self.tensor(&message)?, to, from, &length)?.wait()?;
+            parcels.extend(decode::<Vec<_>>(&self.read(&arrived)?)?);
+        }
+        Ok(parcels.into_iter().map(|(_, parcel)| parcel).collect())
+    }
+
+    /// Whether `fact` holds on every member.
+    pub fn all(&self, fact: bool) -> Result<bool> {
+        let least = |group: &Group, x: &Tensor| group.all_reduce(x, ReduceOp::Min);
+        Ok(self.numbers(&[fact.into()], least, &[fact.into()])?[0] == 1)
     }
 
     /// Succeeds if `outcome` did on every member.

@@ -1,25 +1,36 @@
 //! What a model costs on a mesh of any size, found by running it without values.
 //!
-//! Nothing here has a formula for memory or traffic: rank 0 runs the real step on the fake backend,
-//! with shape-only tensors, and the recorder and the memory count do the rest. `hardware` turns the
-//! result into a time, by which `search` ranks meshes.
+//! No figure that is reported has a formula: ranks run the real step on the fake backend, with
+//! shape-only tensors, and the timeline and the count of memory do the rest.
+//!
+//! | module | job |
+//! |---|---|
+//! | `rank` | one rank's dry run |
+//! | `stages` | which ranks of a pipeline to run, and with which layers |
+//! | `choices` | the meshes and options that a search considers |
+//! | `layer` | what one layer takes under `ep`, `cp` and `tp` alone |
+//! | `floor` | the least time and memory that a choice can take |
+//! | `search` | runs the choices in the order of those, until no other can win |
 
-mod hardware;
+mod choices;
+mod floor;
+mod layer;
+mod rank;
 mod search;
+mod stages;
 
 use std::collections::BTreeMap;
 
-use itertools::Itertools;
 use serde::Serialize;
-use shardwise_dtensor::DTensor;
-use shardwise_mesh::{DeviceMesh, FakeWorld, Log, MeshShape, World};
-use shardwise_parallel::{Module, Weights};
-use shardwise_tensor::{Call, DType, Device, Memory, Result, ensure};
+use shardwise_mesh::seam::Rates;
+use shardwise_mesh::{Hardware, MeshShape};
+use shardwise_tensor::{Call, DType, Result, ensure};
 
-use crate::{Cache, Config, LanguageModel, Parallelism, Train, Trainer};
+use crate::{Config, Parallelism};
 
-pub use hardware::Hardware;
+pub use choices::{Choice, Search};
 pub use search::Ranking;
+use stages::Model;
 
 /// A dry run of training or generation. It needs no weights, and one thread plays any mesh.
 ///
@@ -43,6 +54,7 @@ pub struct Estimate {
     dtype: DType,
     parallelism: Parallelism,
     hardware: Hardware,
+    search: Search,
 }
 
 /// What the fullest rank needs for a step of training or for one new token.
@@ -58,6 +70,8 @@ pub struct Cost {
     pub peak_bytes: usize,
     /// The parts of `peak_bytes`.
     pub peak_bytes_by_kind: Footprint,
+    /// The bytes that it copies to its host for a save in the background.
+    pub save_bytes: usize,
     /// The number of collectives, by name.
     pub collectives_per_step: BTreeMap<&'static str, usize>,
     /// The bytes received along each axis. A collective over several counts under their names
@@ -65,8 +79,13 @@ pub struct Cost {
     pub bytes_per_axis: BTreeMap<String, usize>,
     /// The floating-point operations of matrix products and attention.
     pub flops: u128,
-    /// The time by the [`Hardware`] model.
+    /// The time of the step on all ranks, by the rates of the [`Hardware`].
     pub modelled_seconds: f64,
+    /// The tokens of the step, over that time and the number of ranks.
+    pub tokens_per_s_per_rank: f64,
+    /// The options that [`Search::All`] chose beside the mesh.
+    #[serde(skip)]
+    pub choice: Option<Choice>,
 }
 
 /// A peak of memory by kind, in bytes.
@@ -89,7 +108,15 @@ impl Estimate {
     /// A training step on `batch` rows of `seq_len` tokens in all, in f32.
     pub fn training(batch: usize, seq_len: usize) -> Self {
         let (parallelism, hardware) = (Parallelism::training(), Hardware::default());
-        Self { batch, seq_len, new_tokens: None, dtype: DType::F32, parallelism, hardware }
+        Self {
+            batch,
+            seq_len,
+            new_tokens: None,
+            dtype: DType::F32,
+            parallelism,
+            hardware,
+            search: Search::Meshes,
+        }
     }
 
     /// Adding `new_tokens` to each of `batch` prompts of `seq_len` tokens, in f32. The peak covers
@@ -114,82 +141,25 @@ impl Estimate {
         Self { hardware, ..self }
     }
 
+    /// What [`rank`](Self::rank) chooses among.
+    pub fn search(self, search: Search) -> Self {
+        Self { search, ..self }
+    }
+
     /// The cost on a mesh of this shape.
     #[track_caller]
     pub fn run(&self, config: &Config, shape: &MeshShape) -> Result<Cost> {
         let _call = Call::enter("Estimate::run");
-        self.check(config)?;
-        let play = |rank| {
-            let world = FakeWorld::new(rank, shape.size()).device(Device::Meta).build()?;
-            // The caller may be a rank itself, whose count this must stay out of.
-            world.context().enter(|| self.run_in(&world, config, shape))
-        };
-        let (mut cost, others) = play(0)?;
-        for rank in others {
-            let (other, _) = play(rank)?;
-            let modelled_seconds = cost.modelled_seconds.max(other.modelled_seconds);
-            cost = Cost {
-                modelled_seconds,
-                ..if other.peak_bytes > cost.peak_bytes { other } else { cost }
-            };
-        }
-        Ok(cost)
+        self.on_mesh(&Model::new(self, config)?, shape).map(|(cost, _)| cost)
     }
 
-    /// The cost on one rank, and the ranks of later stages that may have a higher one: the last, and
-    /// the one with most layers.
-    fn run_in(
-        &self,
-        world: &World,
-        config: &Config,
-        shape: &MeshShape,
-    ) -> Result<(Cost, Vec<usize>)> {
-        let memory = world.memory();
-        let weights = Weights::random(&DeviceMesh::new(world, shape)?, 0).dtype(self.dtype);
-        let mut model = LanguageModel::new(config, &weights)?;
-        model.parallelize(&self.parallelism)?;
-        model.materialize()?;
-
-        let mut kinds = Footprint { weights: live_bytes(memory)?, ..Footprint::default() };
-        let log = match self.new_tokens {
-            None => self.train(&model, &mut kinds)?,
-            Some(new_tokens) => self.generate(&model, new_tokens, &mut kinds)?,
-        };
-        let steady = [kinds.weights, kinds.gradients, kinds.optimizer, kinds.kv_cache];
-        kinds.activations = steady.into_iter().fold(memory.peak(), usize::saturating_sub);
-        exact(log.bytes(), "bytes to receive")?;
-
-        let mut bytes_per_axis = BTreeMap::<_, usize>::new();
-        for event in log.collectives() {
-            *bytes_per_axis.entry(event.axes.join(",")).or_default() += event.bytes;
-        }
-        let sizes = model.parameters().into_iter().map(|param| param.shape().iter().product());
-        let (pipeline, axis) = (model.pipeline(), shape.axis("pp").ok());
-        let ranks = axis.map_or(1, |axis| shape.sizes()[axis]);
-        let stride: usize = axis.map_or(1, |axis| shape.sizes()[axis + 1..].iter().product());
-        let modules = |at: &usize| {
-            pipeline.stages().iter().skip(*at).step_by(ranks).map(Vec::len).sum::<usize>()
-        };
-        let others =
-            (1..ranks).rev().max_by_key(modules).into_iter().chain((1..ranks).last()).dedup();
-        let busy = match self.new_tokens {
-            None => 1.0 - pipeline.timetable(&self.ids(&model, 1)?)?.idle_share(),
-            Some(_) => 1.0 / ranks as f64,
-        };
-        let cost = Cost {
-            mesh: shape.clone(),
-            parameters: exact(sizes.fold(0, usize::saturating_add), "parameters")?,
-            peak_bytes: memory.peak(),
-            collectives_per_step: log.counts(),
-            bytes_per_axis,
-            flops: log.flops(),
-            modelled_seconds: self.hardware.seconds(&log, kinds.weights) / busy,
-            peak_bytes_by_kind: kinds,
-        };
-        Ok((cost, others.map(|at| at * stride).collect()))
+    /// That of products.
+    fn compute_dtype(&self) -> DType {
+        self.parallelism.compute_dtype.unwrap_or(self.dtype)
     }
 
-    fn check(&self, config: &Config) -> Result<()> {
+    /// Refuses a workload that can't be, and gives the rates.
+    fn check(&self, config: &Config) -> Result<Rates> {
         let Self { batch, seq_len, dtype, .. } = *self;
         ensure!(batch > 0 && seq_len > 0, "a batch of {batch} x {seq_len} holds no token");
         ensure!(
@@ -199,43 +169,7 @@ impl Estimate {
         ensure!(self.new_tokens != Some(0), "a generation needs at least one new token");
         ensure!(dtype.is_float(), "a model's dtype is f32, bf16, f16 or f64, not {dtype}");
         config.check_positions(seq_len.saturating_add(self.new_tokens.map_or(0, |new| new - 1)))?;
-        self.hardware.check()
-    }
-
-    fn train(&self, model: &LanguageModel, kinds: &mut Footprint) -> Result<Log> {
-        let mut trainer = Trainer::new(model, &Train::new(self.batch, self.seq_len).eager(true))?;
-        let world = model.mesh().world();
-        let mut step = || {
-            let ids = || self.ids(model, self.seq_len);
-            // A training loop reads the loss, which is one more collective.
-            trainer.step(&ids()?, &ids()?)?.loss.full_tensor().map(drop)
-        };
-        // The first step makes the optimizer's state, and teaches the prefetch its order.
-        step()?;
-        let log = world.record(step)?.1;
-        let with_state = live_bytes(world.memory())?;
-        drop(trainer);
-        (kinds.gradients, kinds.optimizer) = (kinds.weights, with_state - world.memory().live());
-        Ok(log)
-    }
-
-    fn generate(&self, model: &LanguageModel, new: usize, kinds: &mut Footprint) -> Result<Log> {
-        let (world, mut cache) = (model.mesh().world(), Cache::new(self.seq_len + new - 1));
-        let mut pass = |length| {
-            let logits =
-                || model.forward_cached(&self.ids(model, length)?, &mut cache)?.full_tensor();
-            world.record(logits).map(|(_, log)| log)
-        };
-        let prompt = pass(self.seq_len)?;
-        let log = if new > 1 { pass(1)? } else { prompt };
-        let with_cache = live_bytes(world.memory())?;
-        drop(cache);
-        kinds.kv_cache = with_cache - world.memory().live();
-        Ok(log)
-    }
-
-    fn ids(&self, model: &LanguageModel, length: usize) -> Result<DTensor> {
-        DTensor::full_in(&model.batch_layout([self.batch, length])?, 0, DType::I64)
+        Rates::new(&self.hardware)
     }
 }
 
@@ -246,11 +180,6 @@ const MAX_TOKENS: usize = 1 << 32;
 fn exact(count: usize, what: &str) -> Result<usize> {
     ensure!(count < usize::MAX, "there are too many {what} to count: 2^64 or more");
     Ok(count)
-}
-
-/// The peak shows whether the count has ever overflowed.
-fn live_bytes(memory: &Memory) -> Result<usize> {
-    exact(memory.peak(), "bytes on a rank").map(|_| memory.live())
 }
 
 fn as_text<S: serde::Serializer>(shape: &MeshShape, serializer: S) -> Result<S::Ok, S::Error> {

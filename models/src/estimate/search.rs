@@ -1,138 +1,224 @@
-//! Finding the quickest meshes that fit.
+//! Finding the quickest ways that fit, by branch and bound.
 //!
-//! A world of thousands of ranks has hundreds of meshes. Each is first tried on a model of two
-//! layers and of three, and what the third layer adds is taken for every other layer. The most
-//! promising are then run whole, so every figure that is reported comes from a whole run.
+//! Each candidate has a floor under its time and its memory. The one with the lowest is looked at more
+//! closely: first with a few layers if that is much less work, and then whole. So every figure that is
+//! reported comes from a whole run, and the search ends once no floor is below the results that it has.
+
+use std::collections::BTreeSet;
 
 use bytesize::ByteSize;
 use itertools::Itertools;
 use rayon::prelude::*;
 use serde::Serialize;
-use shardwise_mesh::{MAX_RANKS, MeshShape};
+use shardwise_mesh::{Hardware, MAX_RANKS};
+use shardwise_parallel::seam::DryStep;
 use shardwise_tensor::{Call, Result, ensure, usage};
 
-use super::{Cost, Estimate, Hardware};
+use super::choices::{Axes, Choice, Search};
+use super::floor::Floor;
+use super::stages::Model;
+use super::{Cost, Estimate};
 use crate::Config;
 
-/// How many meshes a ranking lists.
+/// How many rows a ranking has.
 const LISTED: usize = 8;
-/// A mesh that is guessed to need this much more than there is still gets a whole run.
-const SLACK: f64 = 1.02;
+/// How many candidates are run side by side. It is fixed, so that every machine gives the same ranking.
+const AT_ONCE: usize = 4;
+/// From this depth on, FSDP has as many layers in flight as it ever will, and each layer adds no less than
+/// the one before it.
+const SHALLOW: usize = 4;
 
-/// The best meshes for a number of ranks.
+/// The best ways to use a number of ranks.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Ranking {
-    /// Up to eight meshes that fit, the quickest first.
+    /// Up to eight that fit, the quickest first.
     pub meshes: Vec<Cost>,
-    /// How many meshes were tried.
+    /// How many there were to choose from.
     pub considered: usize,
+    /// None of them that fits is quicker than this. It is the first row's time, unless the search stopped
+    /// among very many that are about as quick.
+    pub least_seconds: f64,
     /// The rates behind the modelled times.
     pub hardware: Hardware,
 }
 
-struct Guess {
-    mesh: MeshShape,
-    peak_bytes: f64,
-    seconds: f64,
-}
-
 impl Estimate {
-    /// The quickest meshes of `ranks` ranks on which a rank needs at most `memory` bytes. It is an
+    /// The quickest ways to use `ranks` ranks in which each needs at most `memory` bytes. It is an
     /// error if there is none.
     #[track_caller]
     pub fn rank(&self, config: &Config, ranks: usize, memory: usize) -> Result<Ranking> {
+        self.rank_with(config, ranks, memory, |_, _| ())
+    }
+
+    /// [`rank`](Self::rank), which tells `progress` how many candidates it has run, and how many are still
+    /// worth running.
+    #[track_caller]
+    pub fn rank_with(
+        &self,
+        config: &Config,
+        ranks: usize,
+        memory: usize,
+        mut progress: impl FnMut(usize, usize),
+    ) -> Result<Ranking> {
         let _call = Call::enter("Estimate::rank");
-        self.check(config)?;
+        let model = Model::new(self, config)?;
         ensure!(
             (1..=MAX_RANKS).contains(&ranks),
             "a world has 1 to {MAX_RANKS} ranks, not {ranks}"
         );
-        let meshes = self.meshes(config, ranks)?;
-        let guesses: Vec<Guess> =
-            meshes.into_par_iter().map(|mesh| self.guess(config, mesh)).collect::<Result<_>>()?;
+        ensure!(
+            self.search == Search::Meshes || self.new_tokens.is_none(),
+            "generation has only meshes to search; the other choices are those of training"
+        );
+        let mut candidates = self.candidates(config, ranks);
+        // The others are past the limits of a pipeline.
+        candidates.retain(|(axes, choice)| {
+            choice
+                .as_ref()
+                .is_none_or(|choice| axes.pp <= 512 && axes.pp * choice.micro_batches <= 1 << 20)
+        });
+        let floors = self.floors(&model, &candidates)?;
+        let hunt = Hunt { estimate: self, model, candidates };
 
-        let hopeful = guesses.iter().filter(|guess| guess.peak_bytes <= SLACK * memory as f64);
-        let hopeful = hopeful.sorted_by(|a, b| a.seconds.total_cmp(&b.seconds)).collect_vec();
-        let mut meshes = Vec::new();
-        for batch in hopeful.chunks(LISTED) {
-            let costs = batch.par_iter().map(|guess| self.run(config, &guess.mesh));
-            let costs = costs.collect::<Result<Vec<_>>>()?;
-            meshes.extend(costs.into_iter().filter(|cost| cost.peak_bytes <= memory));
-            if meshes.len() >= LISTED {
-                break;
-            }
-        }
+        let (mut meshes, mut least_seconds) =
+            hunt.best(&floors, |floor| floor.seconds, memory, LISTED, &mut progress)?;
         if meshes.is_empty() {
-            let leanest = guesses.iter().min_by(|a, b| a.peak_bytes.total_cmp(&b.peak_bytes));
-            let leanest = leanest.ok_or_else(|| usage!("{ranks} ranks form no mesh"))?;
-            let cost = self.run(config, &leanest.mesh)?;
-            ensure!(
-                cost.peak_bytes <= memory,
-                "no mesh of {ranks} ranks fits in {} a rank; the leanest, {}, needs {}",
-                ByteSize(memory as u64),
-                cost.mesh,
-                ByteSize(cost.peak_bytes as u64)
-            );
-            meshes.push(cost);
-        }
-        meshes.sort_by(|a, b| a.modelled_seconds.total_cmp(&b.modelled_seconds));
-        meshes.truncate(LISTED);
-        Ok(Ranking { meshes, considered: guesses.len(), hardware: self.hardware.clone() })
-    }
-
-    fn guess(&self, config: &Config, mesh: MeshShape) -> Result<Guess> {
-        let shallow = |layers: usize| self.run(&Config { layers, ..config.clone() }, &mesh);
-        let (first, layers) = (config.layers.min(2), config.layers);
-        let (a, b) = (shallow(first)?, shallow(layers.min(first + 1))?);
-        let extend = |a: f64, b: f64| a + (b - a) * (layers - first) as f64;
-        Ok(Guess {
-            peak_bytes: extend(a.peak_bytes as f64, b.peak_bytes as f64),
-            seconds: extend(a.modelled_seconds, b.modelled_seconds),
-            mesh,
-        })
-    }
-
-    /// The meshes that give every rank work, or all of them if none does. The axes that talk most
-    /// come last, where their ranks share a host.
-    fn meshes(&self, config: &Config, ranks: usize) -> Result<Vec<MeshShape>> {
-        let experts = config.mixture.as_ref().map_or(1, |mixture| mixture.experts);
-        let most_cp = if self.new_tokens.is_some() { 1 } else { self.seq_len };
-        let mut all = Vec::new();
-        for tp in divisors(ranks) {
-            for cp in divisors(ranks / tp).filter(|&cp| cp <= most_cp) {
-                for ep in divisors(ranks / tp / cp).filter(|&ep| ep <= experts) {
-                    let data = ranks / tp / cp / ep;
-                    all.extend(divisors(data).map(|fsdp| [data / fsdp, fsdp, ep, cp, tp]));
+            (meshes, _) = hunt.best(&floors, |floor| floor.bytes, usize::MAX, 1, &mut progress)?;
+            let leanest = meshes.first().ok_or_else(|| usage!("{ranks} ranks form no mesh"))?;
+            let hint = match (self.search, self.new_tokens) {
+                (Search::Meshes, None) => {
+                    "; recomputation, micro-batches or a pipeline may fit, so search those too (Search::All)"
                 }
-            }
+                _ => "",
+            };
+            ensure!(
+                leanest.peak_bytes <= memory,
+                "no mesh of {ranks} ranks fits in {} a rank; the leanest, {}{}, needs {}{hint}",
+                ByteSize(memory as u64),
+                leanest.mesh,
+                leanest.choice.iter().map(|choice| format!(" with {choice}")).join(""),
+                ByteSize(leanest.peak_bytes as u64)
+            );
+            least_seconds = leanest.modelled_seconds;
         }
-        let is_busy = |&[dp, fsdp, ep, _, tp]: &[usize; 5]| {
-            dp * fsdp * ep <= self.batch && tp <= config.heads
-        };
-        if all.iter().any(is_busy) {
-            all.retain(is_busy);
-        }
-        let shape = |[dp, fsdp, ep, cp, tp]: [usize; 5]| {
-            // Past the kv heads, a second axis saves replicating keys and values.
-            let shares = config.heads > config.kv_heads && tp.is_multiple_of(config.kv_heads);
-            let first = if shares && config.kv_heads > 1 { config.kv_heads } else { tp };
-            let axes = [
-                ("dp", dp),
-                ("fsdp", fsdp),
-                ("ep", ep),
-                ("cp", cp),
-                ("tp", first),
-                ("tp2", tp / first),
-            ];
-            MeshShape::new(
-                axes.into_iter().filter(|&(name, size)| size > 1 || name == "tp" && ranks == 1),
-            )
-        };
-        all.into_iter().map(shape).collect()
+        Ok(Ranking {
+            meshes,
+            considered: floors.len(),
+            least_seconds,
+            hardware: self.hardware.clone(),
+        })
     }
 }
 
-fn divisors(number: usize) -> impl Iterator<Item = usize> {
-    (1..=number).filter(move |divisor| number.is_multiple_of(*divisor))
+struct Hunt<'a> {
+    estimate: &'a Estimate,
+    model: Model<'a>,
+    candidates: Vec<(Axes, Option<Choice>)>,
+}
+
+/// What a closer look at a candidate gives.
+enum Seen {
+    Floor(Floor),
+    Cost(Box<Cost>),
+}
+
+impl Hunt<'_> {
+    /// Up to `wanted` candidates within `memory`, the least `by` some measure first, and a floor under that
+    /// measure for all.
+    fn best(
+        &self,
+        floors: &[Floor],
+        by: fn(Floor) -> f64,
+        memory: usize,
+        wanted: usize,
+        progress: &mut dyn FnMut(usize, usize),
+    ) -> Result<(Vec<Cost>, f64)> {
+        // Numbers that are not negative have the order of their bits.
+        let entry = |at: usize, floor: Floor| {
+            (floor.bytes <= memory as f64).then(|| (by(floor).to_bits(), at))
+        };
+        let of_cost = |cost: &Cost| {
+            by(Floor { seconds: cost.modelled_seconds, bytes: cost.peak_bytes as f64 })
+        };
+        // Those that have had no closer look, and those that have had one with a few layers.
+        let mut open = [
+            floors.iter().enumerate().filter_map(|(at, floor)| entry(at, *floor)).collect(),
+            BTreeSet::new(),
+        ];
+        let (mut found, mut runs, mut spent) = (Vec::<Cost>::new(), 0, 0);
+        loop {
+            if let Some(last) = found.get(wanted - 1) {
+                open.iter_mut()
+                    .for_each(|open| drop(open.split_off(&(of_cost(last).to_bits(), 0))));
+            }
+            progress(runs, open[0].len() + open[1].len());
+            // Past its budget it only fills the list, from the candidates of which it knows most.
+            let is_late = spent > self.budget();
+            let is_over = is_late
+                && (found.len() == wanted || !found.is_empty() && spent / 2 > self.budget());
+            let next = || {
+                let lowest =
+                    |seen: &usize| open[*seen].first().map(|entry| (is_late && *seen == 0, *entry));
+                let seen = (0..2).filter(|seen| !open[*seen].is_empty()).min_by_key(lowest)?;
+                open[seen].pop_first().map(|(_, at)| (at, seen > 0))
+            };
+            let batch =
+                std::iter::from_fn(next).take(if is_over { 0 } else { AT_ONCE }).collect_vec();
+            if batch.is_empty() {
+                let untried =
+                    open.iter().filter_map(BTreeSet::first).map(|(bits, _)| f64::from_bits(*bits));
+                let least = untried.chain(found.first().map(of_cost)).fold(f64::INFINITY, f64::min);
+                return Ok((found, least));
+            }
+            let seen: Vec<_> = batch
+                .par_iter()
+                .map(|&(at, is_seen)| self.look(at, is_seen))
+                .collect::<Result<_>>()?;
+            for ((at, _), (seen, work)) in batch.into_iter().zip(seen) {
+                (runs, spent) = (runs + 1, spent + work);
+                match seen {
+                    Seen::Floor(floor) => open[1].extend(entry(at, floor)),
+                    Seen::Cost(cost) => found.extend((cost.peak_bytes <= memory).then_some(*cost)),
+                }
+            }
+            found.sort_by_key(|cost| {
+                (of_cost(cost).to_bits(), cost.peak_bytes, cost.modelled_seconds.to_bits())
+            });
+            found.truncate(wanted);
+        }
+    }
+
+    /// How many layers it may take through forward and backward. Each takes about half a millisecond.
+    fn budget(&self) -> usize {
+        match self.estimate.search {
+            Search::Meshes => usize::MAX,
+            Search::All => self.candidates.len().clamp(48_000, 240_000) / 4,
+        }
+    }
+
+    /// Looks at a candidate more closely, and gives the work that it took.
+    fn look(&self, at: usize, is_seen: bool) -> Result<(Seen, usize)> {
+        let ((axes, choice), config) = (&self.candidates[at], self.model.config);
+        let (mut estimate, shape) = (self.estimate.clone(), axes.shape(config)?);
+        estimate.parallelism =
+            choice.iter().fold(estimate.parallelism, |base, choice| choice.applied_to(base));
+        let is_uniform =
+            (0..config.layers).map(|layer| config.mixture_of(layer).is_some()).all_equal();
+        if is_seen || axes.pp > 1 || !is_uniform || config.layers < 4 * SHALLOW {
+            let (cost, work) = estimate.on_mesh(&self.model, &shape)?;
+            return Ok((Seen::Cost(Box::new(Cost { choice: choice.clone(), ..cost })), work));
+        }
+        let [a, b] =
+            [SHALLOW, SHALLOW + 1].map(|layers| estimate.shallow(&self.model, &shape, layers));
+        let ((a, first), (b, second)) = (a?, b?);
+        // Buckets of gradients fall differently at each depth.
+        let extend =
+            |a: f64, b: f64| 0.99 * (a + (b - a) * (config.layers - SHALLOW) as f64).max(b);
+        let seconds = extend(DryStep::seconds(&[&a.step]), DryStep::seconds(&[&b.step]));
+        Ok((
+            Seen::Floor(Floor { seconds, bytes: extend(a.peak_bytes as f64, b.peak_bytes as f64) }),
+            first + second,
+        ))
+    }
 }

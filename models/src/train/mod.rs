@@ -15,6 +15,7 @@ mod packing;
 mod report;
 mod resume;
 mod run;
+mod saves;
 mod scale;
 mod settings;
 mod trainer;

@@ -10,8 +10,8 @@ use shardwise_tensor::{Result, ensure};
 
 use super::data::Source;
 use crate::model::Batch;
-use crate::parallelism::{batch_placements, data_ranks};
-use crate::{Example, LanguageModel};
+use crate::parallelism::{batch_placements, context_ranks, data_ranks};
+use crate::{Example, LanguageModel, positions};
 
 /// The sequences of a step.
 pub(super) struct Loaded {
@@ -67,7 +67,7 @@ fn inputs(example: &Example) -> usize {
 }
 
 /// Each example is read and tokenized by one rank, and all get them all. One that is too long keeps a
-/// token too many.
+/// token too many. A bad one is every rank's error.
 fn fetch(
     model: &LanguageModel,
     source: Source,
@@ -75,27 +75,12 @@ fn fetch(
     length: usize,
 ) -> Result<Vec<Example>> {
     let team = Exchange::new(model.mesh().whole_group()?)?;
-    let (mut words, each) = (Vec::new(), items.len().div_ceil(team.size()));
-    for &item in items.iter().skip(team.index() * each).take(each) {
-        let mut example = source.sequence(item, length)?;
-        ensure!(
-            example.ids.len() == example.labels.len(),
-            "example {item} needs one label for each token"
-        );
-        truncate(&mut example, length + 2);
-        example
-            .check(model.config())
-            .map_err(|error| error.about(format_args!("example {item}")))?;
-        words.push(example.ids.len());
-        words.extend(
-            example
-                .ids
-                .iter()
-                .zip(example.labels)
-                .map(|(&id, label)| id as usize | (label as usize) << 32),
-        );
-    }
-    let lengths = team.all_gather(&[words.len()])?;
+    let each = items.len().div_ceil(team.size());
+    let own = items.iter().skip(team.index() * each).take(each);
+    let words: Result<Vec<_>> =
+        own.map(|&item| encode(model, source, item, length)).flatten_ok().collect();
+    let lengths = team.all_gather(&[words.as_ref().map_or(usize::MAX, Vec::len)])?;
+    let mut words = if lengths.contains(&usize::MAX) { team.agree(words) } else { words }?;
     let longest = lengths.iter().copied().fold(1, usize::max);
     words.resize(longest, 0);
     let (all, mut examples) = (team.all_gather(&words)?, Vec::new());
@@ -108,6 +93,23 @@ fn fetch(
         }
     }
     Ok(examples)
+}
+
+/// An example as its length, and then a word for each token and its label.
+fn encode(model: &LanguageModel, source: Source, item: usize, length: usize) -> Result<Vec<usize>> {
+    let mut example = source.sequence(item, length)?;
+    ensure!(
+        example.ids.len() == example.labels.len(),
+        "example {item} needs one label for each token"
+    );
+    truncate(&mut example, length + 2);
+    example.check(model.config()).map_err(|error| error.about(format_args!("example {item}")))?;
+    let words = example
+        .ids
+        .iter()
+        .zip(example.labels)
+        .map(|(&id, label)| id as usize | (label as usize) << 32);
+    Ok([example.ids.len()].into_iter().chain(words).collect())
 }
 
 /// One row for each data rank and micro-batch, of about one length. Attention skips the keys of other
@@ -140,6 +142,8 @@ fn batch(
     length: usize,
     is_packed: bool,
 ) -> Result<Batch> {
+    let padded = positions::padded(length, context_ranks(model.mesh()));
+    let (is_packed, length) = (is_packed || padded > length, padded);
     let (mut ids, mut targets, mut positions) = (Vec::new(), Vec::new(), Vec::new());
     for (index, row) in rows.iter().enumerate() {
         for sequence in row {
@@ -153,8 +157,8 @@ fn batch(
         positions.resize(end, -1);
     }
     let (shape, mesh) = ([rows.len(), length], model.mesh());
-    let positions =
-        is_packed.then(|| DTensor::from_vec(positions, shape, mesh, batch_placements(mesh)));
+    let positions = is_packed
+        .then(|| DTensor::from_vec(positions, shape, mesh, batch_placements(mesh, length)));
     Ok(Batch {
         inputs: model.batch(ids, shape)?,
         targets: model.batch(targets, shape)?,

@@ -80,14 +80,13 @@ impl Train {
         Ok(Start { done, cursor, last, folder })
     }
 
-    /// Saves the run after `step`, which has brought it to `position`.
-    pub(super) fn save(
+    /// What to save of the run after `step`, which has brought it to `position`.
+    pub(super) fn save<'a>(
         &self,
-        folder: &OutputFolder,
         model: &LanguageModel,
-        trainer: &mut Trainer,
+        trainer: &'a mut Trainer,
         (step, position): (u64, Position),
-    ) -> Result<()> {
+    ) -> Save<'a> {
         let lineage = model.lineage().clone();
         let save = Save::new(model.mesh());
         let save = trainer
@@ -101,7 +100,6 @@ impl Train {
             .value("settings", &Settings::of(model, self).stored())
             .value("lineage", &lineage)
             .keep("step", self.keep)
-            .write(folder)
     }
 
     /// The steps that are behind a checkpoint, and its place in the data, if it is of this run.

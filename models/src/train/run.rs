@@ -6,16 +6,18 @@ use std::time::Instant;
 
 use itertools::Itertools;
 use shardwise_dtensor::no_grad;
-use shardwise_mesh::{DeviceMesh, ReduceOp};
+use shardwise_mesh::DeviceMesh;
+use shardwise_mesh::seam::Exchange;
 use shardwise_parallel::Optimizer;
 use shardwise_tensor::context::kernel_calls;
-use shardwise_tensor::{Call, Error, Result, Tensor, ensure, usage};
+use shardwise_tensor::{Call, Error, ErrorKind, Result, ensure, usage};
 
 use super::data::Source;
 use super::export::Exporter;
 use super::order::Order;
 use super::packing::{self, Loaded};
 use super::resume::Start;
+use super::saves::Saves;
 use super::trainer::number;
 use super::{Data, Progress, Train, Trainer, Training};
 use crate::LanguageModel;
@@ -56,7 +58,7 @@ impl Train {
 
         let (schedule, mut speeds) = (self.schedule(last), Vec::new());
         let mut report = Training { resumed_from: done, ..Training::default() };
-        let (mut saved, mut latest) = (done, None);
+        let (mut saves, mut latest) = (Saves::new(folder, done), None);
         let first_epoch = OnceCell::new();
         // Gives whether it got to the end.
         let evaluate = |step, report: &mut Training, progress: &mut dyn FnMut(Progress)| {
@@ -68,7 +70,11 @@ impl Train {
             progress(Progress::Evaluated { step, loss, cut, without_target });
             Result::Ok(true)
         };
-        for step in done + 1..=last {
+        // Gives whether the run goes on.
+        let mut advance = |step: u64,
+                           saves: &mut Saves,
+                           progress: &mut dyn FnMut(Progress)|
+         -> Result<bool> {
             let (started, learning_rate) = (Instant::now(), schedule.at(step - 1));
             let Loaded { batch, tokens, cut, without_target, .. } =
                 packing::load(model, order.source, &order.take(&mut cursor), self.length)?;
@@ -88,10 +94,15 @@ impl Train {
                     [loss, grad_norm] = measure()?;
                     speeds.push(tokens as f64 / started.elapsed().as_secs_f64());
                 }
-                self.check_finite(loss, &format!("the loss at step {step}"), saved)?;
-                self.check_finite(grad_norm, &format!("the gradient norm at step {step}"), saved)?;
+                self.check_finite(loss, &format!("the loss at step {step}"), || {
+                    saves.finish(progress)
+                })?;
+                self.check_finite(grad_norm, &format!("the gradient norm at step {step}"), || {
+                    saves.finish(progress)
+                })?;
                 latest = Some(batch);
             }
+            saves.poll(progress)?;
             let (epoch, tokens_per_s) =
                 (cursor.epoch + 1, tokens as f64 / started.elapsed().as_secs_f64());
             report.losses.push(loss);
@@ -115,30 +126,42 @@ impl Train {
             report.stopped = step < last && self.must_stop(model.mesh())?;
             let is_due =
                 |every: Option<u64>| step == last || every.is_some_and(|every| step % every == 0);
-            let mut save = |progress: &mut dyn FnMut(Progress)| {
-                let is_whole_run = step == last && done == 0;
+            let mut save = |is_last, saves: &mut Saves, progress: &mut dyn FnMut(Progress)| {
+                let (is_whole_run, saved) = (step == last && done == 0, saves.finish(progress)?);
                 self.check_weights(model, latest.as_ref(), (step, is_whole_run), saved)?;
                 exporter.iter().filter(|_| step == last).try_for_each(Exporter::own_weights)?;
-                if let Some(folder) = &folder {
-                    self.save(folder, model, &mut trainer, (step, order.position(cursor)?))?;
-                    saved = step;
-                    progress(Progress::Saved { step });
+                if self.checkpoint.is_none() {
+                    return Ok(());
                 }
-                Result::Ok(())
+                let save = self.save(model, &mut trainer, (step, order.position(cursor)?));
+                saves.begin((step, is_last), save, progress)
             };
             if is_due(self.save_every) {
-                save(&mut progress)?;
+                save(step == last || report.stopped, saves, progress)?;
             }
             if is_due(self.eval_every) && step < last && !report.stopped {
-                report.stopped = !evaluate(step, &mut report, &mut progress)?;
+                // An evaluation may be long, and the save should count meanwhile.
+                data.evaluation.iter().try_for_each(|_| saves.finish(progress).map(drop))?;
+                report.stopped = !evaluate(step, &mut report, progress)?;
             }
-            if report.stopped {
-                if !is_due(self.save_every) {
-                    save(&mut progress)?;
+            if report.stopped && !is_due(self.save_every) {
+                save(true, saves, progress)?;
+            }
+            Ok(!report.stopped)
+        };
+        for step in done + 1..=last {
+            match advance(step, &mut saves, &mut progress) {
+                Ok(true) => {}
+                Ok(false) => break,
+                // All ranks see bad input alike, so they can still commit what they have written.
+                Err(error) if error.kind() == ErrorKind::Usage => {
+                    drop(saves.finish(&mut progress));
+                    return Err(error);
                 }
-                break;
+                Err(error) => return Err(error),
             }
         }
+        saves.finish(&mut progress)?;
         report.train_tokens_per_s = median(speeds.into_iter());
         // The weights are safe before the last evaluation, which may be long.
         let step = done + report.losses.len() as u64;
@@ -203,7 +226,7 @@ impl Train {
             self.length + 1
         );
         let loss = latest.map_or(Ok(0.0), |batch| loss_on(model, batch))?;
-        self.check_finite(loss, &format!("the loss after step {step}"), saved)
+        self.check_finite(loss, &format!("the loss after step {step}"), || Ok(saved))
     }
 
     /// Exports a run that has ended after `step`, unless it was `stopped` and can resume. Gives the folder.
@@ -226,18 +249,20 @@ impl Train {
     /// Ranks hear of a signal at different times, or not at all, so they vote.
     fn must_stop(&self, mesh: &DeviceMesh) -> Result<bool> {
         let Some(handle) = &self.stop else { return Ok(false) };
-        let (world, vote) = (mesh.world(), u8::from(handle.is_aborted()));
-        let vote = Tensor::from_vec(vec![vote], &[1])?.to_device(world.device())?;
-        let verdict = mesh.whole_group()?.all_reduce(&vote, ReduceOp::Max)?.wait()?;
-        world.synchronize()?;
-        Ok(verdict.to_vec::<u8>()? == [1])
+        Exchange::new(mesh.whole_group()?)?.all(!handle.is_aborted()).map(|goes_on| !goes_on)
     }
 
-    /// `saved` is the step that the checkpoint folder holds, or 0.
-    fn check_finite(&self, value: f64, what: &str, saved: u64) -> Result<()> {
+    /// `saved` gives the step that the checkpoint folder holds, or 0.
+    fn check_finite(
+        &self,
+        value: f64,
+        what: &str,
+        saved: impl FnOnce() -> Result<u64>,
+    ) -> Result<()> {
         if value.is_finite() {
             return Ok(());
         }
+        let saved = saved()?;
         let kept = self.checkpoint.as_ref().map(|folder| match saved {
             0 => format!(" and nothing is saved in {}", folder.display()),
             step => format!(" and {} holds step {step}", folder.display()),

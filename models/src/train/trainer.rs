@@ -86,7 +86,7 @@ impl<'a> Trainer<'a> {
         })
     }
 
-    pub(super) fn step_on(&mut self, batch: &Batch) -> Result<Step> {
+    pub(crate) fn step_on(&mut self, batch: &Batch) -> Result<Step> {
         let Some(mut scale) = self.loss_scale else { return self.attempt(batch, 1.0) };
         loop {
             let step = self.attempt(batch, scale.factor())?;

@@ -9,10 +9,11 @@ use std::io::{self, Write};
 use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use rustix::io::Errno;
 use shardwise_mesh::World;
-use shardwise_tensor::{Error, Result};
+use shardwise_tensor::{Error, Result, ensure};
 
 use super::lock::Lock;
 
@@ -25,7 +26,8 @@ pub(super) const FIRST_SAVE: &str = "shardwise-first-save";
 /// A folder that this job alone is writing to. Temporary files go when it is dropped.
 pub(super) struct Folder {
     path: PathBuf,
-    _lock: Arc<Lock>,
+    lock: Arc<Lock>,
+    is_saving: bool,
     pub id: u64,
     /// How many folders at the end of the path were made for it.
     pub made: usize,
@@ -43,11 +45,22 @@ impl Folder {
             fs::create_dir_all(&path)?;
             path.ancestors().skip(1).take(made).try_for_each(sync)?;
             let id = RandomState::new().hash_one(std::process::id());
-            let folder = Self { _lock: Lock::take(&path, world)?, path, id, made };
+            let folder = Self { lock: Lock::take(&path, world)?, is_saving: false, path, id, made };
             folder.sweep(is_temporary);
             Ok(folder)
         };
         take().map_err(|cause| Error::io(path, cause))
+    }
+
+    /// Keeps this job's other saves out too, until it is dropped.
+    pub fn for_save(mut self) -> Result<Self> {
+        self.is_saving = !self.lock.is_saving.swap(true, Relaxed);
+        ensure!(
+            self.is_saving,
+            "a save to {} is still under way; `wait` for it first",
+            self.path.display()
+        );
+        Ok(self)
     }
 
     /// Fails unless `total` more bytes can be written, in files of up to `largest`.
@@ -117,6 +130,7 @@ impl Folder {
 impl Drop for Folder {
     fn drop(&mut self) {
         self.sweep(is_temporary);
+        self.lock.is_saving.fetch_and(!self.is_saving, Relaxed);
     }
 }
 

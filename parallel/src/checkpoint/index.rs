@@ -1,5 +1,5 @@
-//! The index: which piece of which tensor lies where. An index comes from outside, so nothing else
-//! trusts a number in it before [`Index::validate`] has passed.
+//! The index: a checkpoint's values, tensors and files. It comes from outside, so nothing else trusts
+//! a number in it before [`Index::validate`] has passed, nor one in a piece before [`Stored::check_pieces`].
 
 use std::collections::BTreeMap;
 use std::io::{self, Read};
@@ -14,12 +14,12 @@ use super::folder;
 
 pub(super) const NAME: &str = "checkpoint.index.json";
 const FORMAT: &str = "shardwise-checkpoint";
-const VERSION: u64 = 1;
+const VERSION: u64 = 2;
 const MAX_INDEX_BYTES: u64 = 1 << 31;
 /// A reader holds one block in memory.
 const MAX_BLOCK_BYTES: usize = 64 << 20;
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Index {
     #[serde(flatten)]
     kind: Kind,
@@ -29,7 +29,7 @@ pub(super) struct Index {
 }
 
 /// What every version has.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 struct Kind {
     format: String,
     version: u64,
@@ -43,11 +43,12 @@ pub(super) struct DataFile {
     pub header_crc32: u32,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Stored {
     #[serde(with = "by_name")]
     pub dtype: DType,
     pub shape: Vec<usize>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub pieces: Vec<Piece>,
 }
 
@@ -55,6 +56,8 @@ pub(super) struct Stored {
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Piece {
     pub runs: Vec<Runs>,
+    /// A file's own list leaves it out.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
     pub file: String,
     /// From the start of the file.
     pub offset: u64,
@@ -82,6 +85,11 @@ impl Index {
     pub fn new() -> Self {
         let kind = Kind { format: FORMAT.into(), version: VERSION };
         Self { kind, values: BTreeMap::new(), files: BTreeMap::new(), tensors: BTreeMap::new() }
+    }
+
+    /// Whether it lists the pieces itself, as version 1 does. Later, each file lists its own.
+    pub fn has_pieces(&self) -> bool {
+        self.kind.version == 1
     }
 
     /// Its values, dtypes and shapes.
@@ -130,7 +138,11 @@ impl Index {
             );
         }
         let validate = |(name, stored): (&String, &Stored)| {
-            stored.validate(&self.files).map_err(|error| error.about(format_args!("{name:?}")))
+            let checked = stored.check_shape().and_then(|()| match self.has_pieces() {
+                true => stored.check_pieces(&self.files),
+                false => Ok(()),
+            });
+            checked.map_err(|error| error.about(format_args!("{name:?}")))
         };
         self.tensors.iter().try_for_each(validate)
     }
@@ -142,10 +154,16 @@ impl Stored {
         Self { dtype: self.dtype, shape: self.shape.clone(), pieces: pieces.into_iter().collect() }
     }
 
-    fn validate(&self, files: &BTreeMap<String, DataFile>) -> Result<()> {
+    fn check_shape(&self) -> Result<()> {
         let shape = &self.shape;
         let bytes = shape.iter().try_fold(self.dtype.size(), |n, &size| n.checked_mul(size.max(1)));
         ensure!(bytes.is_some() && shape.len() <= Tensor::MAX_DIMS, "{shape:?} is too large");
+        Ok(())
+    }
+
+    /// Checks that its pieces lie within `files`, and cover each element once.
+    pub fn check_pieces(&self, files: &BTreeMap<String, DataFile>) -> Result<()> {
+        let shape = &self.shape;
         for piece in &self.pieces {
             let ascends = |(runs, &size): (&Runs, &usize)| {
                 runs.last().is_some_and(|&[_, end]| end <= size)
@@ -175,7 +193,10 @@ impl Stored {
 }
 
 /// Checks that each element of `shape` is in exactly one of `pieces`, none of which is empty.
-fn check_tiling<'a>(shape: &[usize], pieces: impl Iterator<Item = &'a [Runs]>) -> Result<()> {
+pub(super) fn check_tiling<'a>(
+    shape: &[usize],
+    pieces: impl Iterator<Item = &'a [Runs]>,
+) -> Result<()> {
     let pieces = pieces.sorted_by_key(|piece| rows(piece).start).collect_vec();
     for (at, &piece) in pieces.iter().enumerate() {
         for &other in pieces[at + 1..].iter().take_while(|next| rows(next).start < rows(piece).end)
@@ -243,7 +264,10 @@ fn check_kind(text: &[u8]) -> Result<()> {
     let Kind { format, version } = serde_json::from_slice(text)
         .map_err(|cause| usage!("it is damaged, or no index of a checkpoint: {cause}"))?;
     ensure!(format == FORMAT, "its format is {format:?}, not {FORMAT:?}");
-    ensure!(version == VERSION, "it has format version {version}, and this build reads {VERSION}");
+    ensure!(
+        (1..=VERSION).contains(&version),
+        "it has format version {version}, and this build reads 1 to {VERSION}"
+    );
     Ok(())
 }
 

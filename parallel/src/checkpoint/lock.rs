@@ -7,6 +7,7 @@ use std::fs::{self, File, TryLockError};
 use std::io::{self, Write};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex, Weak};
 
 use rustix::fs::OFlags;
@@ -29,6 +30,8 @@ pub(super) struct Lock {
     /// Who took it. One thread may use several worlds of one, and a rank several threads.
     rank: Weak<Rank>,
     thread: u64,
+    /// Whether a save is under way, whose files look like what a kill leaves.
+    pub is_saving: AtomicBool,
 }
 
 impl Lock {
@@ -52,7 +55,7 @@ impl Lock {
             return Ok(lost);
         }
         let file = Mutex::new(Self::acquire(&path, File::try_lock)?);
-        let taken = Arc::new(Self { path, file, rank, thread });
+        let taken = Arc::new(Self { path, file, rank, thread, is_saving: false.into() });
         held.push(Arc::downgrade(&taken));
         Ok(taken)
     }

@@ -3,7 +3,9 @@
 //! | module | job |
 //! |---|---|
 //! | `save`, `restore`, `export` | the three things that users do |
-//! | `index` | the file that says which piece is where, and its validation |
+//! | `share` | checks the ranks' lists, and deals out the writing |
+//! | `saving` | a save from its lock to its commit |
+//! | `index`, `data` | the file that lists the tensors and the files, and those that hold the pieces |
 //! | `value` | small values within the index |
 //! | `write`, `read` | safetensors files, block by block under checksums |
 //! | `folder` | what may be written or deleted, and in which order, so that a kill loses nothing |
@@ -12,6 +14,7 @@
 //! | `excerpt` | the part of the index that one rank needs |
 //! | `team` | how the ranks come to one decision, or one error |
 
+mod data;
 mod excerpt;
 mod export;
 mod folder;
@@ -22,6 +25,8 @@ mod output;
 mod read;
 mod restore;
 mod save;
+mod saving;
+mod share;
 mod team;
 mod value;
 mod write;
@@ -45,6 +50,7 @@ use index::{Index, Position};
 pub use output::OutputFolder;
 pub use restore::Restore;
 pub use save::Save;
+pub use saving::Saving;
 
 /// A saved checkpoint, of which only the index has been read.
 ///
@@ -74,7 +80,7 @@ pub use save::Save;
 pub struct Checkpoint {
     team: Exchange,
     folder: PathBuf,
-    /// Only the first rank's has files and pieces, whose number grows with the ranks that saved.
+    /// Only the first rank's has the files, whose number grows with the ranks that saved.
     index: Index,
 }
 
@@ -106,7 +112,7 @@ impl Checkpoint {
     #[track_caller]
     pub fn prepare(mesh: &DeviceMesh, folder: impl AsRef<Path>) -> Result<()> {
         let (_call, folder) = (Call::enter("Checkpoint::prepare"), folder.as_ref());
-        team::of(mesh)?.lead(|| save::take(folder, mesh.world())?.check_room(1, 1))
+        team::of(mesh)?.lead(|| saving::take(folder, mesh.world())?.check_room(1, 1))
     }
 
     /// Starts a list of what to load from it.

@@ -3,15 +3,15 @@
 
 use std::collections::HashSet;
 use std::fs::File;
-use std::io::{self, Read};
+use std::io;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use itertools::{Itertools, izip};
 use shardwise_tensor::{Error, Result, Tensor};
 
-use super::folder;
-use super::index::{self, DataFile, Index, Overlap, Piece, Runs, Stored};
+use super::data::{self, damaged};
+use super::index::{self, Index, Overlap, Piece, Runs, Stored};
 
 pub(super) struct Reader<'a> {
     folder: &'a Path,
@@ -66,19 +66,8 @@ impl<'a> Reader<'a> {
     }
 
     fn open(&mut self, name: &'a str) -> io::Result<File> {
-        let DataFile { bytes, header_bytes, header_crc32 } = self.index.files[name];
-        let (file, length) = folder::open(&self.folder.join(name))?;
-        if length != bytes {
-            return Err(damaged(format!("it has {length} bytes, and the index says {bytes}")));
-        }
-        if self.checked.insert(name) {
-            self.block.clear();
-            (&file).take(header_bytes).read_to_end(&mut self.block)?;
-            if crc32fast::hash(&self.block) != header_crc32 {
-                return Err(damaged("the checksum of its header does not match".into()));
-            }
-        }
-        Ok(file)
+        let header = self.checked.insert(name).then_some(&mut self.block);
+        data::open(&self.folder.join(name), &self.index.files[name], header)
     }
 }
 
@@ -143,8 +132,4 @@ impl Blocks<'_> {
         }
         Ok(self.block)
     }
-}
-
-fn damaged(how: String) -> io::Error {
-    io::Error::other(format!("the file is damaged: {how}"))
 }

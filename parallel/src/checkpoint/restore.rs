@@ -9,7 +9,7 @@ use shardwise_tensor::{Call, DType, Result, ensure, usage};
 
 use super::excerpt::{self, Needs};
 use super::read::Reader;
-use super::{Checkpoint, Names, STEPS, index, keyed};
+use super::{Checkpoint, Names, STEPS, data, index, keyed};
 use crate::optim::{Declared, MASTER};
 use crate::pattern::join;
 use crate::{Module, Optimizer, OptimizerState, Param};
@@ -80,7 +80,7 @@ impl<'a> Restore<'a> {
     /// damage on any rank is the same error on every rank, and then nothing has changed.
     #[track_caller]
     pub fn run(mut self) -> Result<()> {
-        let (_call, Checkpoint { team, folder, index: whole }) =
+        let (_call, Checkpoint { team, folder, index }) =
             (Call::enter("Restore::run"), self.checkpoint);
         let (wanted, pending) = team.agree(self.plan())?;
         let need = |wanted: &Wanted| (wanted.name.clone(), index::runs_of(&wanted.layout.held()));
@@ -88,7 +88,15 @@ impl<'a> Restore<'a> {
         let needs: Needs = wanted.iter().filter(|wanted| is_member(wanted)).map(need).collect();
         let index = &team.deal(Ok((self.wholes.clone(), needs)), |lists| {
             self.check_extras(&lists)?;
-            Ok(excerpt::cut(whole, lists.iter().map(|(_, needs)| needs)))
+            let (whole, damage) = data::with_pieces(index, folder)?;
+            let needs = lists.iter().map(|(_, needs)| needs);
+            let is_lost = |(name, runs): &&(String, Vec<_>)| {
+                whole.tensors[name].pieces.is_empty() && index::numel(runs) > 0
+            };
+            match damage.zip(needs.clone().flatten().find(is_lost)) {
+                Some((damage, (name, _))) => Err(damage.about(format_args!("{name:?}"))),
+                None => Ok(excerpt::cut(&whole, needs)),
+            }
         })?;
 
         let mut reader = Reader::new(folder, index);

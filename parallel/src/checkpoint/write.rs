@@ -2,7 +2,8 @@
 
 use std::collections::HashMap;
 use std::fs::{File, Permissions};
-use std::io::{BufWriter, Write};
+use std::io::{self, BufWriter, Write};
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use safetensors::Dtype;
@@ -16,6 +17,7 @@ pub(super) struct Writer {
     path: PathBuf,
     file: BufWriter<File>,
     facts: DataFile,
+    entries: Vec<(String, TensorInfo)>,
 }
 
 impl Writer {
@@ -35,18 +37,26 @@ impl Writer {
             let (dtype, shape) = (stored_as(dtype)?, shape.to_vec());
             infos.push((name.to_owned(), TensorInfo { dtype, shape, data_offsets: (start, end) }));
         }
-        let metadata = Metadata::new(Some(notes), infos).map_err(|cause| Error::io(path, cause))?;
-        let mut json = serde_json::to_vec(&metadata).map_err(|cause| Error::io(path, cause))?;
-        json.resize(json.len().next_multiple_of(8), b' ');
-        let header = [&(json.len() as u64).to_le_bytes(), &json[..]].concat();
-
+        let header = header(&infos, notes, 0).map_err(|cause| Error::io(path, cause))?;
         let file =
             BufWriter::new(folder::create(path, mode).map_err(|cause| Error::io(path, cause))?);
         let (header_bytes, header_crc32) = (header.len() as u64, crc32fast::hash(&header));
         let facts = DataFile { bytes: 0, header_bytes, header_crc32 };
-        let mut writer = Self { path: path.to_owned(), file, facts };
+        let mut writer = Self { path: path.to_owned(), file, facts, entries: infos };
         writer.append(&header)?;
         Ok(writer)
+    }
+
+    /// Replaces the notes with others that are no longer.
+    pub fn revise(&mut self, notes: HashMap<String, String>) -> Result<()> {
+        let revise = || {
+            let header = header(&self.entries, notes, self.facts.header_bytes as usize)?;
+            assert_eq!(header.len() as u64, self.facts.header_bytes, "the notes have grown");
+            self.facts.header_crc32 = crc32fast::hash(&header);
+            self.file.flush()?;
+            self.file.get_ref().write_all_at(&header, 0)
+        };
+        revise().map_err(|cause| Error::io(&self.path, cause))
     }
 
     /// How much has been written.
@@ -64,6 +74,18 @@ impl Writer {
         let synced = self.file.flush().and_then(|()| self.file.get_ref().sync_all());
         synced.map(|()| self.facts).map_err(|cause| Error::io(&self.path, cause))
     }
+}
+
+/// All that comes before the first entry, padded to at least `length`.
+fn header(
+    entries: &[(String, TensorInfo)],
+    notes: HashMap<String, String>,
+    length: usize,
+) -> io::Result<Vec<u8>> {
+    let metadata = Metadata::new(Some(notes), entries.to_vec()).map_err(io::Error::other)?;
+    let mut json = serde_json::to_vec(&metadata)?;
+    json.resize(json.len().next_multiple_of(8).max(length.saturating_sub(size_of::<u64>())), b' ');
+    Ok([&(json.len() as u64).to_le_bytes(), &json[..]].concat())
 }
 
 fn stored_as(dtype: DType) -> Result<Dtype> {

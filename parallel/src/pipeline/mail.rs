@@ -12,8 +12,10 @@ use std::sync::{Arc, Mutex};
 use itertools::Itertools;
 use shardwise_dtensor::seam::{Courier, Message};
 use shardwise_mesh::{Group, Handle};
-use shardwise_tensor::context::{self, CAUSE, Cause, MODULE, PHASE, Phase, WHOLE, Whole};
-use shardwise_tensor::{Result, Tensor, ensure, usage};
+use shardwise_tensor::context::{
+    self, CAUSE, Cause, MODULE, PHASE, Phase, UNCOUNTED, WHOLE, Whole,
+};
+use shardwise_tensor::{Device, Result, Tensor, ensure, usage};
 
 use super::schedule::{Action, Timetable};
 use crate::lock;
@@ -57,6 +59,8 @@ pub(super) struct Mail {
     /// Those that this rank has yet to start, with their times.
     due: VecDeque<(usize, Key)>,
     letters: Arc<Mutex<HashMap<Key, Letter>>>,
+    /// In a dry run, which micro-batches have passes. The messages of the others are only counted.
+    pub is_run: Option<Vec<bool>>,
 }
 
 impl Mail {
@@ -78,7 +82,7 @@ impl Mail {
             }
         }
         due.sort_unstable();
-        Self { line, messages, batch, due: due.into(), letters: Arc::default() }
+        Self { line, messages, batch, due: due.into(), letters: Arc::default(), is_run: None }
     }
 
     /// Starts the sends and receives that are due by `time`.
@@ -98,6 +102,16 @@ impl Mail {
             let _labels =
                 is_backward.then(|| (PHASE.set(Phase::Backward), CAUSE.set(Cause::Gradient)));
             let (mut letters, ranks) = (lock(&self.letters), self.line.size());
+            if self.is_run.as_ref().is_some_and(|is_run| !is_run[micro_batch]) {
+                let _uncounted = UNCOUNTED.set(true);
+                match Some(from % ranks) == self.line.index() {
+                    true => drop(
+                        self.line.send(&Tensor::empty(shape, *dtype, Device::Meta)?, to % ranks)?,
+                    ),
+                    false => drop(self.line.recv(shape, *dtype, from % ranks)?),
+                }
+                continue;
+            }
             match letters.remove(&key) {
                 Some(Letter::Here(piece)) => drop(self.line.send(&piece, to % ranks)?),
                 _ => drop(

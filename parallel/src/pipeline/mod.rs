@@ -6,9 +6,11 @@
 //! | `schedule` | who runs which pass when |
 //! | `stages` | gives parameters and modules their stages |
 //! | `mail` | what the stages send each other |
+//! | `dry` | times a step on shapes alone |
 //! | `step` | plans a step and runs it |
 
 mod balance;
+mod dry;
 mod mail;
 mod schedule;
 mod stages;
@@ -25,6 +27,7 @@ use shardwise_tensor::{Call, Result, ensure, usage};
 use crate::Module;
 use crate::module::Tree;
 use crate::param::home::StageMeshes;
+pub use dry::DryStep;
 pub use schedule::{Action, PipelineSchedule, Timetable};
 use step::Step;
 
@@ -202,6 +205,16 @@ impl Pipeline {
         }
         Ok(if ranks == 1 { 1 } else { each })
     }
+}
+
+/// How many stages `pipeline` has on so many `ranks`.
+pub fn stage_count(pipeline: &Pipeline, ranks: usize) -> Result<usize> {
+    pipeline.each(ranks).map(|each| each * ranks)
+}
+
+/// The micro-batches that `pipeline` asks for, and whether it reduces once.
+pub fn micro_batching(pipeline: &Pipeline) -> (Option<usize>, bool) {
+    (pipeline.micro_batches, pipeline.reduces_once)
 }
 
 /// A model whose steps run over micro-batches, from [`Pipeline::apply`].

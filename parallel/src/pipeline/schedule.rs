@@ -141,6 +141,31 @@ impl Timetable {
         self.ends[stage * self.micro_batches + micro_batch][usize::from(is_backward)]
     }
 
+    pub(super) fn ranks(&self) -> usize {
+        self.ranks.len()
+    }
+
+    /// When each rank's last pass ends, if each pass `takes` so long, and a `message` between ranks so long.
+    pub(super) fn ends_if(&self, takes: impl Fn(&Action) -> f64, message: f64) -> Vec<f64> {
+        let (mut free, mut ready) =
+            (vec![0.0_f64; self.ranks.len()], vec![[0.0_f64; 2]; self.ends.len()]);
+        // What a pass waits for starts before it, however long they take.
+        for action in self.ranks.iter().flatten().sorted_by_key(|action| action.start) {
+            let (rank, pass) = (action.stage % free.len(), usize::from(action.is_backward));
+            let at = action.stage * self.micro_batches + action.micro_batch;
+            free[rank] = free[rank].max(ready[at][pass]) + takes(action);
+            let next = if action.is_backward {
+                at.checked_sub(self.micro_batches)
+            } else {
+                Some(at + self.micro_batches)
+            };
+            if let Some(next) = next.and_then(|next| ready.get_mut(next)) {
+                next[pass] = free[rank] + message;
+            }
+        }
+        free
+    }
+
     fn length(&self) -> usize {
         self.ranks.iter().filter_map(|actions| actions.last()).map(Action::end).max().unwrap_or(0)
     }

@@ -11,6 +11,7 @@ use shardwise_mesh::seam::{fingerprint, stage_of};
 use shardwise_mesh::{Group, World};
 use shardwise_tensor::{Result, context, ensure};
 
+use super::dry::Passes;
 use super::mail::{Mail, Messages, listing};
 use super::schedule::{Action, Timetable};
 use crate::data::HeldBack;
@@ -54,8 +55,11 @@ impl Step<'_> {
         let batch =
             fingerprint(self.batch.iter().map(|input| origin_of(input).shared()).collect_vec());
         let mut mail = Mail::new(self.line.clone(), messages, &timetable, batch);
+        let index = self.line.index().unwrap_or(0);
+        let (actions, mut dry) =
+            (timetable.actions(index), Passes::begin(&timetable, index, &self.parts));
+        mail.is_run = dry.as_ref().map(|dry| dry.is_run.clone());
 
-        let actions = timetable.actions(self.line.index().unwrap_or(0));
         let (mut in_flight, mut sums) = (HashMap::new(), vec![None; self.parts.len()]);
         for (at, action @ &Action { is_backward, stage, micro_batch, start }) in
             actions.iter().enumerate()
@@ -77,7 +81,11 @@ impl Step<'_> {
                 in_flight.insert((stage, micro_batch), sum);
                 Ok(())
             };
-            let outcome = mail.serve(action, |courier| self.in_turn(Some(stage), courier, pass));
+            let serve = || mail.serve(action, |courier| self.in_turn(Some(stage), courier, pass));
+            let outcome = match &mut dry {
+                Some(dry) => dry.take(action, serve),
+                None => serve(),
+            };
             outcome.map_err(|error| {
                 error.about(format_args!("stage {stage}, micro-batch {micro_batch}"))
             })?;

@@ -25,7 +25,7 @@ use crate::{Inner, Level, Module, Visitor, Wrapper};
 /// layers[0].forward(&DTensor::ones([2, 4], &mesh, "R")?)?.sum(..)?.backward()?;
 /// # Ok::<(), shardwise_tensor::Error>(())
 /// ```
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[must_use]
 pub struct Recompute(Policy);
 
