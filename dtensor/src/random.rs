@@ -8,7 +8,7 @@ use shardwise_mesh::seam::{fingerprint, rank_of};
 use shardwise_mesh::{DeviceMesh, World};
 use shardwise_tensor::context::{self, Rank};
 use shardwise_tensor::seam::fused::{self, Draw, RandomKey};
-use shardwise_tensor::{Call, DType, Distribution, Result, Scalar, Tensor, ensure};
+use shardwise_tensor::{Call, DType, Distribution, Result, Scalar, Tensor, ensure, usage};
 
 use crate::local::piece_being_mapped;
 use crate::origin::{Origin, Owner};
@@ -309,6 +309,33 @@ impl DTensor {
         let _call = Call::enter("randn");
         let normal = Distribution::Normal { mean: 0.0, std: 1.0 };
         generator.sample(normal, &Layout::new(shape, mesh, placements)?, DType::F32)
+    }
+
+    /// An i64 tensor, uniform in `range`. It takes two of the generator's streams.
+    ///
+    /// Each element is the remainder of 63 random bits, so the chances of the `n` numbers differ by
+    /// at most `n` parts in 2^63.
+    #[track_caller]
+    pub fn randint(
+        range: Range<i64>,
+        shape: impl AsRef<[usize]>,
+        mesh: &DeviceMesh,
+        placements: impl Placements,
+        generator: &Generator,
+    ) -> Result<DTensor> {
+        let _call = Call::enter("randint");
+        let count = range.end.checked_sub(range.start).filter(|&count| count > 0);
+        let count = count.ok_or_else(|| {
+            usage!("randint needs a range of 1 to {} numbers, not {range:?}", i64::MAX)
+        })?;
+        let layout = Layout::new(shape, mesh, placements)?;
+        // A uniform number has 32 random bits.
+        let bits = |count: u32| {
+            let distribution = Distribution::Uniform { low: 0.0, high: (1_u64 << count) as f64 };
+            generator.sample(distribution, &layout.reduced(), DType::F64)?.to_dtype(DType::I64)
+        };
+        let word = bits(31)?.mul(1_i64 << 32)?.add(bits(32)?)?;
+        word.remainder(count)?.add(range.start)?.to_layout(&layout)
     }
 
     /// Zeroes each element with probability `p`, and scales the others by `1 / (1 - p)`.

@@ -27,19 +27,30 @@ pub enum DType {
     U8,
     /// True or false, in a byte.
     Bool,
+    /// A signed integer of four bytes.
+    I32,
 }
 
 impl DType {
     /// Every dtype.
-    pub const ALL: &[DType] =
-        &[Self::F32, Self::F64, Self::BF16, Self::F16, Self::I64, Self::U32, Self::U8, Self::Bool];
+    pub const ALL: &[DType] = &[
+        Self::F32,
+        Self::F64,
+        Self::BF16,
+        Self::F16,
+        Self::I64,
+        Self::I32,
+        Self::U32,
+        Self::U8,
+        Self::Bool,
+    ];
 
     /// The bytes in one element.
     #[inline]
     pub const fn size(self) -> usize {
         match self {
             Self::F64 | Self::I64 => 8,
-            Self::F32 | Self::U32 => 4,
+            Self::F32 | Self::I32 | Self::U32 => 4,
             Self::BF16 | Self::F16 => 2,
             Self::U8 | Self::Bool => 1,
         }
@@ -68,6 +79,7 @@ impl DType {
             Self::BF16 => &["bf16", "bfloat16"],
             Self::F16 => &["f16", "float16", "half", "fp16"],
             Self::I64 => &["i64", "int64", "long"],
+            Self::I32 => &["i32", "int32", "int"],
             Self::U32 => &["u32", "uint32"],
             Self::U8 => &["u8", "uint8"],
             Self::Bool => &["bool"],
@@ -182,7 +194,7 @@ macro_rules! elements {
     )*};
 }
 
-elements!(f32 => F32, f64 => F64, bf16 => BF16, f16 => F16, i64 => I64, u32 => U32, u8 => U8);
+elements!(f32 => F32, f64 => F64, bf16 => BF16, f16 => F16, i64 => I64, i32 => I32, u32 => U32, u8 => U8);
 
 impl Element for bool {
     const DTYPE: DType = DType::Bool;

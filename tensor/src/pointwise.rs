@@ -5,6 +5,7 @@
 //! integers are `i64` and `long long`.
 
 use std::fmt;
+use std::ops::Add;
 
 use crate::real::Real;
 
@@ -127,6 +128,15 @@ operators! {
     Gelu "gelu" { float: x * x.normal_cdf(), "x * normcdf(x)" }
     /// The approximation of [`Gelu`](Self::Gelu) by `tanh`.
     GeluTanh "gelu_tanh" { float: x * gelu_gate(x), "x * gelu_gate(x)" }
+    /// The largest whole number that is not above `x`.
+    Floor "floor" { float: x.floor(), "floor(x)", int: x, "x" }
+    /// `ln(1 + x)`, which keeps the digits of a small `x`.
+    Log1p "log1p" { float: x.ln_1p(), "log1p(x)" }
+    /// `ln(1 + e^x)`, in a form that cannot overflow.
+    Softplus "softplus" {
+        float: (if x > R::ZERO { x } else { R::ZERO }) + (-x.abs()).exp().ln_1p(),
+        "(x > 0 ? x : R(0)) + log1p(exp(-fabs(x)))",
+    }
 }
 
 operators! {
@@ -179,6 +189,12 @@ operators! {
     Gt "gt" { float: R::flag(a > b), "R(a > b)", int: i64::from(a > b), "a > b" }
     /// `a >= b`.
     Ge "ge" { float: R::flag(a >= b), "R(a >= b)", int: i64::from(a >= b), "a >= b" }
+    /// `a - b * floor(a / b)`, which has the sign of `b`. For an integer by zero it is 0.
+    Remainder "remainder" {
+        float: with_sign_of(a % b, b, R::ZERO), "with_sign_of(R(fmod(a, b)), b)",
+        int: with_sign_of(a.checked_rem(b).unwrap_or(0), b, 0),
+        "b == 0 || b == -1 ? 0 : with_sign_of(R(a % b), b)",
+    }
 }
 
 impl Binary {
@@ -202,6 +218,7 @@ template <class R> __device__ R gelu_tanh_slope(R x) {
     R s = gelu_gate(x);
     return s + x * s * (1 - s) * R(1.5957691216057308) * (1 + R(3 * 0.044715) * x * x);
 }
+template <class R> __device__ R with_sign_of(R rest, R b) { return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest; }
 __device__ inline long long integer_power(long long a, long long b) {
     if (b < 0 && a != 1 && a != -1) return 0;
     unsigned long long power = 1, square = a;
@@ -235,6 +252,12 @@ fn gelu_gate<R: Real>(x: R) -> R {
 fn gelu_tanh_slope<R: Real>(x: R) -> R {
     let s = gelu_gate(x);
     s + x * s * (R::ONE - s) * R::of(GELU_SCALE) * (R::ONE + R::of(3.0 * GELU_CUBIC) * x * x)
+}
+
+/// What a floored division by `b` leaves, given the `rest` that a truncated one does.
+#[inline(always)]
+fn with_sign_of<N: Copy + PartialOrd + Add<Output = N>>(rest: N, b: N, zero: N) -> N {
+    if rest != zero && (rest < zero) != (b < zero) { rest + b } else { rest }
 }
 
 fn integer_power(a: i64, b: i64) -> i64 {

@@ -2,7 +2,7 @@
 //!
 //! The `f32` functions have no calls and no branches, so loops over them vectorise.
 
-use std::ops::{Add, AddAssign, Div, Mul, MulAssign, Neg, Sub};
+use std::ops::{Add, AddAssign, Div, Mul, MulAssign, Neg, Rem, Sub};
 
 pub(crate) trait Real:
     Copy
@@ -11,6 +11,7 @@ pub(crate) trait Real:
     + Sub<Output = Self>
     + Mul<Output = Self>
     + Div<Output = Self>
+    + Rem<Output = Self>
     + Neg<Output = Self>
     + AddAssign
     + MulAssign
@@ -23,7 +24,9 @@ pub(crate) trait Real:
     fn is_nan(self) -> bool;
     fn abs(self) -> Self;
     fn sqrt(self) -> Self;
+    fn floor(self) -> Self;
     fn ln(self) -> Self;
+    fn ln_1p(self) -> Self;
     fn sin(self) -> Self;
     fn cos(self) -> Self;
     fn powf(self, exponent: Self) -> Self;
@@ -77,7 +80,7 @@ macro_rules! from_std {
 }
 
 impl Real for f64 {
-    from_std!(abs, sqrt, ln, sin, cos, exp, tanh);
+    from_std!(abs, sqrt, floor, ln, ln_1p, sin, cos, exp, tanh);
 
     fn normal_cdf(self) -> Self {
         0.5 * libm::erfc(-self * std::f64::consts::FRAC_1_SQRT_2)
@@ -85,7 +88,7 @@ impl Real for f64 {
 }
 
 impl Real for f32 {
-    from_std!(abs, sqrt, ln, sin, cos);
+    from_std!(abs, sqrt, floor, ln, ln_1p, sin, cos);
 
     /// `2^n * e^r` with `|r| <= ln(2) / 2`, and a Taylor series for `e^r`. Results below 3e-38 are
     /// zero: subnormal numbers would slow every product that they enter.

@@ -22,6 +22,7 @@ impl Reduction {
     pub fn identity(self, dtype: DType) -> Scalar {
         let (lowest, highest) = match dtype {
             DType::I64 => (i64::MIN.into(), i64::MAX.into()),
+            DType::I32 => (i32::MIN.into(), i32::MAX.into()),
             DType::U32 => (0.into(), u32::MAX.into()),
             DType::U8 => (0.into(), u8::MAX.into()),
             DType::Bool => (false.into(), true.into()),

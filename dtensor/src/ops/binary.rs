@@ -82,6 +82,9 @@ binary_operators! {
     mul: Mul;
     /// `self / other`. Integers are divided as f32.
     div: Div;
+    /// `self - other * floor(self / other)`, which has the sign of `other`. For an integer by zero
+    /// it is 0.
+    remainder: Remainder;
     /// `self` to the power of `other`.
     pow: Pow;
     /// The larger of the two, or NaN if either is.
@@ -103,6 +106,13 @@ binary_operators! {
 }
 
 impl DTensor {
+    /// True where this tensor is false or zero.
+    #[track_caller]
+    pub fn logical_not(&self) -> Result<DTensor> {
+        let _call = Call::enter("logical_not");
+        self.eq(false)
+    }
+
     /// `yes` where this bool tensor is true, and `no` elsewhere: `torch.where`.
     #[track_caller]
     pub fn where_else(&self, yes: &DTensor, no: impl Into<Operand>) -> Result<DTensor> {
@@ -223,6 +233,13 @@ fn slope(kernel: Binary, input: usize, a: &DTensor, b: &DTensor, g: &DTensor) ->
         (Binary::Mul, _) => g.mul(other),
         (Binary::Div, 0) => g.div(b),
         (Binary::Div, _) => g.mul(a.div(b)?.div(b)?)?.neg(),
+        (Binary::Remainder, 0) => Ok(g.clone()),
+        (Binary::Remainder, _) => {
+            // `a / b` may round up to a whole number that the remainder was not taken with.
+            let (a, b) = (a.to_accumulator()?, b.to_accumulator()?);
+            let times = a.sub(a.remainder(&b)?)?.div(&b)?.add(0.5)?.floor()?;
+            g.mul(times.to_dtype(g.dtype())?)?.neg()
+        }
         (Binary::Pow, 0) => g.mul(a.pow(b.sub(1)?)?.mul(b)?.masked_fill(&b.eq(0)?, 0)?),
         (Binary::Pow, _) => g.mul(a.pow(b)?.mul(a.log()?)?.masked_fill(&a.eq(0)?, 0)?),
         (Binary::SwiGlu, 0) => a.binary(Binary::SiluGrad, g.mul(b)?.into()),

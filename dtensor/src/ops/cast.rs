@@ -52,6 +52,7 @@ fn kind(dtype: DType) -> u8 {
 fn wider(a: DType, b: DType) -> DType {
     match (a, b) {
         (DType::BF16, DType::F16) | (DType::F16, DType::BF16) => DType::F32,
+        (DType::I32, DType::U32) | (DType::U32, DType::I32) => DType::I64,
         _ => std::cmp::max_by_key(a, b, |dtype| (kind(*dtype), dtype.size())),
     }
 }

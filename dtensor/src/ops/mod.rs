@@ -18,6 +18,7 @@ mod norm;
 mod order;
 mod reduce;
 mod reshape;
+mod shift;
 mod summary;
 mod unary;
 mod view;

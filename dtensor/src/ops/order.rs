@@ -1,5 +1,5 @@
-//! The largest and smallest elements along a dim. Over a dim that is cut, each rank nominates its
-//! own best, and only the nominees travel.
+//! The order of the elements along a dim. To find the best few of a dim that is cut, each rank
+//! nominates its own, and only the nominees travel.
 
 use shardwise_tensor::{Call, DType, Result, Scalar, Tensor, ensure};
 
@@ -27,6 +27,17 @@ impl DTensor {
     pub fn topk(&self, k: usize, dim: isize) -> Result<(DTensor, DTensor)> {
         let _call = Call::enter("topk");
         self.best(k, self.dim(dim)?, true)
+    }
+
+    /// The elements in order along `dim`, which is gathered if it is cut, and the indices that they
+    /// had. Equal elements keep their order, and NaN counts as largest.
+    #[track_caller]
+    pub fn sort(&self, dim: isize, descending: bool) -> Result<(DTensor, DTensor)> {
+        let _call = Call::enter("sort");
+        let dim = self.dim(dim)?;
+        let whole = self.implied(&self.layout().reduced().with_whole(dim))?;
+        let (values, indices) = whole.best(self.shape()[dim], dim, descending)?;
+        Ok((values.along(dim, self), indices.along(dim, self)))
     }
 
     fn best(&self, k: usize, dim: usize, largest: bool) -> Result<(DTensor, DTensor)> {

@@ -35,10 +35,14 @@ unary_operators! {
     abs: Abs, FromInput(|x, g| g.mul(x.sign()?));
     /// -1, 0 or 1.
     sign: Sign, Constant(0.0);
+    /// The largest whole number that is not above `x`, in the same dtype.
+    floor: Floor, Constant(0.0);
     /// `e` to the power of `x`.
     exp: Exp, FromOutput(|y, g| g.mul(y));
     /// The natural logarithm.
     log: Log, FromInput(|x, g| g.div(x));
+    /// `log(1 + x)`, which keeps the digits of a small `x`.
+    log1p: Log1p, FromInput(|x, g| g.div(x.add(1)?));
     /// The square root.
     sqrt: Sqrt, FromOutput(|y, g| g.div(y)?.mul(0.5));
     /// `1 / sqrt(x)`.
@@ -55,6 +59,8 @@ unary_operators! {
     cos: Cos, FromInput(|x, g| g.mul(x.sin()?)?.neg());
     /// `max(x, 0)`.
     relu: Relu, FromOutput(|y, g| g.masked_fill(&y.le(0)?, 0));
+    /// `log(1 + exp(x))`, which does not overflow.
+    softplus: Softplus, FromInput(|x, g| g.mul(x.sigmoid()?));
     /// `x * sigmoid(x)`.
     silu: Silu, FromInput(|x, g| x.binary(Binary::SiluGrad, g.into()));
     /// `x` times the normal distribution function at `x`.
@@ -67,7 +73,7 @@ impl DTensor {
     #[track_caller]
     fn unary(&self, name: &'static str, kernel: Unary, slope: Slope) -> Result<DTensor> {
         let _call = Call::enter(name);
-        let exact = matches!(kernel, Unary::Neg | Unary::Abs | Unary::Sign | Unary::Relu);
+        let exact = kernel.takes_integers();
         let input = if exact { self.clone() } else { self.to_float()? };
         let operands = if kernel == Unary::Neg { LINEAR } else { ANY }.align(name, &[&input])?;
         let (x, y) = (&operands.inputs()[0], operands.output(operands.piece(0).unary(kernel)?)?);

@@ -88,7 +88,7 @@ pub(super) fn spread(tensor: &Tensor, layout: &Layout, rng: &mut Rng) -> Result<
     }
     // One rank owns each element. For a sum, the others take terms off it where that is exact.
     let divisible = layout.reduction() == Reduction::Sum
-        && matches!(dtype, DType::F32 | DType::F64 | DType::I64);
+        && matches!(dtype, DType::F32 | DType::F64 | DType::I64 | DType::I32);
     let step = if dtype.is_float() { 1.0 / 128.0 } else { 1.0 };
     let (mut owned, mut shifts) = (Vec::new(), Vec::new());
     for value in tensor.to_dtype(DType::F64)?.to_vec::<f64>()? {

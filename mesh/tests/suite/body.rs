@@ -7,9 +7,9 @@ use itertools::Itertools;
 use shardwise_mesh::{DeviceMesh, Group, ReduceOp, World};
 use shardwise_tensor::{DType, Device, Result, Tensor};
 
-const DTYPES: [DType; 8] = {
+const DTYPES: [DType; 9] = {
     use DType::*;
-    [F32, F64, BF16, F16, I64, U32, U8, Bool]
+    [F32, F64, BF16, F16, I64, I32, U32, U8, Bool]
 };
 
 /// The width of most inputs.

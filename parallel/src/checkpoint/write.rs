@@ -73,6 +73,7 @@ fn stored_as(dtype: DType) -> Result<Dtype> {
         DType::BF16 => Dtype::BF16,
         DType::F16 => Dtype::F16,
         DType::I64 => Dtype::I64,
+        DType::I32 => Dtype::I32,
         DType::U32 => Dtype::U32,
         DType::U8 => Dtype::U8,
         DType::Bool => Dtype::BOOL,

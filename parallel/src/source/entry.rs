@@ -52,6 +52,7 @@ impl Entry {
             Dtype::BF16 => DType::BF16,
             Dtype::F16 => DType::F16,
             Dtype::I64 => DType::I64,
+            Dtype::I32 => DType::I32,
             Dtype::U32 => DType::U32,
             Dtype::U8 => DType::U8,
             Dtype::BOOL => DType::Bool,

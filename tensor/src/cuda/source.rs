@@ -33,12 +33,12 @@ macro_rules! texts {
 
 /// Whether the tuned kernel has `op`. The others keep the processor busy, and not the memory.
 pub(super) fn is_tuned_unary(op: Unary) -> bool {
-    !matches!(op, Unary::Sin | Unary::Cos)
+    !matches!(op, Unary::Sin | Unary::Cos | Unary::Log1p | Unary::Softplus)
 }
 
 /// Likewise. Comparisons, which give bytes, are left out too.
 pub(super) fn is_tuned_binary(op: Binary) -> bool {
-    op != Binary::Pow && !op.is_comparison()
+    !matches!(op, Binary::Pow | Binary::Remainder) && !op.is_comparison()
 }
 
 impl File {

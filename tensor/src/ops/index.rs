@@ -1,5 +1,6 @@
 //! Operators driven by a tensor of indices. An index of -1 means "not here".
 
+use std::borrow::Cow;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -43,7 +44,7 @@ pub fn index_copy(table: &mut Tensor, dim: usize, ids: &Tensor, src: &Tensor) ->
 }
 
 impl Tensor {
-    /// The entries of `dim` that the 1-D `I64` tensor `ids` names. An id of -1 reads zeros.
+    /// The entries of `dim` that the 1-D `ids`, `I64` or `I32`, name. An id of -1 reads zeros.
     pub fn index_select(&self, dim: usize, ids: &Tensor) -> Result<Self> {
         self.gather(dim, &self.spread(dim, ids)?)
     }
@@ -56,6 +57,7 @@ impl Tensor {
     /// The 1-D `ids` laid along `dim`, and repeated over this tensor's other dims.
     fn spread(&self, dim: usize, ids: &Tensor) -> Result<Self> {
         self.size(dim)?;
+        let ids = ids.as_indices()?;
         ids.expect("the indices", DType::I64, &[ids.numel()])?;
         let (mut line, mut shape) = (Dims::from_elem(1, self.ndim()), self.shape.clone());
         (line[dim], shape[dim]) = (ids.numel(), ids.numel());
@@ -65,7 +67,7 @@ impl Tensor {
     /// For each position of `ids`, the element there but with the id as its index along `dim`.
     /// An id of -1 reads zero.
     pub fn gather(&self, dim: usize, ids: &Tensor) -> Result<Self> {
-        self.expect_ids(dim, ids)?;
+        let ids = &*self.checked_ids(dim, ids)?;
         Self::empty(ids.shape(), self.dtype, device_of(&[self, ids])?)?
             .computed(Kernel::Gather { dim }, &[self, ids])
     }
@@ -73,7 +75,7 @@ impl Tensor {
     /// This tensor with each element of `src` added where [`gather`](Self::gather) would read it.
     /// `src` has this dtype, or one whose [accumulator](DType::accumulator) that is.
     pub fn scatter_add(&self, dim: usize, ids: &Tensor, src: &Tensor) -> Result<Self> {
-        self.expect_ids(dim, ids)?;
+        let ids = &*self.checked_ids(dim, ids)?;
         let narrower = Some(src.dtype).filter(|dtype| dtype.accumulator() == self.dtype);
         src.expect("the values to add", narrower.unwrap_or(self.dtype), ids.shape())?;
         Self::empty(self.shape(), self.dtype.accumulator(), device_of(&[self, ids, src])?)?
@@ -82,12 +84,21 @@ impl Tensor {
             .to_dtype(self.dtype)
     }
 
-    fn expect_ids(&self, dim: usize, ids: &Tensor) -> Result<()> {
+    /// Kernels take indices as `I64`.
+    fn as_indices(&self) -> Result<Cow<'_, Self>> {
+        match self.dtype {
+            DType::I32 => self.to_dtype(DType::I64).map(Cow::Owned),
+            _ => Ok(Cow::Borrowed(self)),
+        }
+    }
+
+    fn checked_ids<'a>(&self, dim: usize, ids: &'a Tensor) -> Result<Cow<'a, Self>> {
         self.size(dim)?;
+        let ids = ids.as_indices()?;
         ensure!(
             ids.dtype == DType::I64 && same_but_for(dim, &self.shape, &ids.shape),
-            "indices into dim {dim} of {self} must be i64 and match its other dims, unlike {ids}"
+            "indices into dim {dim} of {self} must be i64 or i32 and match its other dims, unlike {ids}"
         );
-        Ok(())
+        Ok(ids)
     }
 }

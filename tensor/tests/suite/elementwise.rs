@@ -38,6 +38,10 @@ fn unary(op: Unary, x: f64) -> f64 {
         Unary::GeluTanh => {
             0.5 * x * (1.0 + ((2.0 / PI).sqrt() * (x + 0.044715 * x.powi(3))).tanh())
         }
+        Unary::Floor => x.floor(),
+        Unary::Log1p => x.ln_1p(),
+        Unary::Softplus if x > 700.0 => x,
+        Unary::Softplus => x.exp().ln_1p(),
         _ => panic!("{op} has no oracle"),
     }
 }
@@ -66,6 +70,8 @@ fn binary(op: Binary, a: f64, b: f64) -> f64 {
         Binary::Le => (a <= b).into(),
         Binary::Gt => (a > b).into(),
         Binary::Ge => (a >= b).into(),
+        Binary::Remainder if b < 0.0 => -(-a).rem_euclid(b),
+        Binary::Remainder => a.rem_euclid(b),
         _ => panic!("{op} has no oracle"),
     }
 }
@@ -108,7 +114,7 @@ fn unary_operators_hold_at_the_extremes(device: Device) -> Result<()> {
     }
     // Small results are right to their own last digits too.
     let small = vector(&[-80.0, -9.0, -0.36, -0.34, 1e-3, 1e-20], DType::F32, device)?;
-    for op in [Unary::Exp, Unary::Tanh, Unary::Sigmoid] {
+    for op in [Unary::Exp, Unary::Tanh, Unary::Sigmoid, Unary::Softplus] {
         for (got, x) in array(&small.unary(op)?).into_iter().zip(array(&small)) {
             assert!((got / unary(op, x) - 1.0).abs() < 5e-7, "{op}({x}) is not {got}");
         }
@@ -169,6 +175,9 @@ fn integers_wrap_and_divide_by_zero(device: Device) -> Result<()> {
     assert_eq!(with(Binary::Add, 1)?, [i64::MIN + 1, i64::MIN, -6]);
     assert_eq!(with(Binary::Div, -1)?, [i64::MIN, -i64::MAX, 7]);
     assert_eq!(with(Binary::Div, 0)?, [0; 3]);
+    assert_eq!(with(Binary::Remainder, 3)?, [1, 1, 2]);
+    assert_eq!(with(Binary::Remainder, i64::MIN)?, [0, -1, -7]);
+    assert_eq!([with(Binary::Remainder, -1)?, with(Binary::Remainder, 0)?], [[0; 3]; 2]);
     assert_eq!(with(Binary::Pow, 3)?, [0, i64::MAX, -343]);
     Ok(())
 }

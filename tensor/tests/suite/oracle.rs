@@ -23,7 +23,7 @@ impl Inputs {
         let values = ArrayD::from_shape_simple_fn(shape, || match dtype {
             DType::Bool => f64::from(self.rng.bool()),
             DType::U8 | DType::U32 => f64::from(self.rng.u8(..6)),
-            DType::I64 => f64::from(self.rng.i8(-5..6)),
+            DType::I64 | DType::I32 => f64::from(self.rng.i8(-5..6)),
             _ => self.rng.f64() * 4.0 - 2.0,
         });
         tensor(&values, dtype, self.device)

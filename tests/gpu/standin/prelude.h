@@ -99,6 +99,7 @@ inline unsigned long long atomicCAS(unsigned long long* at, unsigned long long e
     extern "C" double name(double) noexcept;                        \
     inline float name(float x) { return __builtin_##name##f(x); }
 STANDIN_MATH(fabs)
+STANDIN_MATH(floor)
 STANDIN_MATH(sqrt)
 STANDIN_MATH(exp)
 STANDIN_MATH(log)
@@ -108,6 +109,8 @@ STANDIN_MATH(cos)
 STANDIN_MATH(tanh)
 extern "C" double pow(double, double) noexcept;
 inline float pow(float a, float b) { return __builtin_powf(a, b); }
+extern "C" double fmod(double, double) noexcept;
+inline float fmod(float a, float b) { return __builtin_fmodf(a, b); }
 extern "C" double fma(double, double, double) noexcept;
 inline float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 inline float fmaxf(float a, float b) { return a > b || b != b ? a : b; }

@@ -149,6 +149,7 @@ impl Nccl {
 fn dtype_code(dtype: DType) -> c_int {
     match dtype {
         DType::U8 | DType::Bool => 1,
+        DType::I32 => 2,
         DType::U32 => 3,
         DType::I64 => 4,
         DType::F16 => 6,

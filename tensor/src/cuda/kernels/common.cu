@@ -8,6 +8,7 @@ typedef float F32;
 typedef double F64;
 typedef long long I64;
 typedef unsigned long long U64;
+typedef int I32;
 typedef unsigned U32;
 typedef unsigned char U8;
 struct BF16 { unsigned short bits; };
@@ -42,6 +43,7 @@ DEVICE I64 lesser(I64 a, I64 b) { return a < b ? a : b; }
 DEVICE F32 load(F32 x) { return x; }
 DEVICE F64 load(F64 x) { return x; }
 DEVICE I64 load(I64 x) { return x; }
+DEVICE I64 load(I32 x) { return x; }
 DEVICE I64 load(U32 x) { return x; }
 DEVICE I64 load(U8 x) { return x; }
 DEVICE I64 load(Bool x) { return x.byte != 0; }
@@ -90,6 +92,7 @@ template <class V> DEVICE void store(F64& to, V x) { to = F64(x); }
 template <class V> DEVICE void store(BF16& to, V x) { to = to_bf16(to_f32(x)); }
 template <class V> DEVICE void store(F16& to, V x) { to = to_f16(to_f32(x)); }
 template <class V> DEVICE void store(I64& to, V x) { to = to_i64(x); }
+template <class V> DEVICE void store(I32& to, V x) { to = I32(to_i64(x)); }
 template <class V> DEVICE void store(U32& to, V x) { to = U32(to_i64(x)); }
 template <class V> DEVICE void store(U8& to, V x) { to = U8(to_i64(x)); }
 template <class V> DEVICE void store(Bool& to, V x) { to.byte = x != 0; }
@@ -106,6 +109,7 @@ struct Any {
             case DTYPE_BF16: return store(((BF16*)data)[at], x);
             case DTYPE_F16: return store(((F16*)data)[at], x);
             case DTYPE_I64: return store(((I64*)data)[at], x);
+            case DTYPE_I32: return store(((I32*)data)[at], x);
             case DTYPE_U32: return store(((U32*)data)[at], x);
             case DTYPE_U8: return store(((U8*)data)[at], x);
             case DTYPE_Bool: return store(((Bool*)data)[at], x);
