@@ -36,6 +36,7 @@
 //! | see and test what it sends | [`World::record`], [`strict`], [`verify`], [`Redistribution`] |
 //! | work on one rank's piece | [`local_map`], [`collective`], [`Tensor`], [`Group`] |
 //! | add an operator, a style, a wrapper or an optimizer | [`Rule`], [`DTensor::with_gradient`], [`testing`], [`Style`], [`Wrapper`], [`Formula`] |
+//! | share memory with another library, or add a kernel | [`RawParts`], [`DlPack`], [`CustomKernel`] |
 //! | run a Hugging Face checkpoint | [`models`] |
 //!
 //! | feature | adds |
@@ -76,8 +77,9 @@ pub use shardwise_parallel::{
     move_module, move_optimizer, parallelize_module, reduce_gradients, replicate, replicate_with,
 };
 pub use shardwise_tensor::{
-    Binary, DType, Device, Distribution, Element, Error, ErrorKind, Memory, Reduction, Result,
-    Scalar, Tensor, Unary, bf16, ensure, f16, usage,
+    Binary, CustomKernel, DType, Device, Distribution, DlPack, Element, Error, ErrorKind,
+    KernelArgs, KernelSpec, Memory, RawParts, Reduction, Result, Scalar, Tensor, Unary, bf16,
+    ensure, f16, usage,
 };
 #[cfg(feature = "cuda")]
 pub use shardwise_tensor::{CudaDevice, CudaKernel, CudaLibrary, CudaReport};

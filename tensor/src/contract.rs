@@ -193,6 +193,9 @@ fn fits(kernel: &Kernel, writes: &[&Tensor], reads: &[&Tensor]) -> bool {
                 && is(factors, DType::F64, &[4 + 4 * grads.len()])
                 && writes.chunks(each).zip(grads).all(updates)
         }
+        (Kernel::Custom(call), [out], [_, ..]) => {
+            dense(writes) && call.gives(out) && reads.iter().all(|x| x.is_contiguous())
+        }
         _ => false,
     }
 }

@@ -1,4 +1,5 @@
-//! Host memory for tensors: always initialised, aligned to a cache line, and reused when large.
+//! Host memory for tensors. It is always initialised. Unless it was taken over from a `Vec`, it is
+//! aligned to a cache line, and reused when large.
 
 use std::collections::VecDeque;
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -6,7 +7,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use memmap2::MmapMut;
 use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System};
 
-use crate::{Error, ErrorKind, Result};
+use crate::{Element, Error, ErrorKind, Result};
 
 const LINE: usize = 64;
 const HUGE_PAGE: usize = 2 << 20;
@@ -28,6 +29,7 @@ pub(crate) struct HostBuffer {
 
 enum Owner {
     Heap { _bytes: Vec<u8> },
+    Given { _values: Box<dyn Send> },
     Mapped(Option<Block>),
 }
 
@@ -44,6 +46,11 @@ impl HostBuffer {
                 Error::new(ErrorKind::Backend, format!("cannot allocate {bytes} bytes on cpu: {e}"))
             })?;
         Ok(Self { start: block.start(), owner: Owner::Mapped(Some(block)) })
+    }
+
+    pub(crate) fn given<T: Element>(mut values: Vec<T>) -> Self {
+        let start = values.as_mut_ptr().cast();
+        Self { start, owner: Owner::Given { _values: Box::new(values) } }
     }
 
     pub(crate) fn ptr(&self) -> *mut u8 {

@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use crate::chain::Chain;
+use crate::custom::CustomCall;
 use crate::random::Draw;
 use crate::{Binary, Error, Reduction, Result, Scalar, Tensor, Unary, usage};
 
@@ -132,13 +133,16 @@ pub enum Kernel {
         /// Whether each has a fourth tensor, which gets the new value in the gradient's dtype.
         rounds: bool,
     },
+    /// `[out]` from one or more contiguous tensors, of any dtypes and shapes, which may be empty.
+    Custom(Arc<CustomCall>),
 }
 
 pub(crate) const FEW_ROWS: usize = 4;
 pub(crate) const MOST_SIBLINGS: usize = 4;
 
 impl Kernel {
-    /// The floating-point operations of products and attention, with no discount for a mask.
+    /// The floating-point operations of products, of attention with no discount for a mask, and of
+    /// users' kernels.
     #[inline]
     pub(crate) fn flops(&self, reads: &[&Tensor]) -> u128 {
         let (each, a, n) = match (self, reads) {
@@ -146,6 +150,7 @@ impl Kernel {
             (Self::SiblingMatMul, [a, all @ ..]) => (2, a, all.iter().map(|b| b.shape[2]).sum()),
             (Self::Attention(_), [q, k, ..]) => (4, q, k.shape[2]),
             (Self::AttentionBackward(_), [q, k, ..]) => (10, q, k.shape[2]),
+            (Self::Custom(call), _) => return call.flops(),
             _ => return 0,
         };
         each * a.numel() as u128 * n as u128

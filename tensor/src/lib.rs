@@ -8,10 +8,11 @@
 //! | `host`, `storage` | where host bytes come from, and who owns a tensor's |
 //! | `tensor`, `view` | [`Tensor`], and its strided views |
 //! | `real`, `pointwise`, `chain`, `reduction`, `random` | arithmetic, the table of elementwise operators, and other attributes of kernels |
-//! | `kernel`, `contract` | a kernel call as a value, and the check of its tensors |
+//! | `kernel`, `contract`, `custom` | a kernel call as a value, the check of its tensors, and users' kernels |
 //! | `cpu`, `cuda` | those kernels on the processor, and on NVIDIA GPUs under the feature of that name |
 //! | `tape`, `dispatch` | recording calls, and the one function that makes them |
 //! | `ops`, `raw`, `convert` | each operator's checks and result shape, and the ways in and out |
+//! | `foreign`, `dlpack` | memory that is shared with another library |
 //! | `steps`, `recompute` | running recorded calls again, for backward |
 //! | `program` | a whole step, optimised and replayed |
 //! | [`seam`] | what the other crates build on |
@@ -24,10 +25,13 @@ mod convert;
 mod cpu;
 #[cfg(feature = "cuda")]
 mod cuda;
+mod custom;
 mod device;
 mod dispatch;
+mod dlpack;
 mod dtype;
 mod error;
+mod foreign;
 mod host;
 mod kernel;
 mod memory;
@@ -52,9 +56,12 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 pub use call::{Call, CallGuard};
 #[cfg(feature = "cuda")]
 pub use cuda::{CudaDevice, CudaKernel, CudaLibrary, CudaReport};
+pub use custom::{CustomKernel, KernelArgs, KernelSpec};
 pub use device::Device;
+pub use dlpack::DlPack;
 pub use dtype::{DType, Element, Scalar};
 pub use error::{Error, ErrorKind, Result};
+pub use foreign::RawParts;
 pub use half::{bf16, f16};
 use kernel::Kernel;
 pub use memory::Memory;

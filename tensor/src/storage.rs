@@ -7,8 +7,9 @@ use std::sync::atomic::{AtomicPtr, AtomicU64, AtomicUsize, fence};
 use std::sync::{Arc, OnceLock};
 
 use crate::context::{self, Charge};
+use crate::foreign::Foreign;
 use crate::host::HostBuffer;
-use crate::{Call, Device, Result};
+use crate::{Call, Device, Element, Result};
 
 /// Tensors up to this many bytes live beside their reference count, in one allocation.
 const INLINE: usize = 256;
@@ -40,13 +41,16 @@ enum Data {
     Host(Arc<HostBuffer>),
     #[cfg(feature = "cuda")]
     Cuda(Arc<crate::cuda::Buffer>),
+    /// Bytes that are another library's, and are never written.
+    Foreign(Arc<Foreign>),
     /// The bytes of another storage, which are never written through this one, and a note on them.
     Alias(Arc<Storage>, Option<Arc<dyn Any + Send + Sync>>),
     /// Bytes that a running program keeps alive, wherever they lie this time.
     Window(AtomicPtr<u8>),
 }
 
-// SAFETY: the bytes are owned, and are written only through the one tensor that holds them.
+// SAFETY: the bytes are owned or only read, and are written only through the one tensor that holds
+// them. Whatever owns them is `Send`, and is not touched until it is dropped.
 unsafe impl Send for Storage {}
 // SAFETY: as above: once shared, the bytes are only read.
 unsafe impl Sync for Storage {}
@@ -75,6 +79,22 @@ impl Storage {
         Ok(Self::of(device, bytes, data, context::charge(bytes)))
     }
 
+    /// The memory of `values`, which is then like any other.
+    pub(crate) fn given<T: Element>(values: Vec<T>) -> Arc<Self> {
+        let bytes = size_of_val(&values[..]);
+        let data = Data::Host(HostBuffer::given(values).into());
+        Self::of(Device::Cpu, bytes, data, context::charge(bytes))
+    }
+
+    /// So many `bytes` of `foreign`. They count against no rank.
+    pub(crate) fn foreign(foreign: Foreign, bytes: usize, device: Device) -> Arc<Self> {
+        Self::of(device, bytes, Data::Foreign(foreign.into()), None)
+    }
+
+    pub(crate) fn is_foreign(self: &Arc<Self>) -> bool {
+        matches!(self.owner().data, Data::Foreign(_))
+    }
+
     #[inline(always)]
     fn of(device: Device, bytes: usize, data: Data, charge: Option<Charge>) -> Arc<Self> {
         Arc::new(Self {
@@ -97,6 +117,7 @@ impl Storage {
             Data::Host(buffer) => Data::Host(buffer.clone()),
             #[cfg(feature = "cuda")]
             Data::Cuda(buffer) => Data::Cuda(buffer.clone()),
+            Data::Foreign(foreign) => Data::Foreign(foreign.clone()),
             Data::Alias(storage, _) => return storage.uncounted(),
         };
         Self::of(self.device, self.bytes, data, None)
@@ -167,7 +188,7 @@ impl Storage {
                 Data::Host(buffer) => Arc::strong_count(buffer) == 1,
                 #[cfg(feature = "cuda")]
                 Data::Cuda(buffer) => Arc::strong_count(buffer) == 1,
-                Data::Alias(..) | Data::Window(_) => false,
+                Data::Foreign(_) | Data::Alias(..) | Data::Window(_) => false,
             };
         // The reads of those who have let go come before the caller's writes.
         fence(Acquire);
@@ -183,6 +204,14 @@ impl Storage {
             (_, Some(charge)) if !context::is_entered() => Some(charge.rank().clone()),
             _ => context::rank(),
         }
+    }
+
+    /// Waits until the bytes on a GPU may be shown outside the library: until the members of the
+    /// collectives so far are known to agree.
+    #[cfg(feature = "cuda")]
+    pub(crate) fn wait_until_checked(&self) -> Result<()> {
+        let job = self.responsible_rank().and_then(|rank| rank.supervisor());
+        job.map_or(Ok(()), |job| job.before_read())
     }
 
     #[inline]
@@ -206,6 +235,7 @@ impl Storage {
                 Data::Host(buffer) => buffer.ptr(),
                 #[cfg(feature = "cuda")]
                 Data::Cuda(buffer) => buffer.ptr(),
+                Data::Foreign(foreign) => foreign.ptr(),
                 Data::Alias(storage, _) => {
                     data = &storage.data;
                     continue;

@@ -409,6 +409,12 @@ pub(crate) fn record_host_read(tensor: &Tensor) {
     }
 }
 
+/// Notes that the open call does something which no replay could repeat.
+pub(crate) fn spoil(cause: &'static str) {
+    let Some(tapes) = tapes() else { return };
+    tapes.each(|_, recorded| _ = recorded.spoiled_by.get_or_insert((cause, Call::current())));
+}
+
 /// Whether this thread's calls are being recorded.
 #[inline]
 pub fn is_recording() -> bool {

@@ -168,6 +168,21 @@ pub(crate) fn contiguous_strides(shape: &[usize]) -> Dims {
     strides
 }
 
+/// Another library's `strides` as ours, unless one is negative. One that leads to no element becomes
+/// that of a contiguous tensor. `shape` must have passed [`checked_numel`].
+pub(crate) fn forward_strides<S: TryInto<usize>>(
+    shape: &[usize],
+    strides: impl IntoIterator<Item = S>,
+) -> Option<Dims> {
+    let mut own = contiguous_strides(shape);
+    for ((own, stride), &size) in own.iter_mut().zip(strides).zip(shape) {
+        if size > 1 && !shape.contains(&0) {
+            *own = stride.try_into().ok()?;
+        }
+    }
+    Some(own)
+}
+
 /// Shows dtype and shape, as in `f32[8, 16]`; with `{:#}`, the values instead, abridged if many.
 impl fmt::Display for Tensor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

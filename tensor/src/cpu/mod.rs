@@ -134,6 +134,7 @@ impl Kernels for Cpu {
                         state.get(3).map_or(Ok(()), |rounded| copy(rounded, state[0]))?;
                     }
                 }
+                (Kernel::Custom(call), [out], _) => call.run_on_cpu(out, reads)?,
                 _ => unreachable!("the contract has no such call of {kernel:?}"),
             }
         }

@@ -105,7 +105,7 @@ fn compile(
 /// dtype, its CUBIN, and the assembler's report of registers and spills.
 pub fn compile_all(architecture: u32) -> Result<Vec<(String, Vec<u8>, String)>> {
     let pairs = File::all()
-        .chain([super::chain::example()])
+        .chain([super::chain::example(), File::CUSTOM_EXAMPLE])
         .flat_map(|file| DType::ALL.iter().map(move |&dtype| (file, dtype)));
     let each = pairs.filter(|&(file, dtype)| file.takes(dtype)).map(|(file, dtype)| {
         let (cubin, log) = compile(file, dtype, architecture, &["--ptxas-options=-v".into()])?;

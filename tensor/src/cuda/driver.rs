@@ -162,20 +162,25 @@ impl Context {
         unsafe { call!(cuCtxSetCurrent(self.raw())) }
     }
 
-    /// Runs a destructor's call in this context, and leaves the thread's own as it was. A failure
-    /// there means that the context is broken, which the next operation on it reports.
+    /// Runs a destructor's call in this context. A failure there means that the context is broken,
+    /// which the next operation on it reports.
     pub fn clean_up(self, destroy: impl FnOnce() -> CUresult) {
+        self.visit(destroy);
+    }
+
+    /// Runs `body` in this context, and leaves the thread's own as it was.
+    pub fn visit<T>(self, body: impl FnOnce() -> T) -> T {
         let mut outer = null_mut();
         // SAFETY: this context is alive, and the outer one is what the driver had as current.
         unsafe {
             sys::cuCtxGetCurrent(&mut outer);
             if outer == self.raw() {
-                destroy();
-            } else {
-                sys::cuCtxSetCurrent(self.raw());
-                destroy();
-                sys::cuCtxSetCurrent(outer);
+                return body();
             }
+            sys::cuCtxSetCurrent(self.raw());
+            let result = body();
+            sys::cuCtxSetCurrent(outer);
+            result
         }
     }
 }
@@ -195,6 +200,7 @@ pub struct Gpu {
     pub(super) choices: super::tuned::Choices,
     pub(super) blas: Mutex<Option<super::blas::Blas>>,
     pub(super) staging: Mutex<Staging>,
+    pub(super) releases: OnceLock<super::foreign::Releases>,
 }
 
 impl Gpu {
@@ -241,6 +247,7 @@ impl Gpu {
             choices: super::tuned::Choices::new(architecture)?,
             blas: Mutex::new(None),
             staging: Mutex::new(Staging::new()?),
+            releases: OnceLock::new(),
         })
     }
 

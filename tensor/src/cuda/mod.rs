@@ -7,6 +7,7 @@
 //! |---|---|
 //! | `library`, `versions`, `report` | finding NVIDIA's libraries in versions that fit, and saying what was found |
 //! | `driver`, `stream`, `memory`, `upload` | GPUs, their streams and events, and their bytes |
+//! | `foreign` | the order of our stream and another library's |
 //! | `exclusion` | keeping loads and allocations away from collectives |
 //! | `source`, `compile`, `cache`, `modules`, `launch` | the files of `kernels/`, from text to a running grid |
 //! | `walk`, `heads`, `tiles` | the parameters and shapes that several kernels share |
@@ -23,6 +24,7 @@ mod chain;
 mod compile;
 mod driver;
 mod exclusion;
+mod foreign;
 mod graph;
 mod heads;
 mod launch;

@@ -34,7 +34,12 @@ impl Gpu {
             return Ok(function.0);
         }
         let module = self.module(file, dtype)?;
-        let prefix: &[u8] = if file.is_tuned() { b"tuned_" } else { b"" };
+        let prefix = match file {
+            // A user's kernel has no symbol but its file's name.
+            File::Custom { name, .. } => name.as_bytes(),
+            _ if file.is_tuned() => b"tuned_",
+            _ => b"",
+        };
         let (symbol, mut function) = ([prefix, symbol.to_bytes_with_nul()].concat(), null_mut());
         let limit = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
         // The driver loads each kernel of a module only when it is asked for.

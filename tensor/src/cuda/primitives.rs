@@ -10,6 +10,7 @@ use super::tuned::launches::{self, Walker};
 use super::tuned::{self, Tuned};
 use super::walk::Walk;
 use super::{Gpu, attention, chain, lists, reduce};
+use crate::custom::CustomCall;
 use crate::kernel::{Attention, Kernel, Kernels, Locate, MOST_SIBLINGS, Norm, Softmax, groups};
 use crate::random::Draw;
 use crate::{Binary, DType, Device, Distribution, Reduction, Result, Scalar, Tensor, Unary};
@@ -96,6 +97,7 @@ impl Kernels for Gpu {
             (Kernel::AdamW { .. }, _, [factors, grads @ ..]) => {
                 lists::adamw(self, writes, grads, factors)
             }
+            (Kernel::Custom(call), [out], _) => self.custom(call, out, reads),
             _ => unreachable!("the contract has no such call of {kernel:?}"),
         }
     }
@@ -106,11 +108,19 @@ impl Gpu {
         if out.device() != Device::Cpu {
             return self.copy_bytes(out, x);
         }
-        if let Some(job) = x.storage.responsible_rank().and_then(|rank| rank.supervisor()) {
-            job.before_read()?;
-        }
+        x.storage.wait_until_checked()?;
         self.copy_bytes(out, x)?;
         bad_index::report(x)
+    }
+
+    unsafe fn custom(&self, call: &CustomCall, out: &Tensor, inputs: &[&Tensor]) -> Result<()> {
+        let (name, [blocks, threads]) = (call.name(), call.grid(out));
+        let file = File::Custom { name, source: call.cuda_source()? };
+        let mut launch = self.kernel(file, inputs[0].dtype, c"").with(out);
+        launch = inputs.iter().fold(launch, |launch, &input| launch.with(input));
+        launch = call.sizes().iter().fold(launch, |launch, &size| launch.with(size));
+        launch = call.numbers().iter().fold(launch, |launch, &number| launch.with(number));
+        launch.queue(blocks, threads).map_err(|error| error.about(name))
     }
 
     pub(super) unsafe fn copy(&self, out: &Tensor, x: &Tensor) -> Result<()> {

@@ -25,6 +25,11 @@ pub(super) enum File {
     TunedTraining,
     /// For heads up to this wide.
     TunedAttention(usize),
+    /// A user's, whose one kernel has this name.
+    Custom {
+        name: &'static str,
+        source: &'static str,
+    },
 }
 
 macro_rules! texts {
@@ -42,6 +47,12 @@ pub(super) fn is_tuned_binary(op: Binary) -> bool {
 }
 
 impl File {
+    /// A user's kernel that needs all that such a kernel is given.
+    pub const CUSTOM_EXAMPLE: Self = Self::Custom {
+        name: "twice",
+        source: r#"extern "C" __global__ void twice(T* x) { store(*x, R(2) * load(*x)); }"#,
+    };
+
     pub fn all() -> impl Iterator<Item = Self> {
         use File::*;
         let plain = [Elementwise, Reduce, Index, Rows, Attention, Random, Training];
@@ -60,7 +71,7 @@ impl File {
     /// Whether the file's kernels are defined for `dtype`.
     pub fn takes(self, dtype: DType) -> bool {
         match self {
-            Self::Elementwise | Self::Reduce | Self::Index => true,
+            Self::Elementwise | Self::Reduce | Self::Index | Self::Custom { .. } => true,
             Self::Chain(_) => dtype == DType::F32,
             Self::TunedAttention(_) => matches!(dtype, DType::BF16 | DType::F16),
             _ if self.is_tuned() => matches!(dtype, DType::F32 | DType::BF16 | DType::F16),
@@ -84,6 +95,7 @@ impl File {
             Self::TunedRows => texts!("tuned/rows"),
             Self::TunedTraining => texts!("lists", "tuned/training"),
             Self::TunedAttention(_) => texts!("heads", "tuned/tiles", "tuned/attention"),
+            Self::Custom { source, .. } => source,
         }
     }
 
@@ -114,6 +126,11 @@ impl File {
             "#define ELEMENT {dtype:?}\n#define LANE {lane:?}\n#define WIDEST {:?}\n",
             widest(dtype)
         );
+        if let Self::Custom { name, .. } = self {
+            // The compiler's messages then have the user's own line numbers.
+            let start = format!("#line 1 \"{name}\"\n");
+            return [&types, texts!("elements"), &start, self.text()].concat();
+        }
         let dtypes =
             DType::ALL.iter().map(|&dtype| format!("DTYPE_{dtype:?} = {}, ", dtype as u64));
         let unary = Unary::ALL.iter().map(|&op| (op as u64, op.cuda_formula(float)));
@@ -128,7 +145,7 @@ impl File {
             &switch("apply(long long op, R a, R b)", binary),
             &switch("fold(long long op, R a, R b)", folds.into_iter()),
             &self.defines(architecture),
-            texts!("common"),
+            texts!("elements", "common"),
             if self.is_tuned() { texts!("tuned/ptx", "tuned/packs") } else { "" },
             self.text(),
             if let Self::Chain(kernel) = self { kernel } else { "" },
@@ -142,6 +159,7 @@ impl fmt::Display for File {
         match self {
             Self::TunedAttention(head) => write!(f, "TunedAttention{head}"),
             Self::Chain(_) => f.write_str("Chain"),
+            Self::Custom { name, .. } => f.write_str(name),
             _ => write!(f, "{self:?}"),
         }
     }

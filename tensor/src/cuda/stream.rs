@@ -37,19 +37,14 @@ impl Stream {
 
     /// An event that happens when the work queued so far is done.
     pub fn record(&self) -> Result<Event> {
-        let (stream, mut event) = (self.bound()?, null_mut());
-        // SAFETY: the stream's context is current, so the event is made in it.
-        unsafe {
-            call!(cuEventCreate(&mut event, sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32))?;
-            let event = Event { context: self.context, handle: Handle(event) };
-            call!(cuEventRecord(event.handle.0, stream)).map(|()| event)
-        }
+        // SAFETY: the stream is alive, and its context current.
+        unsafe { Event::after(self.context, self.bound()?) }
     }
 
     /// Holds later work back until `event`, which may be another GPU's. The host does not wait.
     pub fn wait(&self, event: &Event) -> Result<()> {
-        // SAFETY: both are alive. The event may be destroyed while the stream still waits.
-        unsafe { call!(cuStreamWaitEvent(self.bound()?, event.handle.0, 0)) }
+        // SAFETY: the stream is alive, and its context current.
+        unsafe { event.precede(self.bound()?) }
     }
 
     /// Blocks until the work queued so far is done.
@@ -73,6 +68,29 @@ pub struct Event {
 }
 
 impl Event {
+    /// The end of the work that `stream` has so far.
+    ///
+    /// # Safety
+    /// It must be a stream of `context`, which must be current.
+    pub(super) unsafe fn after(context: Context, stream: sys::CUstream) -> Result<Self> {
+        let mut event = null_mut();
+        // SAFETY: the stream's context is current, so the event is made in it.
+        unsafe {
+            call!(cuEventCreate(&mut event, sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32))?;
+            let event = Self { context, handle: Handle(event) };
+            call!(cuEventRecord(event.handle.0, stream)).map(|()| event)
+        }
+    }
+
+    /// Holds the later work of `stream` back until this event.
+    ///
+    /// # Safety
+    /// It must be a stream of the current context.
+    pub(super) unsafe fn precede(&self, stream: sys::CUstream) -> Result<()> {
+        // SAFETY: both are alive. The event may be destroyed while the stream still waits.
+        unsafe { call!(cuStreamWaitEvent(stream, self.handle.0, 0)) }
+    }
+
     /// Whether the stream has come this far. It never blocks.
     pub fn is_done(&self) -> Result<bool> {
         self.context.bind()?;

@@ -58,7 +58,7 @@ impl Tensor {
 
 /// Where the result of these operands lives.
 #[inline]
-fn device_of(operands: &[&Tensor]) -> Result<Device> {
+pub(crate) fn device_of(operands: &[&Tensor]) -> Result<Device> {
     if operands.iter().any(|operand| operand.is_meta()) {
         return Ok(Device::Meta);
     }

@@ -239,6 +239,9 @@ impl fmt::Display for Program {
                     draw.distribution,
                     list(reads)
                 )?,
+                Work::Kernel(crate::Kernel::Custom(call)) => {
+                    writeln!(f, "{} = Custom({call})({})", list(writes), list(reads))?
+                }
                 Work::Kernel(kernel) => {
                     writeln!(f, "{} = {kernel:?}({})", list(writes), list(reads))?
                 }

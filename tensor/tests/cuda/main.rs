@@ -6,6 +6,7 @@ mod against_cpu;
 mod large;
 mod runtime;
 mod stand_in;
+mod stand_in_streams;
 mod stand_in_waits;
 #[expect(dead_code, reason = "the suite's own `run` is for the processor")]
 #[path = "../suite/main.rs"]

@@ -86,7 +86,7 @@ impl Bench {
 
 /// Asserts that the last misuse on this thread has `words`, or with `""`, that there was none.
 #[track_caller]
-fn assert_rejected(words: &str) {
+pub fn assert_rejected(words: &str) {
     let mut text = [0u8; 512];
     unsafe {
         culib().get::<extern "C" fn(*mut u8, usize)>("standinTakeMisuse").unwrap()(

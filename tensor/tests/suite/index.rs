@@ -95,7 +95,7 @@ fn ids_out_of_range_are_named(device: Device) -> Result<()> {
         assert_refused(read(x.index_select(0, &ids)), &words);
         assert_refused(read(x.index_add(0, &ids, &x)), &words);
     }
-    assert_refused(x.gather(0, &x), "must be i64");
+    assert_refused(x.gather(0, &x), "must be i64 or i32");
     Ok(())
 }
 

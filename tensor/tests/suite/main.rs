@@ -16,6 +16,7 @@ macro_rules! on_each_device {
 }
 
 pub(crate) mod attention;
+mod custom;
 mod elementwise;
 mod index;
 mod matmul;
@@ -26,6 +27,7 @@ mod random;
 mod reduce;
 mod rows;
 mod sample;
+mod sharing;
 mod training;
 mod values;
 

@@ -112,6 +112,43 @@ void wait_for(const Mark& mark) {
     for (host_waits++; !observe(mark);) pause();
 }
 
+constexpr uintptr_t LEGACY = 1, PER_THREAD = 2;
+
+// Never freed, as no stream is.
+struct DefaultStreams {
+    std::mutex mutex;
+    Stream* legacy[MAX_DEVICES] = {};
+    std::vector<Stream*> per_thread[MAX_DEVICES];
+}& defaults = *new DefaultStreams;
+
+void wait_on_device(Stream* stream, std::shared_ptr<Mark> mark) {
+    submit(stream, [stream, mark] {
+        if (!mark->reached) return false;
+        for (auto [other, tick] : mark->clock) {
+            stream->follows[other] = std::max(stream->follows[other], tick);
+        }
+        return true;
+    });
+}
+
+// The stream that `handle` stands for on the current device. What is next put on the legacy stream follows
+// the work of each thread's default stream. Neither kind is ordered with ours, which are non-blocking.
+Stream* resolve(Stream* handle) {
+    thread_local Stream* own[MAX_DEVICES];
+    const int device = current_device();
+    if (device < 0 || (uintptr_t(handle) != LEGACY && uintptr_t(handle) != PER_THREAD)) return handle;
+    std::lock_guard lock(defaults.mutex);
+    Stream*& stream = uintptr_t(handle) == LEGACY ? defaults.legacy[device] : own[device];
+    if (!stream) {
+        (stream = new Stream)->device = device;
+        if (uintptr_t(handle) == PER_THREAD) defaults.per_thread[device].push_back(stream);
+    }
+    if (uintptr_t(handle) == LEGACY) {
+        for (Stream* other : defaults.per_thread[device]) wait_on_device(stream, record(other));
+    }
+    return stream;
+}
+
 int check_recorded(const char* call, Event* event) {
     return event && event->mark ? 0 : reject(INVALID_HANDLE, "%s: the event was never recorded", call);
 }
@@ -128,7 +165,7 @@ bool any_stalled(const std::function<bool(Stream*)>& among) {
 int device_of(Stream* stream) { return stream->device; }
 
 int check_stream(const char* call, Stream* stream) {
-    // Handles 0, 1 and 2 name default streams, which our own streams do not wait for.
+    // Handles 0, 1 and 2 name default streams, which our own streams do not wait for. Only events may use 1 and 2.
     if (uintptr_t(stream) <= 2) return reject(INVALID_HANDLE, "%s: used the default stream", call);
     if (stream->destroyed) return reject(INVALID_HANDLE, "%s: the stream was destroyed", call);
     TRY(check_capture(call, stream));
@@ -161,6 +198,14 @@ void on_synchronize(std::function<void()> delivery) { running->deliveries.push_b
 // How often this thread has waited for a stream or an event.
 API uint64_t standinHostWaits() { return host_waits; }
 
+// A handle by which a test, as another library, can put any work on a default stream.
+API Stream* standinDefaultStream(Stream* handle) { return resolve(handle); }
+
+// Holds the later work of `stream` back until `*is_open`, as a long kernel would.
+API void standinStall(Stream* stream, const std::atomic<bool>* is_open) {
+    submit(stream, [=] { return is_open->load(); });
+}
+
 API int cuStreamCreate(Stream** stream, unsigned) {
     TRY(check_current(__func__, current_device()));
     *stream = new Stream;
@@ -188,15 +233,9 @@ API int cuStreamSynchronize(Stream* stream) {
 
 API int cuStreamWaitEvent(Stream* stream, Event* event, unsigned) {
     TRY(forbid_in_capture(__func__));
-    TRY(check_stream(__func__, stream));
+    TRY(check_stream(__func__, stream = resolve(stream)));
     TRY(check_recorded(__func__, event));
-    submit(stream, [stream, mark = event->mark] {
-        if (!mark->reached) return false;
-        for (auto [other, tick] : mark->clock) {
-            stream->follows[other] = std::max(stream->follows[other], tick);
-        }
-        return true;
-    });
+    wait_on_device(stream, event->mark);
     return 0;
 }
 
@@ -214,7 +253,7 @@ API int cuEventDestroy_v2(Event* event) {
 
 API int cuEventRecord(Event* event, Stream* stream) {
     TRY(forbid_in_capture(__func__));
-    TRY(check_stream(__func__, stream));
+    TRY(check_stream(__func__, stream = resolve(stream)));
     TRY(check_current(__func__, event->device));
     event->mark = record(stream);
     return 0;

@@ -1,23 +1,10 @@
-// What all kernels share. In front of this, source.rs defines ELEMENT, LANE, WIDEST and the dtype
-// codes, and turns the table of pointwise operators into `apply` and `fold`.
+// What all of our kernels share. In front of this, source.rs defines WIDEST and the dtype codes, turns
+// the table of pointwise operators into `apply` and `fold`, and puts elements.cu.
 //
 // Grids and blocks have one dimension, and a block is a whole number of warps. Indices have 64 bits,
 // and every parameter is made of 8-byte words.
 
-typedef float F32;
-typedef double F64;
-typedef long long I64;
-typedef unsigned long long U64;
-typedef int I32;
-typedef unsigned U32;
-typedef unsigned char U8;
-struct BF16 { unsigned short bits; };
-struct F16 { unsigned short bits; };
-struct Bool { U8 byte; };
-
-// What tensors hold, what arithmetic is done in, and what long sums are kept in.
-typedef ELEMENT T;
-typedef LANE R;
+// What long sums are kept in.
 typedef WIDEST W;
 
 #define MAX_THREADS 1024
@@ -26,7 +13,6 @@ typedef WIDEST W;
 // A kernel of at most `threads` threads, with few enough registers that `resident` blocks fit on a multiprocessor.
 #define KERNEL_OF(threads, resident) extern "C" __global__ void __launch_bounds__(threads, resident)
 #define KERNEL KERNEL_OF(MAX_THREADS, 1)
-#define DEVICE __device__ __forceinline__
 #define UNROLLED(i, count) _Pragma("unroll") for (int i = 0; i < (count); i++)
 
 // Shares 0..count among the grid's threads, among its blocks, and among one block's threads.
@@ -35,67 +21,8 @@ typedef WIDEST W;
 #define FOR_BLOCKS(i, count) for (I64 i = blockIdx.x; i < (count); i += gridDim.x)
 #define FOR_LANES(i, count) for (I64 i = threadIdx.x; i < (count); i += blockDim.x)
 
-constexpr I64 I64_MAX = 0x7fffffffffffffffll, I64_MIN = -I64_MAX - 1;
-
 DEVICE F32 infinity() { return __uint_as_float(0x7f800000u); }
 DEVICE I64 lesser(I64 a, I64 b) { return a < b ? a : b; }
-
-DEVICE F32 load(F32 x) { return x; }
-DEVICE F64 load(F64 x) { return x; }
-DEVICE I64 load(I64 x) { return x; }
-DEVICE I64 load(I32 x) { return x; }
-DEVICE I64 load(U32 x) { return x; }
-DEVICE I64 load(U8 x) { return x; }
-DEVICE I64 load(Bool x) { return x.byte != 0; }
-DEVICE F32 load(BF16 x) { return __uint_as_float(U32(x.bits) << 16); }
-
-DEVICE F32 load(F16 x) {
-#ifdef __CUDA_ARCH__
-    F32 wide;
-    asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(x.bits));
-    return wide;
-#else
-    return __builtin_bit_cast(_Float16, x.bits);
-#endif
-}
-
-DEVICE F16 to_f16(F32 x) {
-    F16 half;
-#ifdef __CUDA_ARCH__
-    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(half.bits) : "f"(x));
-#else
-    half.bits = __builtin_bit_cast(unsigned short, _Float16(x));
-#endif
-    return half;
-}
-
-// To nearest, ties to even. The instruction for this would need sm_80.
-DEVICE BF16 to_bf16(F32 x) {
-    U32 bits = __float_as_uint(x);
-    U32 rounded = x != x ? bits | 1u << 22 : bits + 0x7fffu + (bits >> 16 & 1u);
-    return BF16{(unsigned short)(rounded >> 16)};
-}
-
-// Floats truncate and saturate, and NaN becomes 0.
-DEVICE I64 to_i64(I64 x) { return x; }
-template <class V> DEVICE I64 to_i64(V x) {
-    const V limit = V(9223372036854775808.0);
-    return x != x ? 0 : x >= limit ? I64_MAX : x <= -limit ? I64_MIN : I64(x);
-}
-
-// Integers go by way of F64, as on the processor.
-DEVICE F32 to_f32(F32 x) { return x; }
-template <class V> DEVICE F32 to_f32(V x) { return F32(F64(x)); }
-
-template <class V> DEVICE void store(F32& to, V x) { to = to_f32(x); }
-template <class V> DEVICE void store(F64& to, V x) { to = F64(x); }
-template <class V> DEVICE void store(BF16& to, V x) { to = to_bf16(to_f32(x)); }
-template <class V> DEVICE void store(F16& to, V x) { to = to_f16(to_f32(x)); }
-template <class V> DEVICE void store(I64& to, V x) { to = to_i64(x); }
-template <class V> DEVICE void store(I32& to, V x) { to = I32(to_i64(x)); }
-template <class V> DEVICE void store(U32& to, V x) { to = U32(to_i64(x)); }
-template <class V> DEVICE void store(U8& to, V x) { to = U8(to_i64(x)); }
-template <class V> DEVICE void store(Bool& to, V x) { to.byte = x != 0; }
 
 // A contiguous or strided result whose dtype is known only at run time.
 struct Any {

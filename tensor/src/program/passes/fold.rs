@@ -40,7 +40,8 @@ pub(super) fn constants(program: &mut Program) -> Result<()> {
     Ok(())
 }
 
-/// What `step` reads, if all of it is constant.
+/// What `step` reads, if all of it is constant. Foreign memory is not: its owner may refill it.
 fn operands(program: &Program, step: &Step) -> Option<Vec<Tensor>> {
-    step.reads.iter().map(|x| Some(x.view.of(program.constant(x.buffer)?.clone()))).collect()
+    let constant = |buffer| program.constant(buffer).filter(|storage| !storage.is_foreign());
+    step.reads.iter().map(|x| Some(x.view.of(constant(x.buffer)?.clone()))).collect()
 }
