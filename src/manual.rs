@@ -28,6 +28,7 @@ pages! {
     generation "docs/generation.md"
     #[cfg(all(feature = "hub", feature = "tokenizer"))]
     hub "docs/hub.md"
+    interop "docs/interop.md"
     models "docs/models.md"
     pipelines "docs/pipelines.md"
     styles "docs/styles.md"
