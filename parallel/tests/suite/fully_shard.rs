@@ -337,7 +337,9 @@ fn a_step_on_sixteen_thousand_ranks_runs_on_shapes_alone() -> Result<()> {
     let options = by_block().replicate_on(&mesh.submesh(["dp"])?);
     let toy = sharded(Toy::sized(&mesh, 4, 16_384, 53_248)?.split()?, &options)?;
     assert_eq!(toy.blocks[0].up.weight().layout().local_shape(), [52, 16_384]);
-    assert_eq!(traffic(&step(&toy)?).len(), 4 * 4 + 3);
+    // A block's two large weights and its small ones are each gathered twice and scattered. One
+    // all-reduce serves them all.
+    assert_eq!(traffic(&step(&toy)?).len(), 4 * (3 * 3 + 1) + 3);
     Ok(())
 }
 
