@@ -25,7 +25,7 @@
 //! |---|---|
 //! | start ranks and arrange them | [`launch`], [`Launch`], [`World`], [`DeviceMesh`] |
 //! | compute on distributed tensors | [`DTensor`], [`Placement`], [`Layout`], [`Generator`] |
-//! | write a model | [`Module`](trait@Module), [`Param`], [`Weights`], [`Linear`], [`Scope`] |
+//! | write a model | [`Module`](trait@Module), [`Param`], [`Weights`], [`Linear`], [`Scope`], [`DeepCopy`](trait@DeepCopy) |
 //! | cut its layers | [`Plan`], [`ColwiseParallel`], [`RowwiseParallel`], [`parallelize_module`] |
 //! | cut its batch | [`replicate`], [`fully_shard`] |
 //! | keep fewer activations | [`Recompute`], [`checkpoint`], [`Linear::cross_entropy`] |
@@ -66,14 +66,15 @@ pub use shardwise_mesh::{
 #[doc(inline)]
 pub use shardwise_models as models;
 pub use shardwise_parallel::{
-    Action, AdamW, Checkpoint, Clip, ColwiseParallel, DataParallel, Embedding, ExpertParallel,
-    ExpertTensorParallel, Experts, Export, Formula, FullyShard, Init, Inner, LayerKind, LayerNorm,
-    Level, Linear, Lora, MixedPrecision, Module, NarrowWire, Optim, Optimizer, OptimizerState,
-    OutputFolder, Param, ParamGroup, Pipeline, PipelineSchedule, Pipelined, Plan,
-    PrepareModuleInput, PrepareModuleOutput, Recompute, ReplicateOptions, Restore, RmsNorm,
-    RowwiseParallel, Save, Schedule, Scope, SequenceParallel, Sgd, Site, State, Style, Submodule,
-    Timetable, Update, Visitor, Weights, Wrapper, check_replicas, clip_grad_norm, fully_shard,
-    move_module, move_optimizer, parallelize_module, reduce_gradients, replicate, replicate_with,
+    Action, AdamW, Checkpoint, Clip, ColwiseParallel, Copier, DataParallel, DeepCopy, Embedding,
+    ExpertParallel, ExpertTensorParallel, Experts, Export, Formula, FullyShard, Init, Inner,
+    LayerKind, LayerNorm, Level, Linear, Lora, MixedPrecision, Module, NarrowWire, Optim,
+    Optimizer, OptimizerState, OutputFolder, Param, ParamGroup, Pipeline, PipelineSchedule,
+    Pipelined, Plan, PrepareModuleInput, PrepareModuleOutput, Recompute, ReplicateOptions, Restore,
+    RmsNorm, RowwiseParallel, Save, Schedule, Scope, SequenceParallel, Sgd, Site, State, Style,
+    Submodule, Timetable, Update, Visitor, Weights, Wrapper, check_replicas, clip_grad_norm,
+    fully_shard, move_module, move_optimizer, parallelize_module, reduce_gradients, replicate,
+    replicate_with,
 };
 pub use shardwise_tensor::{
     Binary, DType, Device, Distribution, Element, Error, ErrorKind, Memory, Reduction, Result,
@@ -97,9 +98,9 @@ pub mod testing {
 pub mod prelude {
     #[doc(no_inline)]
     pub use crate::{
-        AdamW, Checkpoint, Collective, ColwiseParallel, DTensor, DType, DeviceKind, DeviceMesh,
-        Embedding, FullyShard, Generator, Init, Keep, Launch, LayerNorm, Layout, Linear, Mask,
-        Module, Optimizer, Param, Pipeline, Placement, Plan, PrepareModuleInput,
+        AdamW, Checkpoint, Collective, ColwiseParallel, DTensor, DType, DeepCopy, DeviceKind,
+        DeviceMesh, Embedding, FullyShard, Generator, Init, Keep, Launch, LayerNorm, Layout,
+        Linear, Mask, Module, Optimizer, Param, Pipeline, Placement, Plan, PrepareModuleInput,
         PrepareModuleOutput, Recompute, Result, RmsNorm, RowwiseParallel, Save, Schedule, Scope,
         SequenceParallel, Sgd, Shard, Tensor, Weights, World, clip_grad_norm, compile,
         distribute_tensor, fully_shard, launch, no_grad, parallelize_module, replicate, strict,

@@ -8,7 +8,7 @@ use shardwise_dtensor::{CrossEntropy, DTensor, Placement};
 use shardwise_tensor::{Call, Result, context, ensure};
 
 use crate::target::OutputGoal;
-use crate::{Init, LayerKind, Module, Param, Scope, Visitor, Weights};
+use crate::{DeepCopy, Init, LayerKind, Module, Param, Scope, Visitor, Weights};
 
 /// `x @ weight.T + bias`, with a weight of shape `[outputs, inputs]`.
 ///
@@ -21,7 +21,7 @@ use crate::{Init, LayerKind, Module, Param, Scope, Visitor, Weights};
 /// assert_eq!(head.forward(&DTensor::ones([5, 8], &mesh, "R")?)?.shape(), [5, 3]);
 /// # Ok::<(), shardwise_tensor::Error>(())
 /// ```
-#[derive(Clone, Debug)]
+#[derive(Debug, DeepCopy)]
 pub struct Linear {
     weight: Param,
     bias: Option<Param>,
@@ -32,9 +32,8 @@ impl Linear {
     /// With `weight` and `bias` from `weights`. Random ones are uniform within `±1/√inputs`.
     #[track_caller]
     pub fn new(weights: impl Borrow<Weights>, inputs: usize, outputs: usize) -> Result<Self> {
-        let (_call, weights) = (Call::enter("Linear::new"), weights.borrow());
-        let layer = Self::without_bias(weights, inputs, outputs)?;
-        Ok(Self { bias: Some(weights.param("bias", [outputs], Self::init(inputs))?), ..layer })
+        let (_call, init) = (Call::enter("Linear::new"), Self::init(inputs));
+        Self::with_init(weights, inputs, outputs, init, Some(init))
     }
 
     /// With only a `weight`.
@@ -44,9 +43,23 @@ impl Linear {
         inputs: usize,
         outputs: usize,
     ) -> Result<Self> {
-        let (_call, weights) = (Call::enter("Linear::without_bias"), weights.borrow());
-        let weight = weights.param("weight", [outputs, inputs], Self::init(inputs))?;
-        Self::from_params(weights, weight, None)
+        let _call = Call::enter("Linear::without_bias");
+        Self::with_init(weights, inputs, outputs, Self::init(inputs), None)
+    }
+
+    /// With random weights that start from `weight` and `bias`. It has a bias if that is `Some`.
+    #[track_caller]
+    pub fn with_init(
+        weights: impl Borrow<Weights>,
+        inputs: usize,
+        outputs: usize,
+        weight: Init,
+        bias: Option<Init>,
+    ) -> Result<Self> {
+        let (_call, weights) = (Call::enter("Linear::with_init"), weights.borrow());
+        let weight = weights.param("weight", [outputs, inputs], weight)?;
+        let bias = bias.map(|init| weights.param("bias", [outputs], init)).transpose()?;
+        Self::from_params(weights, weight, bias)
     }
 
     /// With parameters that are at hand, such as an embedding's weight, to which it is then tied.
@@ -124,9 +137,10 @@ impl Module for Linear {
 }
 
 /// A table of shape `[rows, width]` in which ids are looked up.
-#[derive(Clone, Debug)]
+#[derive(Debug, DeepCopy)]
 pub struct Embedding {
     weight: Param,
+    #[module(skip)]
     padding: Option<usize>,
     scope: Scope,
 }
@@ -182,7 +196,7 @@ impl Module for Embedding {
 }
 
 /// Gives the last dim mean 0 and variance 1, then scales and shifts it.
-#[derive(Clone, Debug, Module)]
+#[derive(Debug, DeepCopy, Module)]
 pub struct LayerNorm {
     weight: Param,
     bias: Param,
@@ -222,7 +236,7 @@ impl LayerNorm {
 }
 
 /// Divides the last dim by its root mean square, then scales it.
-#[derive(Clone, Debug, Module)]
+#[derive(Debug, DeepCopy, Module)]
 pub struct RmsNorm {
     weight: Param,
     #[module(skip)]

@@ -6,6 +6,7 @@
 //! | `source`, `param`, `weights` | seeds and files, the [`Param`]s whose values come from them, and their names |
 //! | `naming` | lists of parameters, in an order and under a name that ranks share |
 //! | `scope`, `module` | the [`Wrapper`]s around a `forward`, and the tree of [`Module`]s, of which wrappers are part |
+//! | `copy` | a second model with parameters of its own: [`DeepCopy`](trait@DeepCopy) |
 //! | `layers` | the built-in layers |
 //! | `experts` | a mixture of [`Experts`], and its styles |
 //! | `style` | tensor parallelism, mixed precision, recomputation and adapters: styles, plans and [`parallelize_module`] |
@@ -20,6 +21,7 @@
 extern crate self as shardwise_parallel;
 
 mod checkpoint;
+mod copy;
 mod data;
 mod experts;
 mod layers;
@@ -41,6 +43,7 @@ mod weights;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use checkpoint::{Checkpoint, Export, OutputFolder, Restore, Save};
+pub use copy::{Copier, DeepCopy};
 pub use data::{
     DataParallel, FullyShard, ReplicateOptions, fully_shard, replicate, replicate_with,
 };
@@ -55,7 +58,8 @@ pub use param::Param;
 pub use pipeline::{Action, Pipeline, PipelineSchedule, Pipelined, Timetable};
 pub use replicas::check_replicas;
 pub use scope::{Inner, Level, Scope, Wrapper};
-pub use shardwise_derive::Module;
+pub use shardwise_derive::{DeepCopy, Module};
+pub use shardwise_tensor::Result;
 pub use source::Init;
 pub use style::{
     ColwiseParallel, Lora, MixedPrecision, NarrowWire, Plan, PrepareModuleInput,

@@ -40,7 +40,7 @@ pub trait Module {
     /// order on every rank.
     fn visit(&self, visitor: &mut Visitor);
 
-    /// All parameters. A tied one comes once.
+    /// All parameters, the non-trainable ones too. A tied one comes once.
     fn parameters(&self) -> Vec<Param> {
         self.named_parameters().into_iter().map(|(_, param)| param).collect()
     }
@@ -51,7 +51,7 @@ pub trait Module {
     }
 
     /// This module and all within it, parents first. A list of modules counts as one too, and
-    /// clones of a module come once, under their first path.
+    /// a module that is shared comes once, under their first path.
     fn named_modules(&self) -> Vec<Submodule> {
         let tree = Arc::new(Tree::of(self));
         let (mut modules, mut scopes, mut index) = (Vec::new(), HashSet::new(), 0);
@@ -338,7 +338,7 @@ impl Module for Param {
 
 impl Module for Scope {
     fn visit(&self, visitor: &mut Visitor) {
-        visitor.tree.nodes[visitor.parent].scope.get_or_insert_with(|| self.clone());
+        visitor.tree.nodes[visitor.parent].scope.get_or_insert_with(|| self.share());
         visitor.is_leaf = true;
     }
 }

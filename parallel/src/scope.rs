@@ -7,9 +7,9 @@ use itertools::Itertools;
 use shardwise_dtensor::DTensor;
 use shardwise_dtensor::seam::{State, uses};
 use shardwise_tensor::context::MODULE;
-use shardwise_tensor::{Call, Result, usage};
+use shardwise_tensor::{Call, Result, ensure, usage};
 
-use crate::{Module, lock};
+use crate::{Copier, DeepCopy, Module, lock};
 
 /// Something that runs around a module's `forward`. Styles, mixed precision and `fully_shard` are
 /// wrappers, and a [`Style`](crate::Style) adds one of yours with [`Site::wrap`](crate::Site::wrap).
@@ -52,6 +52,12 @@ pub trait Wrapper: Module + Send + Sync + 'static {
     /// or values. A module may then give a loss where it would give logits.
     fn passes_outputs(&self) -> bool {
         false
+    }
+
+    /// The wrapper that a [deep copy](DeepCopy::deep_copy) of its module gets, or `None` if the two
+    /// can share this one. One that has parameters gives `Some(Box::new(self.copy_with(copier)?))`.
+    fn for_copy(&self, _copier: &mut Copier) -> Result<Option<Box<dyn Wrapper>>> {
+        Ok(None)
     }
 }
 
@@ -104,8 +110,7 @@ impl<'a> Inner<'a> {
 /// The place where [`Wrapper`]s attach to a module, and from which recordings take its name.
 ///
 /// The built-in layers have one. A module of your own needs one only to be wrapped, as it is to
-/// have its inputs prepared or to be a unit of `fully_shard`, or to have a row in recordings. Clones
-/// share it.
+/// have its inputs prepared or to be a unit of `fully_shard`, or to have a row in recordings.
 ///
 /// ```
 /// # use shardwise_dtensor::DTensor;
@@ -123,7 +128,7 @@ impl<'a> Inner<'a> {
 ///     }
 /// }
 /// ```
-#[derive(Clone, Default)]
+#[derive(Default)]
 pub struct Scope(Arc<Shared>);
 
 #[derive(Default)]
@@ -206,6 +211,12 @@ impl Scope {
         scope
     }
 
+    /// Another handle to this scope. It is not `Clone`, so that no model which has one can be cloned
+    /// and taken for a copy.
+    pub(crate) fn share(&self) -> Self {
+        Self(self.0.clone())
+    }
+
     pub(crate) fn is_built_in(&self) -> bool {
         lock(&self.0.0).is_built_in
     }
@@ -232,6 +243,25 @@ impl Scope {
 
     pub(crate) fn id(&self) -> *const () {
         Arc::as_ptr(&self.0).cast()
+    }
+}
+
+impl DeepCopy for Scope {
+    fn copy_with(&self, copier: &mut Copier) -> Result<Self> {
+        let mut wrapping = Wrapping::clone(&lock(&self.0.0));
+        for wrapper in &mut wrapping.wrappers {
+            let copy = wrapper.for_copy(copier)?;
+            ensure!(
+                copy.is_some() || wrapper.parameters().is_empty(),
+                "a wrapper of {} has parameters, which a copy must not share; implement \
+                 `Wrapper::for_copy` for it",
+                wrapping.label.as_deref().unwrap_or("the module")
+            );
+            if let Some(copy) = copy {
+                *wrapper = copy.into();
+            }
+        }
+        Ok(Self(Arc::new(Shared(Mutex::new(Arc::new(wrapping))))))
     }
 }
 

@@ -1,8 +1,9 @@
 //! Where parameters come from: a seed, or safetensors files.
 
+use std::collections::HashMap;
 use std::fmt;
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use itertools::Itertools;
 use shardwise_dtensor::{Generator, Layout, Placement};
@@ -10,9 +11,10 @@ use shardwise_mesh::DeviceMesh;
 use shardwise_tensor::seam::fused::RandomKey;
 use shardwise_tensor::{Call, DType, Result, ensure};
 
-use crate::Param;
+use crate::param::WeakParam;
 use crate::pattern::join;
 use crate::source::{Entry, Files, Init, Source, fingerprint};
+use crate::{Param, lock};
 
 /// A source of parameters, at some path within a model. It prints as that path.
 ///
@@ -42,18 +44,26 @@ type Rename = Arc<dyn Fn(&str) -> String + Send + Sync>;
 
 #[derive(Clone)]
 enum Origin {
-    /// A failure to agree on the seed is reported by the first parameter.
-    Random(Result<u64>),
+    Random {
+        /// A failure to agree on it is reported by the first parameter.
+        seed: Result<u64>,
+        /// The parameters that have random values, by path.
+        drawn: Arc<Mutex<HashMap<String, WeakParam>>>,
+    },
     Files(Arc<Files>),
 }
 
 impl Weights {
     /// Fresh parameters, whose values depend on the seed and their path alone. All ranks of the
     /// mesh must call it, and they take the first one's seed.
+    ///
+    /// So it is an error to draw at a path whose parameter is still alive. For a second model with
+    /// the same values, call this again.
     #[track_caller]
     pub fn random(mesh: &DeviceMesh, seed: u64) -> Self {
         let _call = Call::enter("Weights::random");
-        Self::new(mesh, Origin::Random(Generator::new(mesh, seed).map(|agreed| agreed.seed())))
+        let seed = Generator::new(mesh, seed).map(|agreed| agreed.seed());
+        Self::new(mesh, Origin::Random { seed, drawn: Arc::default() })
     }
 
     /// The entries of safetensors files. Only the headers are read now, and a file that is
@@ -126,7 +136,7 @@ impl Weights {
     pub fn names(&self) -> Vec<String> {
         match &self.origin {
             Origin::Files(files) => files.names().map(str::to_owned).collect(),
-            Origin::Random(_) => Vec::new(),
+            Origin::Random { .. } => Vec::new(),
         }
     }
 
@@ -139,21 +149,53 @@ impl Weights {
         shape: impl AsRef<[usize]>,
         init: Init,
     ) -> Result<Param> {
-        let (_call, path) = (Call::enter("Weights::param"), join(&self.path, name));
+        let _call = Call::enter("Weights::param");
+        self.make(join(&self.path, name), shape.as_ref(), init, true)
+    }
+
+    /// [`param`](Self::param) for a [non-trainable](Param::non_trainable) one, such as a running mean.
+    /// It is of `dtype`, whatever that of these weights is.
+    #[track_caller]
+    pub fn non_trainable(
+        &self,
+        name: impl fmt::Display,
+        shape: impl AsRef<[usize]>,
+        dtype: DType,
+        init: Init,
+    ) -> Result<Param> {
+        let _call = Call::enter("Weights::non_trainable");
+        self.dtype(dtype).make(join(&self.path, name), shape.as_ref(), init, false)
+    }
+
+    fn make(&self, path: String, shape: &[usize], init: Init, is_trainable: bool) -> Result<Param> {
         let layout = Layout::new(shape, &self.mesh, Placement::Replicate)?;
-        let source = match &self.origin {
-            Origin::Random(seed) => {
+        let unread =
+            |source| Param::unread(&path, source, layout.clone(), self.dtype, is_trainable);
+        match &self.origin {
+            Origin::Random { seed, drawn } => {
                 let key = RandomKey { seed: seed.clone()?, stream: fingerprint(path.bytes()) };
-                Source::fresh(init, key, self.dtype).map_err(|error| error.about(&path))?
+                let source = Source::fresh(init, key, self.dtype).map_err(|e| e.about(&path))?;
+                if matches!(source, Source::Constant(_)) {
+                    return Ok(unread(source));
+                }
+                let mut drawn = lock(drawn);
+                ensure!(
+                    drawn.get(&path).and_then(WeakParam::upgrade).is_none(),
+                    "{path:?} has been drawn from these weights already, and would get the same \
+                     random values again; give each layer its own path with `weights.at(name)`, tie \
+                     them by sharing one Param, or call `Weights::random` again for a second model"
+                );
+                let param = unread(source);
+                drawn.insert(path, param.downgrade());
+                Ok(param)
             }
             Origin::Files(files) => {
                 let transposed = self.transposed && layout.shape().len() == 2;
                 let entry = files.find(&self.stored_name(&path))?;
                 entry.check(layout.shape(), self.dtype, transposed)?;
-                Source::Stored { entry: entry.clone(), transposed }
+                Ok(unread(Source::Stored { entry: entry.clone(), transposed }))
             }
-        };
-        Ok(Param::unread(&path, source, layout, self.dtype))
+        }
     }
 
     /// [`param`](Self::param) for one that files may store in slices along dim 0, each under the
@@ -188,7 +230,7 @@ impl Weights {
             let entries = (0..shape[0]).map(entry).try_collect()?;
             Source::Slices { entries, transposed: self.transposed }
         };
-        Ok(Param::unread(&join(&self.path, name), source, layout, self.dtype))
+        Ok(Param::unread(&join(&self.path, name), source, layout, self.dtype, true))
     }
 
     fn stored_name(&self, path: &str) -> String {
@@ -198,7 +240,7 @@ impl Weights {
     fn entry(&self, name: impl fmt::Display) -> Option<&Arc<Entry>> {
         match &self.origin {
             Origin::Files(files) => files.get(&self.stored_name(&join(&self.path, name))),
-            Origin::Random(_) => None,
+            Origin::Random { .. } => None,
         }
     }
 }

@@ -1,5 +1,7 @@
 //! A small language model whose structure, plan and data parallelism are drawn from seeds.
 
+use std::sync::Arc;
+
 use fastrand::Rng;
 use shardwise::prelude::*;
 use shardwise::{checkpoint, local_map};
@@ -19,9 +21,9 @@ enum Twist {
     Recut,
 }
 
-#[derive(Clone, Module)]
+#[derive(Module)]
 struct Block {
-    norm: LayerNorm,
+    norm: Arc<LayerNorm>,
     up: Linear,
     down: Linear,
     #[module(skip)]
@@ -97,7 +99,7 @@ impl Model {
                 Chunked,
                 Recut,
             ];
-            let own_norm = || LayerNorm::new(weights.at("norm"), width, 1e-2);
+            let own_norm = || LayerNorm::new(weights.at("norm"), width, 1e-2).map(Arc::new);
             let tied = blocks.last().filter(|_| rng.u8(..4) == 0).map(|block| block.norm.clone());
             blocks.push(Block {
                 norm: tied.map_or_else(own_norm, Ok)?,

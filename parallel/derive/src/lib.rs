@@ -1,4 +1,5 @@
-//! `#[derive(Module)]`. Use it through `shardwise` or `shardwise-parallel`, which document it.
+//! `#[derive(Module, DeepCopy)]`. Use them through `shardwise` or `shardwise-parallel`, which document
+//! them.
 
 use proc_macro_crate::{FoundCrate, crate_name};
 use proc_macro2::{Span, TokenStream};
@@ -17,22 +18,32 @@ use syn::{Data, DeriveInput, Error, Field, Fields, LitStr, Result, parse_quote};
 #[proc_macro_derive(Module, attributes(module))]
 pub fn derive_module(input: proc_macro::TokenStream) -> proc_macro::TokenStream {
     let input = syn::parse_macro_input!(input as DeriveInput);
-    expand(&input).unwrap_or_else(Error::into_compile_error).into()
+    module(&input).unwrap_or_else(Error::into_compile_error).into()
 }
 
-fn expand(input: &DeriveInput) -> Result<TokenStream> {
-    let library = library()?;
-    let shapes: Vec<(TokenStream, &Fields)> = match &input.data {
+/// Implements `DeepCopy` for a module by copying each field. One that is marked `#[module(skip)]`
+/// is cloned.
+#[proc_macro_derive(DeepCopy, attributes(module))]
+pub fn derive_deep_copy(input: proc_macro::TokenStream) -> proc_macro::TokenStream {
+    let input = syn::parse_macro_input!(input as DeriveInput);
+    deep_copy(&input).unwrap_or_else(Error::into_compile_error).into()
+}
+
+/// The constructor and the fields of a struct, or of each variant of an enum.
+fn shapes(input: &DeriveInput) -> Result<Vec<(TokenStream, &Fields)>> {
+    Ok(match &input.data {
         Data::Struct(data) => vec![(quote!(Self), &data.fields)],
         Data::Enum(data) => {
             let variants = data.variants.iter().map(|variant| (&variant.ident, &variant.fields));
             variants.map(|(name, fields)| (quote!(Self::#name), fields)).collect()
         }
         Data::Union(_) => return Err(Error::new(input.span(), "a union can't be a Module")),
-    };
+    })
+}
 
-    let (mut arms, mut generics) = (Vec::new(), input.generics.clone());
-    for (constructor, fields) in shapes {
+fn module(input: &DeriveInput) -> Result<TokenStream> {
+    let (library, mut arms, mut generics) = (library()?, Vec::new(), input.generics.clone());
+    for (constructor, fields) in shapes(input)? {
         let (mut bindings, mut visits) = (Vec::new(), Vec::new());
         for (index, (field, member)) in fields.iter().zip(fields.members()).enumerate() {
             let (binding, ty) = (format_ident!("field_{index}"), &field.ty);
@@ -57,6 +68,36 @@ fn expand(input: &DeriveInput) -> Result<TokenStream> {
         impl #parameters #library::Module for #name #arguments #bounds {
             fn visit(&self, visitor: &mut #library::Visitor) {
                 match *self { #(#arms)* }
+            }
+        }
+    })
+}
+
+fn deep_copy(input: &DeriveInput) -> Result<TokenStream> {
+    let (library, mut arms, mut generics) = (library()?, Vec::new(), input.generics.clone());
+    for (constructor, fields) in shapes(input)? {
+        let (mut bindings, mut copies) = (Vec::new(), Vec::new());
+        for (index, (field, member)) in fields.iter().zip(fields.members()).enumerate() {
+            let (binding, ty) = (format_ident!("field_{index}"), &field.ty);
+            let (bound, call) = match Role::of(field, index, fields.len())? {
+                Role::Skipped => (quote!(::core::clone::Clone), quote!(clone(#binding))),
+                _ => (quote!(#library::DeepCopy), quote!(copy_with(#binding, copier)?)),
+            };
+            bindings.push(quote!(#member: ref #binding));
+            copies.push(quote!(#member: <#ty as #bound>::#call));
+            if input.generics.type_params().next().is_some() {
+                generics.make_where_clause().predicates.push(parse_quote!(#ty: #bound));
+            }
+        }
+        arms.push(quote!(#constructor { #(#bindings,)* } => #constructor { #(#copies,)* },));
+    }
+
+    let (name, (parameters, arguments, bounds)) = (&input.ident, generics.split_for_impl());
+    Ok(quote! {
+        #[automatically_derived]
+        impl #parameters #library::DeepCopy for #name #arguments #bounds {
+            fn copy_with(&self, copier: &mut #library::Copier) -> #library::Result<Self> {
+                ::core::result::Result::Ok(match *self { #(#arms)* })
             }
         }
     })

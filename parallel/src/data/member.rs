@@ -22,6 +22,11 @@ impl Member {
         Self { path: path.to_owned(), slot: param.slot().clone(), axes }
     }
 
+    /// The same place for another parameter.
+    pub fn taken_by(&self, param: &Param) -> Self {
+        Self::new(&self.path, param, self.axes.clone())
+    }
+
     /// The layout in which it is used, given that in which it is stored.
     pub fn gathered(&self, stored: &Layout) -> Result<Layout> {
         stored.with(self.axes.iter().map(|axis| (axis, Placement::Replicate)))

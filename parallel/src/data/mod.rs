@@ -73,16 +73,24 @@ impl fmt::Debug for DataParallel {
     }
 }
 
-/// The parameters that no earlier call has taken, each once, under its first path.
+/// The trainable parameters that no earlier call has taken, each once, under its first path.
 fn unclaimed(tree: &Tree) -> Result<Vec<&(String, Param)>> {
-    let params = tree.params.iter().filter(|(_, param)| !param.has_supplier());
+    let trainable = || tree.params.iter().filter(|(_, param)| param.is_trainable());
+    let params = trainable().filter(|(_, param)| !param.has_supplier());
     let params = params.unique_by(|(_, param)| param.id()).collect_vec();
     ensure!(
-        !params.is_empty() || tree.params.is_empty(),
+        !params.is_empty() || trainable().next().is_none(),
         "all of the module's parameters have been through replicate or fully_shard already; to \
          shard on one axis and replicate on another, use FullyShard::replicate_on"
     );
     Ok(params)
+}
+
+/// Non-trainable parameters belong to no unit, so forward can change them. They only start from the
+/// first replica's values along `axes`.
+fn broadcast_non_trainable(tree: &Tree, axes: &[String]) -> Result<()> {
+    let params = tree.params.iter().map(|(_, param)| param).filter(|param| !param.is_trainable());
+    params.unique_by(|it| it.id()).try_for_each(|it| it.move_to(&it.layout().reduced(), axes))
 }
 
 /// The shape of the first rank's piece, which is the largest.

@@ -79,6 +79,15 @@ impl Reducer {
         })
     }
 
+    /// One with the same options, and no units yet.
+    pub fn like(&self) -> Result<Self> {
+        Self::new(self.axes.clone(), self.dtype)
+    }
+
+    pub fn units(&self) -> impl Iterator<Item = Arc<Unit>> {
+        self.units.get().into_iter().flatten().filter_map(Weak::upgrade)
+    }
+
     pub fn adopt(&self, units: Vec<Weak<Unit>>) {
         *lock(&self.order) = Order::new(units.len());
         self.units.get_or_init(|| units);
@@ -132,7 +141,7 @@ impl Reducer {
 
     fn finish(&self, stages: &mut Vec<Stage>) -> Result<()> {
         lock(&self.order).end_step();
-        for unit in self.units.get().into_iter().flatten().filter_map(Weak::upgrade) {
+        for unit in self.units() {
             uses(&unit);
             unit.end_step();
             // This backward may not have come to a unit that earlier ones added to.

@@ -7,7 +7,7 @@ use shardwise_tensor::{Call, DType, Result};
 use super::member::Member;
 use super::reduce::Reducer;
 use super::unit::{Draft, Unit};
-use super::{DataParallel, first_piece, unclaimed};
+use super::{DataParallel, broadcast_non_trainable, first_piece, unclaimed};
 use crate::module::Tree;
 use crate::{Module, Param};
 
@@ -100,6 +100,7 @@ pub fn replicate_with(
         }
         room = room.saturating_sub(bytes);
     }
+    broadcast_non_trainable(&tree, submesh.names())?;
     tree.label_scopes();
     let drafts = buckets.into_iter().map(|members| Draft { members, scope: None });
     Ok(DataParallel(Unit::install(reducer, drafts.collect_vec())))

@@ -12,7 +12,7 @@ use super::gather::Gather;
 use super::member::Member;
 use super::reduce::Reducer;
 use super::unit::{Draft, Unit};
-use super::{DataParallel, first_piece, unclaimed};
+use super::{DataParallel, broadcast_non_trainable, first_piece, unclaimed};
 use crate::Module;
 use crate::module::Tree;
 use crate::param::{Slot, check_compute_dtype};
@@ -141,6 +141,7 @@ pub fn fully_shard(
     }
 
     moves.iter().try_for_each(|(param, layout)| param.move_to(layout, &axes))?;
+    broadcast_non_trainable(&tree, &axes)?;
     if let Some(dtype) = options.compute_dtype {
         moves.iter().for_each(|(param, _)| param.compute_in(dtype, tree.params.len()));
     }
@@ -149,7 +150,7 @@ pub fn fully_shard(
 }
 
 /// For each parameter, the innermost of the `named` nodes that has all its paths, or else the root.
-/// The first of several clones of a module stands for them all.
+/// A module that has several paths counts under its first.
 fn owners(tree: &Tree, named: &BTreeSet<usize>) -> Result<HashMap<*const Slot, usize>> {
     let (mut around, mut first_of) = (vec![vec![0]; tree.params.len()], HashMap::new());
     for &index in named {

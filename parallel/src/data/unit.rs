@@ -8,13 +8,13 @@ use shardwise_dtensor::seam::{Sink, State, from_source, uses};
 use shardwise_dtensor::{DTensor, Layout, is_grad_enabled};
 use shardwise_tensor::context::{Guard, MODULE};
 use shardwise_tensor::seam::program::{self, not_recomputed};
-use shardwise_tensor::{DType, Result, ensure};
+use shardwise_tensor::{DType, Result, ensure, usage};
 
 use super::gather::{Gather, Shards};
 use super::member::Member;
 use super::reduce::Reducer;
 use crate::param::Supplier;
-use crate::{Inner, Level, Module, Param, Scope, Visitor, Wrapper, lock};
+use crate::{Copier, Inner, Level, Module, Param, Scope, Visitor, Wrapper, lock};
 
 /// A bucket of `replicate`, or a unit of `fully_shard`.
 pub(super) struct Unit {
@@ -43,22 +43,9 @@ impl Unit {
     pub(super) fn install(reducer: Reducer, drafts: Vec<Draft>) -> Arc<Reducer> {
         let reducer = Arc::new(reducer);
         let install = |(index, draft): (usize, Draft)| {
-            let (members, params): (Vec<_>, Vec<_>) = draft.members.into_iter().unzip();
             let (scope, gather) = draft.scope.unzip();
-            let unit = Arc::new(Unit {
-                members,
-                held_back: AtomicBool::new(false),
-                index,
-                label: scope.and_then(Scope::label),
-                reducer: reducer.clone(),
-                gather,
-                running: AtomicUsize::new(0),
-                sink: Mutex::default(),
-            });
-            params
-                .iter()
-                .enumerate()
-                .for_each(|(index, param)| param.supply_by(Supplied { unit: unit.clone(), index }));
+            let unit =
+                Self::new(&reducer, index, draft.members, scope.and_then(Scope::label), gather);
             if let Some(scope) = scope {
                 scope.add(Arc::new(Gathering(unit.clone())));
             }
@@ -66,6 +53,50 @@ impl Unit {
         };
         reducer.adopt(drafts.into_iter().enumerate().map(install).collect());
         reducer
+    }
+
+    /// The `index`-th unit of `reducer`, which supplies its members from now on.
+    fn new(
+        reducer: &Arc<Reducer>,
+        index: usize,
+        members: Vec<(Member, &Param)>,
+        label: Option<Arc<str>>,
+        gather: Option<Gather>,
+    ) -> Arc<Self> {
+        let (members, params): (Vec<_>, Vec<_>) = members.into_iter().unzip();
+        let unit = Arc::new(Unit {
+            members,
+            held_back: AtomicBool::new(false),
+            index,
+            label,
+            reducer: reducer.clone(),
+            gather,
+            running: AtomicUsize::new(0),
+            sink: Mutex::default(),
+        });
+        for (index, param) in params.iter().enumerate() {
+            param.supply_by(Supplied { unit: unit.clone(), index });
+        }
+        unit
+    }
+
+    /// Groups the parameters that have been copied as `reducer` has their originals. A copy of part
+    /// of a model may have only some units, and some members of each.
+    fn copy_all(reducer: &Reducer, copier: &mut Copier) -> Result<()> {
+        let (copy, mut units) = (Arc::new(reducer.like()?), Vec::new());
+        for unit in reducer.units() {
+            let copied = |member: &Member| copier.get::<Param>(Arc::as_ptr(&member.slot));
+            let params = unit.members.iter().filter_map(|it| Some((it, copied(it)?))).collect_vec();
+            if params.is_empty() {
+                continue;
+            }
+            let members = params.iter().map(|(it, param)| (it.taken_by(param), param)).collect();
+            let gather = unit.gather.as_ref().map(|gather| Gather::new(gather.reshards));
+            let made = Self::new(&copy, units.len(), members, unit.label.clone(), gather);
+            units.push(Arc::downgrade(&copier.once(Arc::as_ptr(&unit), |_| Ok(made))?));
+        }
+        copy.adopt(units);
+        Ok(())
     }
 
     /// A member's value for a forward pass. Outside the unit's scope it works too, and leaves the
@@ -249,6 +280,13 @@ impl Wrapper for Gathering {
     fn passes_outputs(&self) -> bool {
         true
     }
+
+    fn for_copy(&self, copier: &mut Copier) -> Result<Option<Box<dyn Wrapper>>> {
+        let unit = copier.get(Arc::as_ptr(&self.0)).ok_or_else(|| {
+            usage!("a unit of fully_shard can't be copied without its parameters")
+        })?;
+        Ok(Some(Box::new(Self(unit))))
+    }
 }
 
 /// How one member gets its value from its unit.
@@ -269,6 +307,11 @@ impl Supplier for Supplied {
     fn forget(&self) {
         lock(&self.unit.sink).take();
         self.unit.gather.iter().for_each(Gather::forget);
+    }
+
+    fn supply_copies(&self, copier: &mut Copier) -> Result<()> {
+        let reducer = &self.unit.reducer;
+        copier.once(Arc::as_ptr(reducer), |copier| Unit::copy_all(reducer, copier))
     }
 
     fn check_placeable(&self) -> Result<()> {

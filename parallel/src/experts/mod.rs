@@ -16,7 +16,7 @@ use shardwise_dtensor::{DTensor, Layout, Placement, local_map};
 use shardwise_tensor::{Call, DType, Result, ensure};
 
 use crate::weights::Packed;
-use crate::{Init, Module, Param, Scope, Weights};
+use crate::{DeepCopy, Init, Module, Param, Scope, Weights};
 use grouped::Stack;
 use route::Route;
 
@@ -45,7 +45,7 @@ pub use style::{ExpertParallel, ExpertTensorParallel};
 /// })?;
 /// # Ok::<(), shardwise_tensor::Error>(())
 /// ```
-#[derive(Clone, Debug, Module)]
+#[derive(Debug, DeepCopy, Module)]
 pub struct Experts {
     w1: Param,
     w2: Param,

@@ -1,5 +1,6 @@
 //! A parameter: the one thing in a model that changes.
 
+mod copy;
 pub(crate) mod home;
 mod staged;
 mod state;
@@ -17,12 +18,13 @@ use shardwise_tensor::context::{self, CAUSE, Cause};
 use shardwise_tensor::seam::program::not_recomputed;
 use shardwise_tensor::{Call, DType, Result, Tensor, ensure};
 
-use crate::lock;
 use crate::skipped::FirstRun;
 use crate::source::Source;
+use crate::{Copier, lock};
 use home::Home;
 
-/// A tensor that is trained, with its gradient.
+/// A tensor that a model keeps, and that is trained unless it was made
+/// [non-trainable](Self::non_trainable).
 ///
 /// A `Param` is an identity: a clone is the same parameter, which is how weights are tied, and it
 /// stays the same when it is sharded, so an optimizer may be made before or after. One that comes
@@ -45,6 +47,18 @@ pub struct Param {
     supplier: Arc<OnceLock<Box<dyn Supplier>>>,
 }
 
+/// A parameter that is not kept alive.
+#[derive(Clone)]
+pub(crate) struct WeakParam(Weak<Slot>);
+
+impl WeakParam {
+    /// The parameter, if anything but a backward graph still has it.
+    pub fn upgrade(&self) -> Option<Param> {
+        let slot = self.0.upgrade()?;
+        Some(Param { supplier: slot.supplier.upgrade()?, slot })
+    }
+}
+
 /// What stands between a parameter's stored value and the one that forward uses.
 pub(crate) trait Supplier: Send + Sync {
     /// The value for a forward pass, in its compute dtype, and tracked if the slot is.
@@ -58,6 +72,9 @@ pub(crate) trait Supplier: Send + Sync {
 
     /// Fails if the parameter can no longer be given another layout.
     fn check_placeable(&self) -> Result<()>;
+
+    /// Gives suppliers like itself to the copies of all parameters that it works with, once.
+    fn supply_copies(&self, copier: &mut Copier) -> Result<()>;
 }
 
 /// What a parameter stores.
@@ -65,6 +82,7 @@ pub(crate) struct Slot {
     pub name: Arc<str>,
     shape: Vec<usize>,
     pub dtype: DType,
+    is_trainable: bool,
     /// Its name, and how many of that name its rank had made before.
     identity: u64,
     /// With how many parameters the module has that it was chosen for.
@@ -77,13 +95,14 @@ pub(crate) struct Slot {
     measured_norm: Mutex<Option<Arc<Tensor>>>,
     home: OnceLock<Home>,
     /// Parameters that are cut as this one is along one dim, each with that dim.
-    followers: Mutex<Vec<(Param, isize)>>,
+    followers: Mutex<Vec<(WeakParam, isize)>>,
     frozen: AtomicBool,
     revision: AtomicU64,
     serial: u64,
     supplier: Weak<OnceLock<Box<dyn Supplier>>>,
 }
 
+#[derive(Clone)]
 enum Value {
     Unread(Source, Layout),
     Held(DTensor),
@@ -102,15 +121,37 @@ impl Param {
     /// A parameter with this value and layout. Of replicas that differ, the first one's values are
     /// kept when the parameter is placed, replicated or sharded along their axis.
     pub fn new(name: impl fmt::Display, value: &DTensor) -> Self {
-        let name = name.to_string();
-        Self::with_value(&name, value.dtype(), Value::Held(named(value.detach(), &name)))
+        Self::held(&name.to_string(), value, true)
     }
 
-    pub(crate) fn unread(name: &str, source: Source, layout: Layout, dtype: DType) -> Self {
-        Self::with_value(name, dtype, Value::Unread(source, layout))
+    /// [`new`](Self::new) for what PyTorch calls a buffer, such as a running mean. It is listed, saved
+    /// and loaded like any parameter, and changed with [`set_value`](Self::set_value). But it never
+    /// gets a gradient, mixed precision does not cast it, and [`fully_shard`](crate::fully_shard)
+    /// does not cut it.
+    pub fn non_trainable(name: impl fmt::Display, value: &DTensor) -> Self {
+        Self::held(&name.to_string(), value, false)
     }
 
-    fn with_value(name: &str, dtype: DType, value: Value) -> Self {
+    fn held(name: &str, value: &DTensor, is_trainable: bool) -> Self {
+        Self::with_value(
+            name,
+            value.dtype(),
+            is_trainable,
+            Value::Held(named(value.detach(), name)),
+        )
+    }
+
+    pub(crate) fn unread(
+        name: &str,
+        source: Source,
+        layout: Layout,
+        dtype: DType,
+        is_trainable: bool,
+    ) -> Self {
+        Self::with_value(name, dtype, is_trainable, Value::Unread(source, layout))
+    }
+
+    fn with_value(name: &str, dtype: DType, is_trainable: bool, value: Value) -> Self {
         static MADE: AtomicU64 = AtomicU64::new(0);
         let supplier = Arc::default();
         let slot = Slot {
@@ -119,6 +160,7 @@ impl Param {
             identity: fingerprint((name, count(value.layout().mesh().world(), name))),
             shape: value.layout().shape().to_vec(),
             dtype,
+            is_trainable,
             compute_dtype: Mutex::new((dtype, usize::MAX)),
             value: Mutex::new(value),
             gradient: Gradient::of_parameter(name),
@@ -126,7 +168,7 @@ impl Param {
             measured_norm: Mutex::default(),
             home: OnceLock::new(),
             followers: Mutex::default(),
-            frozen: AtomicBool::new(!dtype.is_float()),
+            frozen: AtomicBool::new(!(is_trainable && dtype.is_float())),
             revision: AtomicU64::new(0),
             serial: MADE.fetch_add(1, Ordering::Relaxed),
         };
@@ -269,15 +311,22 @@ impl Param {
         self.slot.frozen.store(true, Ordering::Relaxed);
     }
 
-    /// Lets it get gradients again. Only floats can.
+    /// Lets it get gradients again. Only trainable floats can.
     pub fn unfreeze(&self) {
         uses(&self.slot);
-        self.slot.frozen.store(!self.dtype().is_float(), Ordering::Relaxed);
+        self.slot
+            .frozen
+            .store(!(self.is_trainable() && self.dtype().is_float()), Ordering::Relaxed);
     }
 
     /// Whether it gets no gradients.
     pub fn is_frozen(&self) -> bool {
         self.slot.is_frozen()
+    }
+
+    /// False if it was made [non-trainable](Self::non_trainable). Freezing does not change this.
+    pub fn is_trainable(&self) -> bool {
+        self.slot.is_trainable
     }
 
     /// Whether both are one parameter.
@@ -302,13 +351,17 @@ impl Param {
 
     /// Has `follower` be cut along `dim` as this one is, now and whenever it is placed.
     pub(crate) fn lead(&self, follower: &Param, dim: isize) -> Result<()> {
-        lock(&self.slot.followers).push((follower.clone(), dim));
+        lock(&self.slot.followers).push((follower.downgrade(), dim));
         self.place_followers()
     }
 
+    fn followers(&self) -> Vec<(Param, isize)> {
+        let followers = lock(&self.slot.followers);
+        followers.iter().filter_map(|(follower, dim)| Some((follower.upgrade()?, *dim))).collect()
+    }
+
     pub(crate) fn place_followers(&self) -> Result<()> {
-        let followers = lock(&self.slot.followers).clone();
-        followers.iter().try_for_each(|(follower, dim)| {
+        self.followers().iter().try_for_each(|(follower, dim)| {
             let layout = self.layout();
             let along = |placement| match placement {
                 Placement::Shard(ref shard) if shard.dim() == *dim => placement,
@@ -419,6 +472,10 @@ impl Param {
 
     pub(crate) fn slot(&self) -> &Arc<Slot> {
         &self.slot
+    }
+
+    pub(crate) fn downgrade(&self) -> WeakParam {
+        WeakParam(Arc::downgrade(&self.slot))
     }
 
     pub(crate) fn id(&self) -> *const Slot {

@@ -42,6 +42,7 @@ pub enum Init {
 }
 
 /// Where a parameter that holds no value gets one.
+#[derive(Clone)]
 pub(crate) enum Source {
     Constant(f64),
     Random(Distribution, RandomKey),

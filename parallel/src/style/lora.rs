@@ -5,7 +5,7 @@ use shardwise_dtensor::{DTensor, Placement};
 use shardwise_tensor::{Result, ensure, usage};
 
 use super::{Site, Style};
-use crate::{Init, Inner, LayerKind, Linear, Module, Param, Visitor, Weights, Wrapper};
+use crate::{Copier, DeepCopy, Init, Inner, LayerKind, Linear, Module, Param, Weights, Wrapper};
 
 /// Adds `x @ A.T @ B.T * alpha / rank` to what a [`Linear`] gives. This is LoRA.
 ///
@@ -68,28 +68,22 @@ impl Style for Lora {
             "Lora's weights must lie on the mesh of {weight:?}, not on {:?}",
             weights.mesh()
         );
-        let a = weights.param(A, [rank, inputs], Linear::init(inputs))?;
-        let b = weights.param(B, [outputs, rank], Init::Zeros)?;
+        let a = weights.param("lora_A.weight", [rank, inputs], Linear::init(inputs))?;
+        let b = weights.param("lora_B.weight", [outputs, rank], Init::Zeros)?;
         site.follow(&a, &weight, 1);
         site.follow(&b, &weight, 0);
         site.wrap(Adapted { a, b, scale: alpha / rank as f64 })
     }
 }
 
-const A: &str = "lora_A.weight";
-const B: &str = "lora_B.weight";
-
+#[derive(DeepCopy, Module)]
 struct Adapted {
+    #[module(rename = "lora_A.weight")]
     a: Param,
+    #[module(rename = "lora_B.weight")]
     b: Param,
+    #[module(skip)]
     scale: f64,
-}
-
-impl Module for Adapted {
-    fn visit(&self, visitor: &mut Visitor) {
-        visitor.child(A, &self.a);
-        visitor.child(B, &self.b);
-    }
 }
 
 impl Wrapper for Adapted {
@@ -109,5 +103,9 @@ impl Wrapper for Adapted {
             low_rank_linear(&x, &a, &b, self.scale)?
         };
         Ok(vec![y.add(added)?])
+    }
+
+    fn for_copy(&self, copier: &mut Copier) -> Result<Option<Box<dyn Wrapper>>> {
+        Ok(Some(Box::new(self.copy_with(copier)?)))
     }
 }

@@ -168,7 +168,7 @@ fn assign<'a>(tree: &'a Tree, plan: &'a Plan) -> Result<Vec<Styled<'a>>> {
             Some((twin, others)) => {
                 ensure!(
                     format!("{others:?}") == format!("{styles:?}"),
-                    "{} and {} are clones of one module, so they can't be both {others:?} and \
+                    "{} and {} are one module, so they can't be both {others:?} and \
                      {styles:?}",
                     tree.nodes[*twin].name(),
                     node.name()

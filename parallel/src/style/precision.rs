@@ -14,8 +14,8 @@ use crate::{Level, Param, param};
 /// Computes a module in `dtype`, while its weights, their gradients and the optimizer's state keep
 /// their own.
 ///
-/// Float inputs are cast as they enter, and [`Param::get`](crate::Param::get) casts each weight.
-/// Backward casts it again, so that no second copy of the model is held. Under
+/// Float inputs are cast as they enter, and [`Param::get`](crate::Param::get) casts each trainable
+/// weight. Backward casts it again, so that no second copy of the model is held. Under
 /// [`fully_shard`](crate::fully_shard), weights are cast before they travel. Of two such styles,
 /// that of the inner module decides, whichever came first.
 ///
@@ -70,7 +70,7 @@ pub(super) fn assign(
     }
     let (mut assigned, mut first_of) = (Vec::new(), HashMap::new());
     for ((path, param), chosen) in tree.params.iter().zip(innermost) {
-        let Some((dtype, extent)) = chosen else { continue };
+        let Some((dtype, extent)) = chosen.filter(|_| param.is_trainable()) else { continue };
         let (first, other) = *first_of.entry(param.id()).or_insert((path, dtype));
         ensure!(
             other == dtype,

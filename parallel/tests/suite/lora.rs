@@ -67,3 +67,19 @@ fn it_is_refused_after_fully_shard() -> Result<()> {
     })
     .map(drop)
 }
+
+#[test]
+fn a_sharded_layer_with_an_adapter_is_freed() -> Result<()> {
+    launch(3, |world| {
+        let mesh = DeviceMesh::new(&world, [("fsdp", 3)])?;
+        let (weights, before) = (Weights::random(&mesh, 0), world.memory().live());
+        let mut layer = Linear::new(&weights, 4, 4)?;
+        parallelize_module(&mut layer, &mesh, &Plan::new().with("", Lora::new(&weights, 2)))?;
+        fully_shard(&mut layer, &mesh, &FullyShard::new())?;
+        layer.materialize()?;
+        drop(layer);
+        assert_eq!(world.memory().live(), before);
+        Ok(())
+    })
+    .map(drop)
+}

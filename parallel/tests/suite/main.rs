@@ -3,12 +3,14 @@
 mod checkpoint;
 mod checkpoint_faults;
 mod checkpoint_lists;
+mod copy;
 mod data_parallel;
 mod experts;
 mod formulas;
 mod fully_shard;
 mod lora;
 mod modules;
+mod non_trainable;
 mod optim;
 mod outputs;
 mod padding;

@@ -94,6 +94,42 @@ fn layers_refuse_what_does_not_fit() -> Result<()> {
     assert_refused(RmsNorm::new(&weights, 3, f64::NAN), "eps");
     assert_refused(layer.forward(&DTensor::ones([2, 4], &mesh, "R")?), "is both 4 and 3");
     let ids = DTensor::arange(0..4, &mesh, "R")?;
-    assert_refused(Embedding::new(&weights, 3, 2)?.forward(&ids), "out of range");
+    assert_refused(Embedding::new(weights.at("table"), 3, 2)?.forward(&ids), "out of range");
+    Ok(())
+}
+
+#[test]
+fn a_linear_layer_starts_as_it_is_told() -> Result<()> {
+    let normal = Init::Normal { mean: 0.0, std: 0.02 };
+    let drawn = Weights::random(&fake("tp=1")?, 0).param("weight", [2, 3], normal)?;
+    let wanted = values(&drawn.value()?)?;
+    on("tp=3", |mesh| {
+        let weights = Weights::random(mesh, 0);
+        let layer = Linear::with_init(&weights, 3, 2, normal, Some(Init::Constant(0.5)))?;
+        layer.weight().place([("tp", Placement::shard(0))])?;
+        assert_eq!(values(&layer.weight().value()?)?, wanted);
+        assert_eq!(values(&layer.bias().unwrap().value()?)?, [0.5; 2]);
+        assert!(Linear::with_init(weights.at("gate"), 3, 2, Init::Zeros, None)?.bias().is_none());
+        Ok(())
+    })
+    .map(drop)
+}
+
+#[test]
+fn two_layers_are_not_drawn_from_one_path() -> Result<()> {
+    let mesh = fake("tp=3")?;
+    let weights = Weights::random(&mesh, 0).at("tower");
+    let first = Linear::new(&weights, 3, 2)?;
+    assert_refused(Linear::new(&weights, 3, 2), "\"tower.weight\" has been drawn");
+    assert_refused(Embedding::new(weights.dtype(DType::F64), 5, 4), "its own path");
+
+    // Tying, a second source, and a layer that replaces the first are all meant.
+    let tied = Linear::from_params(&weights, first.weight().clone(), None)?;
+    let twin = Linear::new(Weights::random(&mesh, 0).at("tower"), 3, 2)?;
+    let wanted = values(&tied.weight().value()?)?;
+    drop((first, tied));
+    for layer in [twin, Linear::new(&weights, 3, 2)?] {
+        assert_eq!(values(&layer.weight().value()?)?, wanted);
+    }
     Ok(())
 }

@@ -24,8 +24,9 @@ fn each_style_takes_the_collectives_that_it_should() -> Result<()> {
             assert_eq!(counts(&world.record(both)?.1), with_backward);
             Result::<()>::Ok(())
         };
-        let weights = Weights::random(mesh, 0);
-        let (linear, table) = (|| Linear::new(&weights, 7, 10), || Embedding::new(&weights, 7, 10));
+        let weights = || Weights::random(mesh, 0);
+        let (linear, table) =
+            (|| Linear::new(weights(), 7, 10), || Embedding::new(weights(), 7, 10));
         let x = |layout| DTensor::ones([5, 7], mesh, layout)?.requires_grad();
         let (ids, rows) = (DTensor::arange(0..5, mesh, "R")?, Placement::shard(0));
         let (all_reduce, both_ways) = ("1 all_reduce", "1 all_gather, 1 reduce_scatter");

@@ -3,8 +3,8 @@
 use shardwise_dtensor::{DTensor, Placement, checkpoint};
 use shardwise_mesh::{DeviceMesh, Log, MeshShape, World, launch};
 use shardwise_parallel::{
-    ColwiseParallel, Embedding, LayerNorm, Linear, Module, Param, Plan, RmsNorm, RowwiseParallel,
-    Scope, SequenceParallel, Weights, parallelize_module,
+    ColwiseParallel, DeepCopy, Embedding, LayerNorm, Linear, Module, Param, Plan, RmsNorm,
+    RowwiseParallel, Scope, SequenceParallel, Weights, parallelize_module,
 };
 use shardwise_tensor::{DType, Result};
 
@@ -88,7 +88,7 @@ pub enum Recompute {
     AroundBlocks,
 }
 
-#[derive(Clone, Module)]
+#[derive(DeepCopy, Module)]
 pub struct Block {
     pub norm: LayerNorm,
     pub up: Linear,
@@ -113,7 +113,7 @@ impl Block {
 }
 
 /// A language model without attention, whose head is tied to its embedding.
-#[derive(Module)]
+#[derive(DeepCopy, Module)]
 pub struct Toy {
     pub embed: Embedding,
     pub blocks: Vec<Block>,

@@ -30,7 +30,7 @@ impl Wrapper for Noting {
 /// Adds `side` of the input to the output, or with no layer, gives no output at all.
 #[derive(Module)]
 struct Beside {
-    side: Option<Linear>,
+    side: Option<Arc<Linear>>,
 }
 
 impl Wrapper for Beside {
@@ -59,7 +59,7 @@ fn levels_decide_the_order_and_then_the_time_of_adding() -> Result<()> {
 fn modules_are_listed_by_path_with_those_of_their_wrappers() -> Result<()> {
     let mesh = fake("tp=1")?;
     let layers = [row(&[1.], &mesh)?, row(&[2.], &mesh)?];
-    layers.named_modules()[2].wrap(Beside { side: Some(row(&[3.], &mesh)?) })?;
+    layers.named_modules()[2].wrap(Beside { side: Some(row(&[3.], &mesh)?.into()) })?;
     let modules = layers.named_modules();
     let listed: Vec<_> =
         modules.iter().map(|m| (m.path(), m.kind(), m.named_parameters().len())).collect();
@@ -76,7 +76,7 @@ fn a_term_that_a_wrapper_adds_shares_the_layers_reduction() -> Result<()> {
         parallelize_module(&mut layers, mesh, &colwise_then_rowwise())?;
         let side = row(&[10., 100.], mesh)?;
         side.weight().place([("tp", shardwise_dtensor::Placement::shard(1))])?;
-        layers.named_modules()[2].wrap(Beside { side: Some(side) })?;
+        layers.named_modules()[2].wrap(Beside { side: Some(side.into()) })?;
         let (y, log) = mesh.world().record(|| chain(&layers, &matrix(&[1.], [1, 1], mesh)?))?;
         assert_eq!((values(&y)?, counts(&log).as_str()), (vec![221.], "1 all_reduce"));
         Ok(())
@@ -88,7 +88,7 @@ fn a_term_that_a_wrapper_adds_shares_the_layers_reduction() -> Result<()> {
 fn a_wrapper_that_does_not_fit_is_refused() -> Result<()> {
     let mesh = fake("tp=1")?;
     let (layers, beside) =
-        ([row(&[1.], &mesh)?], || row(&[1.], &mesh).map(|l| Beside { side: Some(l) }));
+        ([row(&[1.], &mesh)?], || row(&[1.], &mesh).map(|l| Beside { side: Some(l.into()) }));
     let modules = layers.named_modules();
     assert_refused(modules[0].wrap(beside()?), "has no Scope");
     modules[1].wrap(beside()?)?;
@@ -163,16 +163,16 @@ fn mixed_precision_keeps_no_cast_for_backward_and_the_inner_style_decides() -> R
 
 #[test]
 fn a_wrapper_that_holds_its_own_module_is_refused() -> Result<()> {
-    let layer = column(&[1.0], &fake("tp=1")?)?;
+    let layer = Arc::new(column(&[1.0], &fake("tp=1")?)?);
     assert!(layer.named_modules()[0].wrap(Beside { side: Some(layer.clone()) }).is_err());
     assert_eq!(layer.parameters().len(), 1);
     Ok(())
 }
 
 #[test]
-fn clones_of_a_module_are_listed_and_so_wrapped_once() -> Result<()> {
+fn a_shared_module_is_listed_and_so_wrapped_once() -> Result<()> {
     let (mesh, notes) = (fake("tp=1")?, Arc::<Mutex<String>>::default());
-    let layers = vec![column(&[1.0], &mesh)?; 3];
+    let layers = Vec::from_iter(std::iter::repeat_n(Arc::new(column(&[1.0], &mesh)?), 3));
     for module in layers.named_modules().iter().filter(|module| module.kind().is_some()) {
         module.wrap(Noting(('a', Level::Body, notes.clone())))?;
     }
