@@ -1,4 +1,4 @@
-//! BERT on a padded batch, with tensor parallelism. It prints a line of JSON for each sequence.
+//! BERT on a padded batch, with the plan that a search finds. It prints a line of JSON for each sequence.
 //!
 //! `cargo run --example bert -- [RANKS [MODEL [IDS]...]]`
 //!
@@ -65,12 +65,16 @@ fn main() -> Result<()> {
 
     launch(ranks, |world| {
         let mesh = DeviceMesh::new(&world, [("tp", world.size())])?;
+        let plan = model::plan(&config, mesh.shape())?;
+        if world.rank() == 0 {
+            eprintln!("{plan}");
+        }
         let weights = match &files {
             Some([_, weights]) => model::stored_weights(&mesh, weights)?,
             None => Weights::random(&mesh, 0),
         };
         let mut bert = Bert::new(&config, &weights)?;
-        parallelize_module(&mut bert, &mesh, &model::plan(&config))?;
+        parallelize_module(&mut bert, &mesh, &plan)?;
 
         let batch = Batch::new(&mesh, &rows)?;
         let output = no_grad(|| bert.forward(&batch))?;

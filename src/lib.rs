@@ -73,9 +73,9 @@ pub use shardwise_parallel::{
     Optimizer, OptimizerState, OutputFolder, Param, ParamGroup, Pipeline, PipelineSchedule,
     Pipelined, Plan, PrepareModuleInput, PrepareModuleOutput, Recompute, ReplicateOptions, Restore,
     RmsNorm, RowwiseParallel, Save, Saving, Schedule, Scope, SequenceParallel, Sgd, Site, State,
-    Style, Submodule, Timetable, Update, Visitor, Weights, Wrapper, check_replicas, clip_grad_norm,
-    fully_shard, move_module, move_optimizer, parallelize_module, reduce_gradients, replicate,
-    replicate_with,
+    Style, Submodule, Suggest, Timetable, Update, Visitor, Weights, Wrapper, check_replicas,
+    clip_grad_norm, fully_shard, move_module, move_optimizer, parallelize_module, reduce_gradients,
+    replicate, replicate_with, suggest_plan,
 };
 pub use shardwise_tensor::{
     Binary, CustomKernel, DType, Device, Distribution, DlPack, Element, Error, ErrorKind,
@@ -106,6 +106,6 @@ pub mod prelude {
         PrepareModuleOutput, Recompute, Result, RmsNorm, RowwiseParallel, Save, Schedule, Scope,
         SequenceParallel, Sgd, Shard, Tensor, Weights, World, clip_grad_norm, compile,
         distribute_tensor, fully_shard, launch, no_grad, parallelize_module, replicate, strict,
-        verify,
+        suggest_plan, verify,
     };
 }

@@ -9,6 +9,7 @@ use approx::assert_abs_diff_eq;
 use model::{Batch, Bert, Config, Sequence};
 use serde::Deserialize;
 use shardwise::prelude::*;
+use shardwise::{Device, FakeWorld, MeshShape};
 
 #[derive(Deserialize)]
 struct Answer {
@@ -24,7 +25,7 @@ fn case(file: &str) -> PathBuf {
 
 fn load(mesh: &DeviceMesh, config: &Config) -> Result<Bert> {
     let mut bert = Bert::new(config, &model::stored_weights(mesh, &case("model.safetensors"))?)?;
-    parallelize_module(&mut bert, mesh, &model::plan(config))?;
+    parallelize_module(&mut bert, mesh, &model::plan(config, mesh.shape())?)?;
     Ok(bert)
 }
 
@@ -39,9 +40,8 @@ fn a_padded_batch_gives_what_transformers_gives() -> Result<()> {
         launch(ranks, |world| {
             let mesh = DeviceMesh::new(&world, [("tp", ranks)])?;
             let (bert, batch) = (load(&mesh, &config)?, Batch::new(&mesh, &rows)?);
-            let (output, log) = world.record(|| strict(|| bert.forward(&batch)))?;
-            let reductions = if ranks == 1 { 0 } else { 1 + 2 * config.num_hidden_layers };
-            assert_eq!((log.count(Collective::AllReduce), log.total()), (reductions, reductions));
+            let (output, log) = world.record(|| bert.forward(&batch))?;
+            assert_eq!(log.total() > 0, ranks > 1);
             for (row, answer) in (0..).zip(&answers) {
                 let hidden =
                     output.hidden.select(0, row)?.narrow(0, 0, answer.sequence.ids.len())?;
@@ -70,5 +70,34 @@ fn other_models_and_bad_sequences_are_refused() -> Result<()> {
     assert!(refusal(headless, vec![1]).contains("0 attention heads"));
     assert!(refusal(config.clone(), vec![]).contains("each sequence a token"));
     assert!(refusal(config, vec![1; 12]).contains("12 tokens"));
+    Ok(())
+}
+
+#[test]
+fn the_suggested_plan_moves_and_computes_no_more_than_megatrons() -> Result<()> {
+    let config = Config { num_hidden_layers: 3, ..Config::default() };
+    let layer = Plan::new()
+        .with("attention.self.*", ColwiseParallel::new().unit(64))
+        .with("attention.output.dense", RowwiseParallel::new().unit(64))
+        .with("intermediate.dense", ColwiseParallel::new())
+        .with("output.dense", RowwiseParallel::new());
+    let written = Plan::new()
+        .with("embeddings.word_embeddings", RowwiseParallel::new())
+        .with("pooler.dense", ColwiseParallel::new())
+        .with_plan("encoder.layer.*", &layer);
+    let rows = vec![Sequence { ids: vec![0; 120], types: vec![0; 120] }; 8];
+    for ranks in [2, 3, 5] {
+        let cost = |plan: &Plan| {
+            let world = FakeWorld::new(0, ranks).device(Device::Meta).build()?;
+            let mesh = DeviceMesh::new(&world, [("tp", ranks)])?;
+            let mut bert = Bert::new(&config, &Weights::random(&mesh, 0))?;
+            parallelize_module(&mut bert, &mesh, plan)?;
+            let run = || bert.forward(&Batch::new(&mesh, &rows)?)?.hidden.full_tensor();
+            world.record(run).map(|(_, log)| (log.bytes(), log.flops()))
+        };
+        let plan = model::plan(&config, &MeshShape::new([("tp", ranks)])?)?;
+        let (found, written) = (cost(&plan)?, cost(&written)?);
+        assert!(found.0 <= written.0 && found.1 <= written.1, "{found:?}, not {written:?}: {plan}");
+    }
     Ok(())
 }

@@ -3,8 +3,9 @@
 use std::path::Path;
 
 use serde::Deserialize;
+use shardwise::models::Hardware;
 use shardwise::prelude::*;
-use shardwise::{Error, ensure};
+use shardwise::{Error, MeshShape, Suggest, ensure};
 
 /// The keys of `config.json` that decide the outputs.
 #[derive(Clone, Debug, Deserialize)]
@@ -247,15 +248,18 @@ impl Bert {
     }
 }
 
-/// Megatron's plan: the vocabulary, the heads and the MLP's features are cut.
-pub fn plan(config: &Config) -> Plan {
-    let head = config.hidden_size / config.num_attention_heads;
-    let layer = Plan::new()
-        .with("attention.self.*", ColwiseParallel::new().unit(head))
-        .with("attention.output.dense", RowwiseParallel::new().unit(head))
-        .with("intermediate.dense", ColwiseParallel::new())
-        .with("output.dense", RowwiseParallel::new());
-    Plan::new()
-        .with("embeddings.word_embeddings", RowwiseParallel::new())
-        .with_plan("encoder.layer.*", &layer)
+/// The plan that a search finds for processor cores, and for batches of a usual size.
+pub fn plan(config: &Config, shape: &MeshShape) -> Result<Plan> {
+    let mut cores = Hardware::default();
+    (cores.f32_flops_per_s, cores.memory_bytes_per_s) = (50e9, 10e9);
+    (cores.host_bytes_per_s, cores.ranks_per_host) = (10e9, shape.size());
+    let tokens = vec![0; config.max_position_embeddings.min(128)];
+    let rows = vec![Sequence { ids: tokens.clone(), types: tokens }; 4096];
+    Suggest::new().hardware(cores).plan(
+        shape,
+        |mesh| Bert::new(config, &Weights::random(mesh, 0)),
+        |bert, mesh| {
+            no_grad(|| bert.forward(&Batch::new(mesh, &rows)?))?.hidden.full_tensor().map(drop)
+        },
+    )
 }

@@ -10,6 +10,7 @@
 //! | `layers` | the built-in layers |
 //! | `experts` | a mixture of [`Experts`], and its styles |
 //! | `style` | tensor parallelism, mixed precision, recomputation and adapters: styles, plans and [`parallelize_module`] |
+//! | `suggest` | [`suggest_plan`] searches those styles for any module |
 //! | `data` | data parallelism: [`replicate`] and [`fully_shard`] |
 //! | `pipeline` | micro-batches, and a [`Pipeline`] of stages |
 //! | `replicas` | [`check_replicas`] |
@@ -36,6 +37,7 @@ mod scope;
 mod skipped;
 mod source;
 mod style;
+mod suggest;
 mod survive;
 mod target;
 mod weights;
@@ -66,6 +68,7 @@ pub use style::{
     PrepareModuleOutput, Recompute, RowwiseParallel, SequenceParallel, Site, Style,
     parallelize_module,
 };
+pub use suggest::{Suggest, suggest_plan};
 pub use survive::{move_module, move_optimizer};
 pub use weights::Weights;
 

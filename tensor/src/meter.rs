@@ -1,11 +1,15 @@
-//! What a shape-only kernel call would ask of a device, for models of time.
+//! What a shape-only kernel call would ask of a device, for models of time and of where values go.
 
 use crate::context::{self, UNCOUNTED};
 use crate::{DType, Kernel, Tensor};
 
 /// The work of one kernel call.
 #[derive(Clone, Copy, Debug)]
-pub struct Load {
+pub struct Load<'a> {
+    /// Its results.
+    pub writes: &'a [&'a Tensor],
+    /// Its operands.
+    pub reads: &'a [&'a Tensor],
     /// Floating-point operations, with no discount for a mask.
     pub flops: u128,
     /// The dtype in which they are done.
@@ -33,5 +37,5 @@ pub(crate) fn note(kernel: &Kernel, writes: &[&Tensor], reads: &[&Tensor]) {
     };
     let is_attention = matches!(kernel, Kernel::Attention(_) | Kernel::AttentionBackward(_));
     let dtype = reads.first().unwrap_or(&writes[0]).dtype();
-    meter.0(Load { flops: kernel.flops(reads), dtype, is_attention, bytes });
+    meter.0(Load { writes, reads, flops: kernel.flops(reads), dtype, is_attention, bytes });
 }

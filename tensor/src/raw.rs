@@ -57,3 +57,8 @@ pub fn unexpanded(tensor: &Tensor) -> Tensor {
 pub fn lend(tensor: &Tensor) -> Tensor {
     Tensor { storage: tensor.storage.uncounted(), ..tensor.clone() }
 }
+
+/// A number that a tensor shares with its views, and with no other while it lives.
+pub fn storage_id(tensor: &Tensor) -> usize {
+    std::sync::Arc::as_ptr(tensor.storage.owner()).addr()
+}

@@ -30,7 +30,9 @@ pub mod program {
 pub mod raw {
     #[cfg(feature = "cuda")]
     pub use crate::cuda::{CollectiveLaunch, Event, Gpu, Library, Stream, compile_all};
-    pub use crate::raw::{as_mut_ptr, as_ptr, bytes, bytes_mut, checksum, lend, unexpanded};
+    pub use crate::raw::{
+        as_mut_ptr, as_ptr, bytes, bytes_mut, checksum, lend, storage_id, unexpanded,
+    };
 }
 
 /// What shape-only kernel calls would ask of a device.

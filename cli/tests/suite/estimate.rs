@@ -39,3 +39,25 @@ fn a_ranking_says_that_its_times_are_a_model() {
     assert_refused(shardwise(&line).arg("plenty"), "--memory");
     assert_refused(shardwise(&line).args(["1GB", "--mesh", "tp=2"]), "--mesh");
 }
+
+#[test]
+fn the_options_of_a_row_reproduce_it() {
+    let common = "estimate --model models/llama --batch 6 --seq-len 32 --hardware a100";
+    let search = format!("{common} --compute-dtype bf16 --ranks 2 --memory");
+    let found = report(&mut shardwise(&format!("{search} 1GB --search all")));
+    assert_eq!(found["meshes"].as_array().unwrap().len(), 8);
+    for row in found["meshes"].as_array().unwrap() {
+        let options = row["options"].as_array().unwrap().iter().map(|it| it.as_str().unwrap());
+        let alone = report(shardwise(common).args(options));
+        assert!(
+            ["peak_bytes", "modelled_seconds"].iter().all(|key| alone[key] == row[key]),
+            "{row}"
+        );
+    }
+    assert_refused(shardwise(&search).arg("1KB"), "--search all");
+    assert_refused(
+        shardwise(&search).args(["1GB", "--search", "all", "--micro-batches", "2"]),
+        "itself",
+    );
+    assert_refused(shardwise(common).args(["--hardware", "abacus"]), "a100, h100");
+}

@@ -17,6 +17,9 @@ use super::rank::ids;
 use super::stages::Model;
 use crate::{Parallelism, plans};
 
+/// From so many tokens on, more rows only add their share.
+const LINEAR_FROM: usize = 1 << 17;
+
 /// A rank's share of a layer, for some rows.
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Work {
@@ -38,9 +41,9 @@ pub(super) struct Layer {
 }
 
 impl Layer {
-    /// It is convex in the rows, so between two powers of two, it is above the line through the last two.
+    /// It is convex in the rows, so past a power of two, it is above the line through the last two.
     pub fn work(&self, rows: usize) -> Work {
-        let at = rows.ilog2() as usize;
+        let at = (rows.ilog2() as usize).min(self.work.len().saturating_sub(1));
         let Some(&known) = self.work.get(at) else { return Work::default() };
         let (before, beyond) =
             (self.work[at.saturating_sub(1)], rows as f64 / (1 << at) as f64 - 1.0);
@@ -99,7 +102,7 @@ impl Estimate {
                         })
                         .sum::<f64>()
                 };
-                for bits in 0..=rows.ilog2() {
+                for bits in 0..=rows.min((LINEAR_FROM / self.seq_len).max(2)).ilog2() {
                     shallow
                         .hidden(&ids(&shallow, [ep << bits, self.seq_len])?)?
                         .sum(..)?

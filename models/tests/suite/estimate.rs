@@ -5,6 +5,8 @@ use shardwise_mesh::MeshShape;
 use shardwise_models::{
     Config, Cost, Estimate, Generate, Hardware, Parallelism, Pretrained, Train,
 };
+use shardwise_parallel::PipelineSchedule::{GPipe, Interleaved};
+use shardwise_parallel::{Pipeline, Recompute};
 use shardwise_tensor::{DType, Result};
 
 use crate::{assert_refused, case, llama_with, on_mesh, tiny};
@@ -28,7 +30,10 @@ fn assert_training_foretold(name: &str, shape: &str, how: &Parallelism) -> Resul
         Ok((training.collectives_per_step, training.peak_bytes))
     })?;
     let estimate = Estimate::training(5, 11).parallelism(how.clone());
-    assert_foretold(&estimate.run(pretrained.config(), &shape.parse()?)?, &real[0], name);
+    // Along `pp` the estimate is that of the fullest stage, and otherwise rank 0's.
+    let fullest = real.iter().rev().max_by_key(|(_, peak)| *peak).filter(|_| shape.contains("pp"));
+    let cost = estimate.run(pretrained.config(), &shape.parse()?)?;
+    assert_foretold(&cost, fullest.unwrap_or(&real[0]), name);
     Ok(())
 }
 
@@ -91,27 +96,58 @@ fn a_batch_that_outweighs_the_weights_takes_the_same_collectives() -> Result<()>
 }
 
 #[test]
-fn a_ranking_is_what_trying_every_mesh_gives() -> Result<()> {
-    let config =
-        llama_with(json!({"num_hidden_layers": 5, "hidden_size": 512, "intermediate_size": 2048}))?;
-    let estimate = Estimate::training(4, 64);
-    let mut all = Vec::new();
-    for text in
-        "dp=4 fsdp=4 cp=4 tp=4 dp=2,fsdp=2 dp=2,cp=2 dp=2,tp=2 fsdp=2,cp=2 fsdp=2,tp=2 cp=2,tp=2"
-            .split(' ')
-    {
-        all.push(estimate.run(&config, &text.parse::<MeshShape>()?)?);
+fn each_option_of_train_has_the_estimated_collectives_and_peak() -> Result<()> {
+    let parts = |count| Pipeline::new().micro_batches(count);
+    for (shape, recompute, pipeline) in [
+        ("tp=2", Some(Recompute::new()), parts(1)),
+        ("fsdp=2,cp=2", Some(Recompute::selective()), parts(1)),
+        ("tp=1", None, parts(5)),
+        ("fsdp=2", Some(Recompute::new()), parts(3)),
+        ("fsdp=2", None, parts(3).reduce_once(true)),
+        ("pp=2", None, parts(5)),
+        ("pp=2,tp=2", None, parts(4).schedule(GPipe)),
+        ("pp=2,fsdp=2", Some(Recompute::new()), parts(3).schedule(Interleaved)),
+    ] {
+        let how = Parallelism::training().recompute(recompute).pipeline(pipeline);
+        assert_training_foretold("llama", shape, &how)?;
     }
-    all.sort_by(|a, b| a.modelled_seconds.total_cmp(&b.modelled_seconds));
-    let memory = all[0].peak_bytes.max(all[1].peak_bytes) - 1;
-    all.retain(|cost| cost.peak_bytes <= memory);
+    Ok(())
+}
 
-    let ranking = estimate.rank(&config, 4, memory)?;
-    let figures = |costs: &[Cost]| {
-        Vec::from_iter(costs.iter().take(8).map(|c| (c.modelled_seconds, c.peak_bytes)))
+#[test]
+fn the_time_of_llama_8b_is_within_a_fifth_of_torchtitans() -> Result<()> {
+    let config = llama_with(json!({"vocab_size": 128_256, "hidden_size": 4096,
+        "intermediate_size": 14336, "num_hidden_layers": 32, "num_attention_heads": 32,
+        "num_key_value_heads": 8, "max_position_embeddings": 8192}))?;
+    let mut hardware: Hardware = "h100".parse()?;
+    hardware.memory_bytes_per_s = 2400e9;
+    let how =
+        Parallelism::training().compute_dtype(DType::BF16).recompute(Some(Recompute::selective()));
+    for (ranks, published) in [(8, 6667.0), (128, 6514.0)] {
+        let estimate = Estimate::training(2 * ranks, 8192).parallelism(how.clone());
+        let cost = estimate
+            .hardware(hardware.clone())
+            .run(&config, &MeshShape::new([("fsdp", ranks)])?)?;
+        assert!((cost.tokens_per_s_per_rank / published - 1.0).abs() <= 0.2, "{cost:?}");
+    }
+    Ok(())
+}
+
+#[test]
+fn time_follows_the_dtype_and_the_bubble_and_memory_does_not_follow_the_batch() -> Result<()> {
+    let config = llama_with(json!({"hidden_size": 4096, "intermediate_size": 8192,
+        "num_hidden_layers": 8, "max_position_embeddings": 4096}))?;
+    let cost = |shape: &str, rows, dtype| {
+        let how = Parallelism::training().pipeline(Pipeline::new().micro_batches(rows));
+        Estimate::training(rows, 4096).dtype(dtype).parallelism(how).run(&config, &shape.parse()?)
     };
-    assert_eq!((ranking.considered, figures(&ranking.meshes)), (10, figures(&all)));
-    assert_refused(estimate.rank(&config, 4, 1 << 20), "no mesh of 4 ranks fits in 1.0 MiB");
+    let (few, many) = (cost("tp=1", 4, DType::F32)?, cost("tp=1", 400, DType::F32)?);
+    assert!(many.peak_bytes < few.peak_bytes + few.peak_bytes / 50, "{many:?} and {few:?}");
+    assert_eq!(many.flops, 100 * few.flops);
+    assert!(few.modelled_seconds > 5.0 * cost("tp=1", 4, DType::BF16)?.modelled_seconds);
+    // Four micro-batches go through four stages in seven turns.
+    let share = cost("pp=4", 4, DType::F32)?.modelled_seconds / few.modelled_seconds;
+    approx::assert_relative_eq!(share, 7.0 / 16.0, max_relative = 0.03);
     Ok(())
 }
 

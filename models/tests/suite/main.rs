@@ -5,6 +5,7 @@
 mod adapters;
 mod batches;
 mod config;
+mod context;
 mod decoding;
 mod estimate;
 mod families;
@@ -18,6 +19,8 @@ mod plans;
 #[cfg(feature = "tokenizer")]
 mod records;
 mod replay;
+mod search;
+mod suggest;
 #[cfg(feature = "tokenizer")]
 mod tokenizer;
 mod train;

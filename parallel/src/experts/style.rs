@@ -1,15 +1,18 @@
 //! The two ways to cut [`Experts`](super::Experts). They combine, each on its own axes.
 
+use std::fmt;
+
 use shardwise_dtensor::Placement;
 use shardwise_tensor::Result;
 
+use crate::style::source;
 use crate::{Site, Style};
 
 /// Deals whole [`Experts`](crate::Experts) out to the ranks, whose number need not divide theirs.
 ///
 /// Tokens travel to their experts and back by all-to-all, so these axes should cut the batch.
 /// Where they don't yet, its first dim is cut on entry, and stays so.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Default)]
 #[must_use]
 #[non_exhaustive]
 pub struct ExpertParallel;
@@ -18,6 +21,12 @@ impl ExpertParallel {
     /// The style.
     pub fn new() -> Self {
         Self
+    }
+}
+
+impl fmt::Debug for ExpertParallel {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("ExpertParallel::new()")
     }
 }
 
@@ -42,7 +51,7 @@ impl Style for ExpertParallel {
 
 /// Cuts the inner features of each of the [`Experts`](crate::Experts), as a colwise and a rowwise
 /// layer would. The output is a pending sum, which is reduced to a replicated value.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Default)]
 #[must_use]
 pub struct ExpertTensorParallel {
     output: Option<Placement>,
@@ -57,6 +66,12 @@ impl ExpertTensorParallel {
     /// The output leaves with `placement` on every axis of the submesh.
     pub fn output(self, placement: impl Into<Placement>) -> Self {
         Self { output: Some(placement.into()) }
+    }
+}
+
+impl fmt::Debug for ExpertTensorParallel {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        source::write(f, "ExpertTensorParallel", [("output", self.output.as_ref().map(source::of))])
     }
 }
 

@@ -9,7 +9,8 @@ use shardwise_dtensor::seam::{Courier, Survey, Turn, as_rows, as_term_on, origin
 use shardwise_dtensor::{DTensor, LossTerms, Placement, Shard};
 use shardwise_mesh::seam::{fingerprint, stage_of};
 use shardwise_mesh::{Group, World};
-use shardwise_tensor::{Result, context, ensure};
+use shardwise_tensor::context::{self, UNCOUNTED};
+use shardwise_tensor::{Result, ensure};
 
 use super::dry::Passes;
 use super::mail::{Mail, Messages, listing};
@@ -159,6 +160,8 @@ impl Step<'_> {
         courier: Courier,
         pass: impl FnOnce() -> Result<T>,
     ) -> Result<T> {
+        // What has only a shape takes no memory and no time.
+        let _uncounted = stage.is_none().then(|| UNCOUNTED.set(true));
         match (self.is_staged(), stage) {
             (false, Some(_)) => pass(),
             (is_staged, _) => Turn::new(stage, is_staged, courier).take(self.world(), pass),

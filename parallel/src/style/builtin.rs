@@ -1,12 +1,13 @@
 //! The styles that PyTorch users know.
 
+use std::fmt;
 use std::sync::Arc;
 
 use shardwise_dtensor::{Placement, Shard};
 use shardwise_tensor::{Result, context, usage};
 
 use super::hook::{Within, redistributing};
-use super::{Site, Style};
+use super::{Site, Style, source};
 use crate::target::{Changes, OutputGoal, Target};
 use crate::{LayerKind, Level};
 
@@ -14,7 +15,7 @@ use crate::{LayerKind, Level};
 /// [`Embedding`](crate::Embedding)'s table by columns.
 ///
 /// The input is replicated first, and the output stays cut along its last dim.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Default)]
 #[must_use]
 pub struct ColwiseParallel(Options);
 
@@ -23,11 +24,11 @@ pub struct ColwiseParallel(Options);
 ///
 /// A Linear's input is cut as its weight's columns are, and ids are replicated. The output is a
 /// pending sum, which is reduced to a replicated value. A bias counts once.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Default)]
 #[must_use]
 pub struct RowwiseParallel(Options);
 
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 struct Options {
     input: Option<Placement>,
     output: Option<Placement>,
@@ -76,12 +77,30 @@ macro_rules! options {
                 Self(Options { axes: Some(axes.into_iter().map(Into::into).collect()), ..self.0 })
             }
         }
+
+        impl fmt::Debug for $style {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                self.0.write(f, stringify!($style))
+            }
+        }
     )*};
 }
 
 options!(ColwiseParallel, RowwiseParallel);
 
 impl Options {
+    fn write(&self, f: &mut fmt::Formatter<'_>, style: &str) -> fmt::Result {
+        let count = |count: usize| (count != 1).then(|| count.to_string());
+        let options = [
+            ("groups", count(self.groups)),
+            ("unit", count(self.unit)),
+            ("axes", self.axes.as_ref().map(|axes| format!("{axes:?}"))),
+            ("input", self.input.as_ref().map(source::of)),
+            ("output", self.output.as_ref().map(source::of)),
+        ];
+        source::write(f, style, options)
+    }
+
     /// Cuts `dim` on the style's axes, and replicates on the rest of the submesh.
     fn cut(&self, site: &Site, dim: isize) -> Result<Changes> {
         let mut changes =
@@ -150,7 +169,7 @@ impl Style for RowwiseParallel {
 /// Runs a module that treats each position alone, such as a norm, on a cut sequence.
 ///
 /// Its parameters are replicated, and its first input is cut along the sequence, of any length.
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 #[must_use]
 pub struct SequenceParallel {
     dim: isize,
@@ -174,6 +193,16 @@ impl Default for SequenceParallel {
     }
 }
 
+impl fmt::Debug for SequenceParallel {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        source::write(
+            f,
+            "SequenceParallel",
+            [("dim", (self.dim != 1).then(|| self.dim.to_string()))],
+        )
+    }
+}
+
 impl Style for SequenceParallel {
     fn apply(&self, site: &mut Site) -> Result<()> {
         site.parameters().iter().for_each(|param| site.place(param, Placement::Replicate));
@@ -185,7 +214,7 @@ impl Style for SequenceParallel {
 /// Redistributes the inputs of any module that has a [`Scope`](crate::Scope).
 ///
 /// Gathering a cut sequence here, once, saves each of the module's colwise layers from doing it.
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 #[must_use]
 pub struct PrepareModuleInput(Vec<Option<Placement>>);
 
@@ -196,6 +225,12 @@ impl PrepareModuleInput {
     }
 }
 
+impl fmt::Debug for PrepareModuleInput {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "PrepareModuleInput::new({})", source::of_each(&self.0))
+    }
+}
+
 impl Style for PrepareModuleInput {
     fn apply(&self, site: &mut Site) -> Result<()> {
         site.inputs(self.0.clone())
@@ -203,7 +238,7 @@ impl Style for PrepareModuleInput {
 }
 
 /// Redistributes the outputs of any module that has a [`Scope`](crate::Scope).
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 #[must_use]
 pub struct PrepareModuleOutput(Vec<Option<Placement>>);
 
@@ -211,6 +246,12 @@ impl PrepareModuleOutput {
     /// A placement for each output, or `None` to leave one as it is.
     pub fn new(placements: impl IntoIterator<Item = Option<Placement>>) -> Self {
         Self(placements.into_iter().collect())
+    }
+}
+
+impl fmt::Debug for PrepareModuleOutput {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "PrepareModuleOutput::new({})", source::of_each(&self.0))
     }
 }
 

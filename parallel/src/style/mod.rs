@@ -8,6 +8,7 @@ mod lora;
 mod precision;
 mod recompute;
 mod site;
+pub(crate) mod source;
 mod watch;
 
 use std::collections::{BTreeMap, HashMap};
@@ -56,7 +57,7 @@ pub trait Style: fmt::Debug + Send + Sync {
 ///
 /// A key is a dotted path from the module that the plan is applied to, which is itself `""`. In a
 /// key, `*` stands for any text within one segment, and the segment `**` for any number of them.
-/// A module may get several styles, which apply in order.
+/// A module may get several styles, which apply in order. A plan prints as the Rust that makes it.
 ///
 /// ```
 /// # use shardwise_parallel::{ColwiseParallel, Plan, RowwiseParallel};
@@ -89,9 +90,16 @@ impl Plan {
     }
 }
 
+impl fmt::Display for Plan {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Plan::new()")?;
+        self.0.iter().try_for_each(|(key, style)| write!(f, "\n    .with({key:?}, {style:?})"))
+    }
+}
+
 impl fmt::Debug for Plan {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_map().entries(self.0.iter().map(|(key, style)| (key, style))).finish()
+        fmt::Display::fmt(self, f)
     }
 }
 

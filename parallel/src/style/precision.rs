@@ -1,6 +1,7 @@
 //! Computing in another dtype than the weights are stored in, and what then travels.
 
 use std::collections::HashMap;
+use std::fmt;
 
 use shardwise_dtensor::DTensor;
 use shardwise_tensor::context::NARROW;
@@ -32,7 +33,7 @@ use crate::{Level, Param, param};
 /// assert_eq!((y.dtype(), layer.weight().grad()?.unwrap().dtype()), (DType::BF16, DType::F32));
 /// # Ok::<(), shardwise_tensor::Error>(())
 /// ```
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 #[must_use]
 pub struct MixedPrecision(DType);
 
@@ -40,6 +41,12 @@ impl MixedPrecision {
     /// With this dtype, which must be a float.
     pub fn new(dtype: DType) -> Self {
         Self(dtype)
+    }
+}
+
+impl fmt::Debug for MixedPrecision {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "MixedPrecision::new(DType::{})", self.0.to_string().to_uppercase())
     }
 }
 
@@ -85,7 +92,7 @@ pub(super) fn assign(
 ///
 /// Within the module, forward and backward, reductions then move half the bytes. In return, results
 /// depend on the mesh in their last places, and a term can overflow where the sum would not.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Default)]
 #[must_use]
 #[non_exhaustive]
 pub struct NarrowWire;
@@ -94,6 +101,12 @@ impl NarrowWire {
     /// The style.
     pub fn new() -> Self {
         Self
+    }
+}
+
+impl fmt::Debug for NarrowWire {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("NarrowWire::new()")
     }
 }
 

@@ -1,5 +1,7 @@
 //! Computing a module's activations again in backward, instead of keeping them.
 
+use std::fmt;
+
 use shardwise_dtensor::DTensor;
 use shardwise_dtensor::seam::recomputed;
 use shardwise_tensor::Result;
@@ -25,7 +27,7 @@ use crate::{Inner, Level, Module, Visitor, Wrapper};
 /// layers[0].forward(&DTensor::ones([2, 4], &mesh, "R")?)?.sum(..)?.backward()?;
 /// # Ok::<(), shardwise_tensor::Error>(())
 /// ```
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Default, PartialEq, Eq)]
 #[must_use]
 pub struct Recompute(Policy);
 
@@ -39,6 +41,12 @@ impl Recompute {
     /// computes the rest again from them. It multiplies no matrix twice, and sends nothing more.
     pub fn selective() -> Self {
         Self(Policy::Selective)
+    }
+}
+
+impl fmt::Debug for Recompute {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Recompute::{}()", if self.0 == Policy::Full { "new" } else { "selective" })
     }
 }
 

@@ -63,9 +63,11 @@ fn every_layout_loads_what_every_other_saved() -> Result<()> {
         on_mesh(mesh, |mesh| {
             Save::new(mesh).tensor("x", &counting(0, &shape, mesh, layout)?).write(&folder)
         })?;
-        let stored: u64 =
-            data_files(&folder).iter().map(|file| file.metadata().unwrap().len()).sum();
-        assert!(stored < 3 * 6 * 1202 * 4 + 1000, "replicas are stored once, and old files go");
+        let entries = |file| {
+            safetensors::SafeTensors::read_metadata(&fs::read(file).unwrap()).unwrap().1.data_len()
+        };
+        let stored: usize = data_files(&folder).into_iter().map(entries).sum();
+        assert_eq!(stored, 3 * 6 * 1202 * 4, "replicas are stored once, and old files go");
         for (mesh, layout) in layouts {
             on_mesh(mesh, |mesh| {
                 let mut x = DTensor::zeros(shape, mesh, layout)?;
@@ -136,10 +138,14 @@ fn a_run_that_resumes_on_another_mesh_ends_as_an_unbroken_one() -> Result<()> {
     Ok(())
 }
 
-/// The fixture is `train` on `a=2` up to step 3. It must load for as long as version 1 does.
 #[test]
-fn version_1_loads() -> Result<()> {
-    let fixture = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/checkpoint-v1");
+fn every_version_loads() -> Result<()> {
+    ["checkpoint-v1", "checkpoint-v2"].into_iter().try_for_each(assert_resumes)
+}
+
+/// Each fixture is `train` on `a=2` up to step 3.
+fn assert_resumes(fixture: &str) -> Result<()> {
+    let fixture = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests").join(fixture);
     let (fresh, copy) = (tempdir().unwrap(), tempdir().unwrap());
     for name in listing(&fixture) {
         fs::copy(fixture.join(&name), copy.path().join(&name)).unwrap();

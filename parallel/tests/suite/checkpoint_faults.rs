@@ -217,9 +217,9 @@ fn a_strangers_index_a_later_version_and_a_busy_folder_are_left_alone() -> Resul
     assert_says(save(), &["another job"]);
     drop(other_job);
 
-    edit_index(folder.path(), &index, |index| index["version"] = 2.into());
-    assert_says(load(&folder, 2), &["version 2"]);
-    assert_says(save(), &["won't replace", "version 2"]);
+    edit_index(folder.path(), &index, |index| index["version"] = 3.into());
+    assert_says(load(&folder, 2), &["version 3"]);
+    assert_says(save(), &["won't replace", "version 3"]);
     fs::write(folder.path().join(INDEX), "my notes").unwrap();
     assert_says(save(), &["won't replace"]);
     assert_eq!(listing(&folder), files);
@@ -268,12 +268,18 @@ fn a_full_disk_leaves_the_earlier_checkpoint() -> Result<()> {
 }
 
 #[test]
-fn fifty_kills_while_saving_lose_nothing() -> Result<()> {
+fn a_hundred_kills_while_saving_lose_nothing() -> Result<()> {
     const ROWS: usize = 3000;
+    const IN_BACKGROUND: &str = "SHARDWISE_TEST_IN_BACKGROUND";
     if let Some(folder) = env::var_os(CHILD) {
         return on_mesh("a=3", |mesh| {
             (0..1000).try_for_each(|step| {
-                save(mesh, &folder, step, ROWS)?;
+                let x = counting(step, &[ROWS, 4], mesh, "S(0)")?;
+                let save = Save::new(mesh).tensor("x", &x).value("step", &step);
+                match env::var_os(IN_BACKGROUND) {
+                    Some(_) => save.start(&folder)?.wait()?,
+                    None => save.write(&folder)?,
+                }
                 if mesh.world().rank() == 0 {
                     println!("saved {step}");
                 }
@@ -283,9 +289,12 @@ fn fifty_kills_while_saving_lose_nothing() -> Result<()> {
         .map(drop);
     }
     let (folder, mut random, mut midway) = (tempdir().unwrap(), fastrand::Rng::with_seed(5), 0);
-    for _ in 0..50 {
-        let name = "fifty_kills_while_saving_lose_nothing";
-        let mut saver = child(name, "", folder.path()).spawn().unwrap();
+    for kill in 0..100 {
+        let name = "a_hundred_kills_while_saving_lose_nothing";
+        let mut saver = child(name, "", folder.path())
+            .envs((kill % 2 == 1).then_some((IN_BACKGROUND, "1")))
+            .spawn()
+            .unwrap();
         let lines = BufReader::new(saver.stdout.take().unwrap()).lines().map_while(Result::ok);
         let mut saved = lines.filter_map(|line| line.split_once("saved ")?.1.parse::<usize>().ok());
         // One save's time says how long to wait for a random moment within another.

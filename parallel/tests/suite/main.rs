@@ -1,6 +1,7 @@
 //! Modules, styles, data parallelism, optimizers and checkpoints, each against one device.
 
 mod checkpoint;
+mod checkpoint_background;
 mod checkpoint_faults;
 mod checkpoint_lists;
 mod copy;
@@ -17,6 +18,7 @@ mod padding;
 mod plans;
 mod recompute;
 mod styles;
+mod suggest;
 mod survive;
 mod toy;
 mod weights;

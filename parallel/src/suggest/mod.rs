@@ -1,0 +1,182 @@
+//! Finding a plan for any module, by trying styles on shapes alone.
+//!
+//! | module | job |
+//! |---|---|
+//! | `roles` | which modules are repeats of one another |
+//! | `flow` | which layers feed which |
+//! | `moves` | the ways to cut a few layers together |
+//!
+//! Each move is timed alone, and ends in a replicated value, so their gains add up. Those that gain most and share no layer make a plan, which is then run whole.
+//! While that takes too much memory, a byte is given a higher price in seconds.
+
+mod flow;
+mod moves;
+mod roles;
+
+use bytesize::ByteSize;
+use itertools::Itertools;
+use shardwise_mesh::seam::{Rates, Timeline};
+use shardwise_mesh::{DeviceMesh, FakeWorld, Hardware, MeshShape};
+use shardwise_tensor::{Call, Device, Result, usage};
+
+use crate::module::Tree;
+use crate::{Module, Plan, Recompute, parallelize_module};
+use moves::{Model, Move};
+
+/// The quickest plan that a search of the built-in styles finds for a submesh of this `shape`, on H100s.
+/// [`Suggest`] has options.
+///
+/// `build` makes the module on a fake mesh with those axes, and `run` does the work that counts, such as
+/// forward and backward for one batch. Both are called a few dozen times, with shapes in place of values.
+///
+/// ```
+/// # use shardwise_dtensor::DTensor;
+/// # use shardwise_parallel::{Linear, Module, Weights, suggest_plan};
+/// #[derive(Module)]
+/// struct Mlp { up: Linear, down: Linear }
+///
+/// let plan = suggest_plan(
+///     &"tp=4".parse()?,
+///     |mesh| {
+///         let layer = |name, inputs, outputs| Linear::new(Weights::random(mesh, 0).at(name), inputs, outputs);
+///         Ok(Mlp { up: layer("up", 4096, 16384)?, down: layer("down", 16384, 4096)? })
+///     },
+///     |mlp, mesh| {
+///         let x = DTensor::zeros([512, 4096], mesh, "R")?;
+///         mlp.down.forward(&mlp.up.forward(&x)?.gelu()?)?.full_tensor().map(drop)
+///     },
+/// )?;
+/// assert_eq!(plan.to_string(), r#"Plan::new()
+///     .with("up", ColwiseParallel::new())
+///     .with("down", RowwiseParallel::new())"#);
+/// # Ok::<(), shardwise_tensor::Error>(())
+/// ```
+#[track_caller]
+pub fn suggest_plan<M: Module>(
+    shape: &MeshShape,
+    build: impl Fn(&DeviceMesh) -> Result<M>,
+    run: impl Fn(&M, &DeviceMesh) -> Result<()>,
+) -> Result<Plan> {
+    Suggest::new().plan(shape, build, run)
+}
+
+/// [`suggest_plan`] with options.
+#[derive(Clone, Debug, Default)]
+#[must_use = "nothing is searched until `plan`"]
+pub struct Suggest {
+    memory: Option<usize>,
+    hardware: Hardware,
+}
+
+/// What the first rank needs for a run. Its pieces are the largest.
+#[derive(Clone, Copy)]
+struct Cost {
+    seconds: f64,
+    bytes: f64,
+}
+
+/// A plan with more in it has to be quicker by this factor.
+const WORTH_IT: f64 = 1.01;
+
+impl Suggest {
+    /// On H100s, with any amount of memory.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// The most bytes that a rank may hold during the run, weights included. If no cut is enough, repeated
+    /// blocks get [`Recompute`].
+    pub fn memory(self, bytes: usize) -> Self {
+        Self { memory: Some(bytes), ..self }
+    }
+
+    /// The rates by which time is modelled.
+    pub fn hardware(self, hardware: Hardware) -> Self {
+        Self { hardware, ..self }
+    }
+
+    /// As [`suggest_plan`]. It is an error if no plan fits.
+    #[track_caller]
+    pub fn plan<M: Module>(
+        &self,
+        shape: &MeshShape,
+        build: impl Fn(&DeviceMesh) -> Result<M>,
+        run: impl Fn(&M, &DeviceMesh) -> Result<()>,
+    ) -> Result<Plan> {
+        let (_call, rates) = (Call::enter("suggest_plan"), Rates::new(&self.hardware)?);
+        let model = on_shapes(shape, |mesh| {
+            let module = build(mesh)?;
+            let tree = Tree::of(&module);
+            let roles = roles::of(&tree);
+            let seen = flow::trace(&tree, &roles, || run(&module, mesh))?;
+            Ok(Model { roles, seen, ranks: shape.size() })
+        })?;
+        self.search(&model, &|plan| {
+            on_shapes(shape, |mesh| {
+                let mut module = build(mesh)?;
+                parallelize_module(&mut module, mesh, plan)?;
+                module.materialize()?;
+                let tally = Timeline::play(&rates, 1.0, |timeline| {
+                    run(&module, mesh).map(|()| timeline.lap())
+                })?;
+                Ok(Cost { seconds: tally.seconds, bytes: mesh.world().memory().peak() as f64 })
+            })
+        })
+    }
+
+    fn search(&self, model: &Model, cost_of: &dyn Fn(&Plan) -> Result<Cost>) -> Result<Plan> {
+        let (plain, limit) = (cost_of(&Plan::new())?, self.memory.unwrap_or(usize::MAX) as f64);
+        // The model runs uncut, so a failure means that it can't take that plan.
+        let gain_of = |cuts: Move| {
+            let Cost { seconds, bytes } = cost_of(&model.plan(&[&cuts], false)).ok()?;
+            Some((cuts, Cost { seconds: plain.seconds - seconds, bytes: plain.bytes - bytes }))
+        };
+        let best_of = |ways: Vec<Move>| {
+            ways.into_iter().filter_map(gain_of).min_by(|a, b| b.1.seconds.total_cmp(&a.1.seconds))
+        };
+        let gains = model.moves().into_iter().filter_map(best_of).collect_vec();
+
+        // Each of these prices makes one more move worth its time.
+        let prices = gains.iter().map(|(_, gain)| -WORTH_IT * gain.seconds / gain.bytes);
+        let prices =
+            prices.filter(|price| price.is_normal() && *price > 0.0).sorted_by(f64::total_cmp);
+        let sets = [0.0].into_iter().chain(prices).chain([1.0]).map(|price| {
+            moves::best_set(
+                gains.iter().map(|(cuts, gain)| (cuts, gain.seconds + price * gain.bytes)),
+            )
+        });
+        let (sets, mut leanest) = (sets.unique().collect_vec(), plain.bytes);
+        let blocks = model.roles.iter().filter(|role| role.is_repeated && role.has_scope);
+        for recompute in [None, Some(Recompute::selective()), Some(Recompute::new())] {
+            for set in &sets {
+                let moves = set.iter().map(|&at| &gains[at].0).collect_vec();
+                let tried = [false, true].into_iter().filter_map(|by_sequence| {
+                    let recomputed = recompute.iter().cartesian_product(blocks.clone());
+                    let plan = recomputed
+                        .fold(model.plan(&moves, by_sequence), |plan, (how, role)| {
+                            role.with(plan, how.clone())
+                        });
+                    let cost = cost_of(&plan).ok()?;
+                    leanest = leanest.min(cost.bytes);
+                    (cost.bytes <= limit).then_some((plan, cost.seconds))
+                });
+                if let Some((plan, _)) =
+                    tried.reduce(|a, b| if WORTH_IT * b.1 < a.1 { b } else { a })
+                {
+                    return Ok(plan);
+                }
+            }
+        }
+        let [limit, leanest] = [limit, leanest].map(|bytes| ByteSize(bytes as u64));
+        Err(usage!(
+            "no plan on {} ranks fits in {limit} a rank; the leanest needs {leanest}",
+            model.ranks
+        ))
+    }
+}
+
+/// Runs `body` as the first rank of a fake mesh, apart from any rank that the caller is.
+fn on_shapes<T>(shape: &MeshShape, body: impl FnOnce(&DeviceMesh) -> Result<T>) -> Result<T> {
+    let world = FakeWorld::new(0, shape.size()).device(Device::Meta).build()?;
+    world.context().enter(|| body(&DeviceMesh::new(&world, shape)?))
+}
