@@ -83,7 +83,6 @@ fn the_suggested_plan_moves_and_computes_no_more_than_megatrons() -> Result<()> 
         .with("output.dense", RowwiseParallel::new());
     let written = Plan::new()
         .with("embeddings.word_embeddings", RowwiseParallel::new())
-        .with("pooler.dense", ColwiseParallel::new())
         .with_plan("encoder.layer.*", &layer);
     let rows = vec![Sequence { ids: vec![0; 120], types: vec![0; 120] }; 8];
     for ranks in [2, 3, 5] {

@@ -6,8 +6,9 @@
 //! | `flow` | which layers feed which |
 //! | `moves` | the ways to cut a few layers together |
 //!
-//! Each move is timed alone, and ends in a replicated value, so their gains add up. Those that gain most and share no layer make a plan, which is then run whole.
-//! While that takes too much memory, a byte is given a higher price in seconds.
+//! Each move is run alone. It ends in a replicated value, so the costs of moves add up. Of the ways to cut
+//! all layers, the one that sends least is chosen, and those of its moves that save time make the plan.
+//! While that takes too much memory, the others are added, the cheapest for a byte first.
 
 mod flow;
 mod moves;
@@ -23,7 +24,7 @@ use crate::module::Tree;
 use crate::{Module, Plan, Recompute, parallelize_module};
 use moves::{Model, Move};
 
-/// The quickest plan that a search of the built-in styles finds for a submesh of this `shape`, on H100s.
+/// The plan that a search of the built-in styles finds for a submesh of this `shape`, on H100s.
 /// [`Suggest`] has options.
 ///
 /// `build` makes the module on a fake mesh with those axes, and `run` does the work that counts, such as
@@ -72,7 +73,8 @@ pub struct Suggest {
 #[derive(Clone, Copy)]
 struct Cost {
     seconds: f64,
-    bytes: f64,
+    peak: f64,
+    received: usize,
 }
 
 /// A plan with more in it has to be quicker by this factor.
@@ -119,7 +121,11 @@ impl Suggest {
                 let tally = Timeline::play(&rates, 1.0, |timeline| {
                     run(&module, mesh).map(|()| timeline.lap())
                 })?;
-                Ok(Cost { seconds: tally.seconds, bytes: mesh.world().memory().peak() as f64 })
+                let (peak, received) = (
+                    mesh.world().memory().peak() as f64,
+                    tally.bytes.into_values().fold(0, usize::saturating_add),
+                );
+                Ok(Cost { seconds: tally.seconds, peak, received })
             })
         })
     }
@@ -127,41 +133,38 @@ impl Suggest {
     fn search(&self, model: &Model, cost_of: &dyn Fn(&Plan) -> Result<Cost>) -> Result<Plan> {
         let (plain, limit) = (cost_of(&Plan::new())?, self.memory.unwrap_or(usize::MAX) as f64);
         // The model runs uncut, so a failure means that it can't take that plan.
-        let gain_of = |cuts: Move| {
-            let Cost { seconds, bytes } = cost_of(&model.plan(&[&cuts], false)).ok()?;
-            Some((cuts, Cost { seconds: plain.seconds - seconds, bytes: plain.bytes - bytes }))
+        let tried = |cuts: Move| Some((cost_of(&model.plan(&[&cuts], false)).ok()?, cuts));
+        let best = |ways: Vec<Move>| {
+            let order = |(cost, _): &(Cost, _)| (cost.received, cost.seconds.to_bits());
+            ways.into_iter().filter_map(tried).min_by_key(order)
         };
-        let best_of = |ways: Vec<Move>| {
-            ways.into_iter().filter_map(gain_of).min_by(|a, b| b.1.seconds.total_cmp(&a.1.seconds))
-        };
-        let gains = model.moves().into_iter().filter_map(best_of).collect_vec();
+        let all = model.moves().into_iter().filter_map(best).collect_vec();
+        let traffic =
+            all.iter().map(|(cost, cuts)| (cuts, cost.received as f64 - plain.received as f64));
+        let cover = model.cover(&traffic.collect_vec()).into_iter().map(|at| &all[at]);
+        let (quicker, slower): (Vec<_>, Vec<_>) =
+            cover.partition(|(cost, _)| cost.seconds < plain.seconds);
+        let price =
+            |cost: &Cost| (cost.seconds - plain.seconds) / (plain.peak - cost.peak).max(1.0);
+        let slower = slower.into_iter().sorted_by(|a, b| price(&a.0).total_cmp(&price(&b.0)));
+        let moves = quicker.iter().copied().chain(slower).map(|(_, cuts)| cuts).collect_vec();
 
-        // Each of these prices makes one more move worth its time.
-        let prices = gains.iter().map(|(_, gain)| -WORTH_IT * gain.seconds / gain.bytes);
-        let prices =
-            prices.filter(|price| price.is_normal() && *price > 0.0).sorted_by(f64::total_cmp);
-        let sets = [0.0].into_iter().chain(prices).chain([1.0]).map(|price| {
-            moves::best_set(
-                gains.iter().map(|(cuts, gain)| (cuts, gain.seconds + price * gain.bytes)),
-            )
-        });
-        let (sets, mut leanest) = (sets.unique().collect_vec(), plain.bytes);
         let blocks = model.roles.iter().filter(|role| role.is_repeated && role.has_scope);
+        let mut leanest = plain.peak;
         for recompute in [None, Some(Recompute::selective()), Some(Recompute::new())] {
-            for set in &sets {
-                let moves = set.iter().map(|&at| &gains[at].0).collect_vec();
-                let tried = [false, true].into_iter().filter_map(|by_sequence| {
+            for moves in (quicker.len()..=moves.len()).map(|count| &moves[..count]) {
+                let fitting = [false, true].into_iter().filter_map(|by_sequence| {
                     let recomputed = recompute.iter().cartesian_product(blocks.clone());
                     let plan = recomputed
-                        .fold(model.plan(&moves, by_sequence), |plan, (how, role)| {
+                        .fold(model.plan(moves, by_sequence), |plan, (how, role)| {
                             role.with(plan, how.clone())
                         });
                     let cost = cost_of(&plan).ok()?;
-                    leanest = leanest.min(cost.bytes);
-                    (cost.bytes <= limit).then_some((plan, cost.seconds))
+                    leanest = leanest.min(cost.peak);
+                    (cost.peak <= limit).then_some((plan, cost.seconds))
                 });
                 if let Some((plan, _)) =
-                    tried.reduce(|a, b| if WORTH_IT * b.1 < a.1 { b } else { a })
+                    fitting.reduce(|a, b| if WORTH_IT * b.1 < a.1 { b } else { a })
                 {
                     return Ok(plan);
                 }

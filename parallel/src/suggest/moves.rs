@@ -26,6 +26,8 @@ pub(super) enum Cut {
         unit: usize,
     },
     Experts,
+    /// No style, but no other move may give it one.
+    Whole,
 }
 
 /// A model, as far as a search needs to know it.
@@ -76,10 +78,12 @@ impl Model {
                 Some(blocks) if !blocks.is_multiple_of(self.ranks) => Some(features / blocks),
                 _ => Some(1),
             };
-            // With more ranks than kv heads, k and v may be better left whole.
-            let cut = givers.iter().filter(|&&it| !is_wide_only || self.roles[it].outputs >= taken);
-            let colwise = cut.map(|&role| {
+            let colwise = givers.iter().map(|&role| {
                 let given = self.roles[role].outputs;
+                // With more ranks than kv heads, k and v may be better left whole.
+                if is_wide_only && given < taken {
+                    return Some((role, Cut::Whole));
+                }
                 let groups =
                     if is_packed && given.is_multiple_of(taken) { given / taken } else { 1 };
                 Some((role, Cut::Colwise { groups, unit: unit(given / groups)? }))
@@ -106,6 +110,31 @@ impl Model {
             false => (role, Cut::Rowwise { unit: 1 }),
         };
         [true, false].map(|by_rows| roles.iter().map(|&role| cut(role, by_rows)).collect()).into()
+    }
+
+    /// The places of `moves` that cut each layer once, and add the fewest bytes of traffic. They come in the
+    /// order of their first roles, so that few sets of roles have to be told apart at any point.
+    pub fn cover(&self, moves: &[(&Move, f64)]) -> Vec<usize> {
+        const MOST_SETS: usize = 256;
+        let for_a_role = 1.0 + 2.0 * moves.iter().map(|(_, bytes)| bytes.abs()).sum::<f64>();
+        let mut sets = vec![(0.0, BTreeSet::<usize>::new(), Vec::new())];
+        for (at, &(cuts, bytes)) in moves.iter().enumerate() {
+            // Beside a layer that is cut alone, every rank does all the work. So its bytes count twice.
+            let is_alone = cuts.keys().map(|&role| self.roles[role].tie).all_equal();
+            let worth = for_a_role * cuts.len() as f64 - bytes * if is_alone { 2.0 } else { 1.0 };
+            let first = cuts.keys().next();
+            sets.iter_mut().for_each(|(_, taken, _)| taken.retain(|role| Some(role) >= first));
+            let free =
+                sets.iter().filter(|(_, taken, _)| cuts.keys().all(|it| !taken.contains(it)));
+            let grown = free.map(|(sum, taken, chosen)| {
+                let taken = taken.iter().chain(cuts.keys()).copied().collect();
+                (sum + worth, taken, [&chosen[..], &[at]].concat())
+            });
+            let all =
+                sets.iter().cloned().chain(grown).sorted_by(|a, b| f64::total_cmp(&b.0, &a.0));
+            sets = all.unique_by(|(_, taken, _)| taken.clone()).take(MOST_SETS).collect();
+        }
+        sets.swap_remove(0).2
     }
 
     /// `by_sequence` leaves sums cut along the last dim before the features.
@@ -138,31 +167,8 @@ impl Model {
                 None if makers.contains(&&at) => {
                     role.with(plan, PrepareModuleOutput::new([Some(Placement::Replicate)]))
                 }
-                None => plan,
+                None | Some(Cut::Whole) => plan,
             }
         })
     }
-}
-
-/// The places of those `moves` that share no role and gain most together. They come in the order of their
-/// first roles, so that few sets of roles have to be told apart at any point.
-pub(super) fn best_set<'a>(moves: impl Iterator<Item = (&'a Move, f64)>) -> Vec<usize> {
-    const MOST_SETS: usize = 256;
-    let mut sets = vec![(0.0, BTreeSet::<usize>::new(), Vec::new())];
-    for (at, (cuts, gain)) in moves.enumerate().filter(|(_, (_, gain))| *gain > 0.0) {
-        let first = cuts.keys().next();
-        sets.iter_mut().for_each(|(_, taken, _)| taken.retain(|role| Some(role) >= first));
-        let free =
-            sets.iter().filter(|(_, taken, _)| cuts.keys().all(|role| !taken.contains(role)));
-        let grown = free.map(|(sum, taken, chosen)| {
-            (
-                sum + gain,
-                taken.iter().chain(cuts.keys()).copied().collect(),
-                [&chosen[..], &[at]].concat(),
-            )
-        });
-        let all = sets.iter().cloned().chain(grown).sorted_by(|a, b| f64::total_cmp(&b.0, &a.0));
-        sets = all.unique_by(|(_, taken, _)| taken.clone()).take(MOST_SETS).collect();
-    }
-    sets.swap_remove(0).2
 }

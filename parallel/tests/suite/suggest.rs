@@ -1,6 +1,6 @@
 //! Plans that are searched for.
 
-use shardwise_dtensor::{DTensor, Generator, Mask};
+use shardwise_dtensor::{DTensor, Generator, Mask, Placement};
 use shardwise_mesh::DeviceMesh;
 use shardwise_parallel::{
     ColwiseParallel, Linear, Module, Plan, RmsNorm, RowwiseParallel, Scope, Suggest, Weights,
@@ -50,7 +50,12 @@ fn blocks(mesh: &DeviceMesh, count: usize, head: usize) -> Result<Vec<Block>> {
 }
 
 fn forward(blocks: &[Block], mesh: &DeviceMesh, length: usize) -> Result<DTensor> {
-    let x = DTensor::rand([2, length, 12 * blocks[0].head], mesh, "R", &Generator::new(mesh, 0)?)?;
+    let x = DTensor::rand(
+        [2, length, 12 * blocks[0].head],
+        mesh,
+        Placement::Replicate,
+        &Generator::new(mesh, 0)?,
+    )?;
     blocks.iter().try_fold(x, |x, Block { a, b, c, d, e, f, g, h, head, scope }| {
         scope.run(&x, |x| {
             let normed = f.forward(x)?;
