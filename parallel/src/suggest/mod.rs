@@ -77,8 +77,12 @@ struct Cost {
     received: usize,
 }
 
-/// A plan with more in it has to be quicker by this factor.
-const WORTH_IT: f64 = 1.01;
+impl Cost {
+    /// Whether it is worth a longer plan.
+    fn beats(&self, other: &Cost) -> bool {
+        self.received <= other.received && self.seconds < 0.99 * other.seconds
+    }
+}
 
 impl Suggest {
     /// On H100s, with any amount of memory.
@@ -161,10 +165,9 @@ impl Suggest {
                         });
                     let cost = cost_of(&plan).ok()?;
                     leanest = leanest.min(cost.peak);
-                    (cost.peak <= limit).then_some((plan, cost.seconds))
+                    (cost.peak <= limit).then_some((plan, cost))
                 });
-                if let Some((plan, _)) =
-                    fitting.reduce(|a, b| if WORTH_IT * b.1 < a.1 { b } else { a })
+                if let Some((plan, _)) = fitting.reduce(|a, b| if b.1.beats(&a.1) { b } else { a })
                 {
                     return Ok(plan);
                 }
