@@ -88,7 +88,11 @@ impl DTensor {
     }
 
     pub(crate) fn follow(&self, plan: Redistribution, to: &Layout) -> Result<DTensor> {
-        let plan = if self.is_widened() { plan.gathering_narrow() } else { plan };
+        // Half-precision terms travel as f32 too, unless the wire is narrow.
+        let is_half = self.dtype().is_float() && self.dtype() != self.dtype().accumulator();
+        let travels_wide = self.is_widened()
+            || is_half && self.layout().reduction() == Reduction::Sum && !NARROW.get();
+        let plan = if travels_wide { plan.gathering_narrow() } else { plan };
         let one = Move::new(self.local_tensor().clone(), self.dtype(), *self.origin(), plan)?;
         let piece = moving(self, || Transfer::start(smallvec![one])?.finish())?.remove(0);
         Ok(Arrival::new(self, to).with(piece))

@@ -10,10 +10,12 @@
 //! | `choices` | the meshes and options that a search considers |
 //! | `layer` | what one layer takes under `ep`, `cp` and `tp` alone |
 //! | `floor` | the least time and memory that a choice can take |
-//! | `search` | runs the choices in the order of those, until no other can win |
+//! | `frontier` | which choice to run next |
+//! | `search` | runs choices until no other can win |
 
 mod choices;
 mod floor;
+mod frontier;
 mod layer;
 mod rank;
 mod search;

@@ -1,10 +1,8 @@
 //! Finding the quickest ways that fit, by branch and bound.
 //!
-//! Each candidate has a floor under its time and its memory. The one with the lowest is looked at more
+//! Each candidate has a floor under its time and its memory. The most promising is looked at more
 //! closely: first with a few layers if that is much less work, and then whole. So every figure that is
 //! reported comes from a whole run, and the search ends once no floor is below the results that it has.
-
-use std::collections::BTreeSet;
 
 use bytesize::ByteSize;
 use itertools::Itertools;
@@ -16,6 +14,7 @@ use shardwise_tensor::{Call, Result, ensure, usage};
 
 use super::choices::{Axes, Choice, Search};
 use super::floor::Floor;
+use super::frontier::{Family, Frontier};
 use super::stages::Model;
 use super::{Cost, Estimate};
 use crate::Config;
@@ -134,52 +133,41 @@ impl Hunt<'_> {
         wanted: usize,
         progress: &mut dyn FnMut(usize, usize),
     ) -> Result<(Vec<Cost>, f64)> {
-        // Numbers that are not negative have the order of their bits.
-        let entry = |at: usize, floor: Floor| {
-            (floor.bytes <= memory as f64).then(|| (by(floor).to_bits(), at))
-        };
         let of_cost = |cost: &Cost| {
             by(Floor { seconds: cost.modelled_seconds, bytes: cost.peak_bytes as f64 })
         };
-        // Those that have had no closer look, and those that have had one with a few layers.
-        let mut open = [
-            floors.iter().enumerate().filter_map(|(at, floor)| entry(at, *floor)).collect(),
-            BTreeSet::new(),
-        ];
-        let (mut found, mut runs, mut spent) = (Vec::<Cost>::new(), 0, 0);
+        let (mut open, fits) = (Frontier::default(), |floor: Floor| floor.bytes <= memory as f64);
+        for (at, floor) in floors.iter().enumerate().filter(|(_, floor)| fits(**floor)) {
+            open.insert(Family::of(&self.candidates[at].0), by(*floor), at);
+        }
+        let (mut found, mut runs) = (Vec::<Cost>::new(), 0);
         loop {
-            if let Some(last) = found.get(wanted - 1) {
-                open.iter_mut()
-                    .for_each(|open| drop(open.split_off(&(of_cost(last).to_bits(), 0))));
-            }
-            progress(runs, open[0].len() + open[1].len());
+            found.get(wanted - 1).into_iter().for_each(|last| open.keep_below(of_cost(last)));
+            progress(runs, open.len());
             // Past its budget it only fills the list, from the candidates of which it knows most.
-            let is_late = spent > self.budget();
+            let is_late = open.spent() > self.budget();
             let is_over = is_late
-                && (found.len() == wanted || !found.is_empty() && spent / 2 > self.budget());
-            let next = || {
-                let lowest =
-                    |seen: &usize| open[*seen].first().map(|entry| (is_late && *seen == 0, *entry));
-                let seen = (0..2).filter(|seen| !open[*seen].is_empty()).min_by_key(lowest)?;
-                open[seen].pop_first().map(|(_, at)| (at, seen > 0))
-            };
-            let batch =
-                std::iter::from_fn(next).take(if is_over { 0 } else { AT_ONCE }).collect_vec();
+                && (found.len() == wanted || !found.is_empty() && open.spent() / 2 > self.budget());
+            let batch = open.take(if is_over { 0 } else { AT_ONCE }, is_late);
             if batch.is_empty() {
-                let untried =
-                    open.iter().filter_map(BTreeSet::first).map(|(bits, _)| f64::from_bits(*bits));
-                let least = untried.chain(found.first().map(of_cost)).fold(f64::INFINITY, f64::min);
+                let least = found.first().map(of_cost).into_iter().fold(open.least(), f64::min);
                 return Ok((found, least));
             }
             let seen: Vec<_> = batch
                 .par_iter()
-                .map(|&(at, is_seen)| self.look(at, is_seen))
+                .map(|lead| self.look(lead.at, lead.family == Family::Probed))
                 .collect::<Result<_>>()?;
-            for ((at, _), (seen, work)) in batch.into_iter().zip(seen) {
-                (runs, spent) = (runs + 1, spent + work);
+            for (lead, (seen, work)) in batch.into_iter().zip(seen) {
+                runs += 1;
                 match seen {
-                    Seen::Floor(floor) => open[1].extend(entry(at, floor)),
-                    Seen::Cost(cost) => found.extend((cost.peak_bytes <= memory).then_some(*cost)),
+                    Seen::Floor(floor) => {
+                        open.learn(&lead, by(floor), work);
+                        fits(floor).then(|| open.insert(Family::Probed, by(floor), lead.at));
+                    }
+                    Seen::Cost(cost) => {
+                        open.learn(&lead, of_cost(&cost), work);
+                        found.extend((cost.peak_bytes <= memory).then_some(*cost));
+                    }
                 }
             }
             found.sort_by_key(|cost| {
