@@ -76,13 +76,60 @@ fn product(order: &str, [m, k, n]: [usize; 3], dtype: DType) -> Result<()> {
     time(&name, amount, unit, || a.matmul(cold.next().unwrap_or(&b), dtype))
 }
 
+/// Independent chains of multiply-adds in the widest registers, which gives how many FLOPs it made.
+struct Peak;
+
+impl pulp::WithSimd for Peak {
+    type Output = usize;
+
+    #[inline(always)]
+    fn with_simd<S: pulp::Simd>(self, simd: S) -> usize {
+        const STEPS: usize = 10_000;
+        let (factor, mut sums) = black_box((simd.splat_f32s(0.5), [simd.splat_f32s(1.0); 12]));
+        for _ in 0..STEPS {
+            for sum in &mut sums {
+                *sum = simd.mul_add_e_f32s(factor, factor, *sum);
+            }
+        }
+        2 * STEPS * S::F32_LANES * black_box(sums).len()
+    }
+}
+
+/// What no kernel can beat.
+fn limits() -> Result<()> {
+    let peak = || pulp::Arch::new().dispatch(Peak);
+    time("limit of arithmetic", peak(), "FLOP", || Ok(peak()))?;
+    let (name, threads) = ("limit of memory, on all threads", threads());
+    let words = vec![1_u64; if wanted(name) { 2 * COLD / 8 } else { 0 }];
+    time(name, size_of_val(&words[..]), "B", || {
+        std::thread::scope(|scope| {
+            for own in words.chunks(words.len().div_ceil(threads)) {
+                // One word of each cache line, in four streams.
+                let (quarter, lines) = (own.len() / 4, (0..own.len() / 4).step_by(8));
+                let read = move |at| (0..4).map(|i| own[i * quarter + at]).sum::<u64>();
+                scope.spawn(move || black_box(lines.map(read).sum::<u64>()));
+            }
+        });
+        Ok(())
+    })
+}
+
+fn threads() -> usize {
+    std::thread::available_parallelism().map_or(1, usize::from)
+}
+
 fn main() -> Result<()> {
+    limits()?;
     for sizes in
         [[256, 768, 1024], [256, 1024, 768], [256, 768, 384], [256, 768, 128], [512, 768, 16000]]
     {
         product("nt", sizes, F32)?;
     }
+    product("nt", [512, 768, 1024], F32)?;
+    product("nt", [32, 768, 1024], F32)?;
     product("nn", [512, 1024, 768], F32)?;
+    product("nn", [512, 16000, 768], F32)?;
+    product("tn", [16000, 512, 768], F32)?;
     product("tn", [1024, 512, 768], F32)?;
     for order in ["nt", "nn", "tn"] {
         product(order, [256, 768, 1024], BF16)?;
@@ -91,12 +138,12 @@ fn main() -> Result<()> {
         product("nt", [1, 768, 1024], dtype)?;
         product("nn", [1, 768, 1024], dtype)?;
     }
-    for sizes in [[1, 768, 128], [4, 768, 1024], [12, 768, 1024], [16, 768, 1024]] {
+    for sizes in [[1, 768, 128], [4, 768, 1024], [8, 768, 1024], [12, 768, 1024], [16, 768, 1024]] {
         product("nt", sizes, F32)?;
     }
 
     let rank = context::Rank::new();
-    rank.set_threads(std::thread::available_parallelism().map_or(1, usize::from))?;
+    rank.set_threads(threads())?;
     rank.context().enter(|| {
         product("nt on all threads", [1, 768, 768], F32)?;
         product("nt on all threads", [256, 768, 2048], F32)

@@ -1,24 +1,35 @@
 //! Matrix products.
 //!
 //! `f32` and half precision share kernels of our own, which `widen` as they read: `streamed` for a few
-//! rows, where memory is the limit, `packed` for many, and `tiny`. Where the processor can, `packed`
-//! multiplies `bf16` in `pairs`. `f64` goes to the `matrixmultiply` crate.
+//! rows, where memory is the limit, `packed` for many, and `tiny`. `f64` goes to the `matrixmultiply`
+//! crate. `packed` has the loops, with `pack` and `ahead`, around the processor's `choice` of kernel:
+//! `vectors` of `f32` or of `pairs` of `bf16`, or the tiles of `amx`.
 
+mod ahead;
+#[cfg(target_arch = "x86_64")]
+mod amx;
+mod choice;
+#[cfg(all(test, target_arch = "x86_64"))]
+mod emulation;
 mod pack;
 mod packed;
 #[cfg(target_arch = "x86_64")]
 mod pairs;
 mod streamed;
+#[cfg(all(test, target_arch = "x86_64"))]
+mod tests;
 mod tiny;
+mod vectors;
 mod widen;
 
 use std::marker::PhantomData;
 use std::ops::Range;
 
+use self::choice::Choice;
 use super::lane::Float;
-use super::line::{Line, sized};
+use super::line::Line;
 use crate::context::split;
-use crate::{DType, Tensor};
+use crate::{DType, Element, Tensor};
 
 /// Two strided dims of floats.
 #[derive(Clone, Copy)]
@@ -60,6 +71,11 @@ impl<'a> Matrix<'a> {
         Self::row_major(values.as_ptr().cast_mut().cast(), R::DTYPE, values.len() / width, width)
     }
 
+    /// As [`dense`](Self::dense), for a matrix that is written to.
+    fn dense_mut<T: Element>(values: &'a mut [T], width: usize) -> Self {
+        Self::row_major(values.as_mut_ptr().cast(), T::DTYPE, values.len() / width, width)
+    }
+
     fn row_major(ptr: *mut u8, dtype: DType, height: usize, width: usize) -> Self {
         Self { ptr, dtype, height, width, down: width, across: 1, elements: PhantomData }
     }
@@ -85,6 +101,23 @@ impl<'a> Matrix<'a> {
     #[inline]
     fn columns(self, columns: Range<usize>) -> Self {
         self.transposed().rows(columns).transposed()
+    }
+
+    /// Where an element would be. `T` must have its size.
+    #[inline(always)]
+    fn at<T>(self, row: usize, column: usize) -> *mut T {
+        self.ptr.cast::<T>().wrapping_add(row * self.down + column * self.across)
+    }
+
+    /// The same bits as `f32`, if the rows are dense, and whole lanes of 32 bits with `terms` each.
+    #[inline]
+    fn lanes(self, terms: usize) -> Option<Self> {
+        let fits = self.across == 1
+            && self.dtype.size() * terms == size_of::<f32>()
+            && (self.width | self.down).is_multiple_of(terms)
+            && self.ptr.cast::<f32>().is_aligned();
+        let (width, down) = (self.width / terms, self.down / terms);
+        fits.then_some(Self { dtype: DType::F32, width, down, ..self })
     }
 
     #[inline]
@@ -161,19 +194,27 @@ pub(super) fn multiply<R: Float>(c: &mut [R], add: bool, a: Matrix<'_>, b: Matri
 unsafe fn rounded_product(c: Matrix<'_>, a: Matrix<'_>, b: Matrix<'_>) {
     const ROWS: usize = 512;
     const COLUMNS: usize = 1536;
-    let mut sums = Vec::<f32>::new();
+    if c.dtype == DType::BF16 && a.width <= packed::DEPTH && !is_streamed(a, b) {
+        // SAFETY: these sums are finished in one block, and rounded as they are stored.
+        return unsafe { Choice::of(a, b).product(c, false, a, b) };
+    }
     for top in (0..c.height).step_by(ROWS) {
         for left in (0..c.width).step_by(COLUMNS) {
             let (rows, columns) = (top..top + ROWS, left..left + COLUMNS);
             let c = c.rows(rows.clone()).columns(columns.clone());
-            let sums = sized(&mut sums, c.height * c.width);
-            multiply(sums, false, a.rows(rows), b.columns(columns));
-            for (row, sums) in sums.chunks(c.width).enumerate() {
-                // SAFETY: the caller has `c` to itself.
-                unsafe { c.row(row).store(sums) };
-            }
+            packed::with_scratch(c.height * c.width, |sums| {
+                multiply(sums, false, a.rows(rows), b.columns(columns));
+                for (row, sums) in sums.chunks(c.width).enumerate() {
+                    // SAFETY: the caller has `c` to itself.
+                    unsafe { c.row(row).store(sums) };
+                }
+            });
         }
     }
+}
+
+fn is_streamed(a: Matrix<'_>, b: Matrix<'_>) -> bool {
+    a.height <= Choice::of(a, b).most_streamed() && streamed::suits(b)
 }
 
 /// Sets `c` to `a * b`, or adds that to it.
@@ -194,10 +235,10 @@ unsafe fn product(c: Matrix<'_>, add: bool, a: Matrix<'_>, b: Matrix<'_>) {
             );
         } else if tiny::suits(a, b) {
             tiny::product(c, add, a, b);
-        } else if streamed::suits(a, b) {
+        } else if is_streamed(a, b) {
             streamed::product(c, add, a, b);
         } else {
-            packed::product(c, add, a, b);
+            Choice::of(a, b).product(c, add, a, b);
         }
     }
 }

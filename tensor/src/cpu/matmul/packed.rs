@@ -1,260 +1,167 @@
-//! The product of many rows, where arithmetic is the limit.
+//! The product of many rows, where arithmetic is the limit. These are the loops around a [`Kernel`].
 //!
-//! A block of `a` is packed once and stays in the second-level cache. `b` passes by one narrow panel
-//! at a time, and while the tiles of one panel are computed, the source of the next is prefetched.
-//! So weights that come cold from memory cost hardly more than warm ones.
+//! One operand is packed into panels, a block at a time. The other passes by in strips of rows, which
+//! are read where they lie if the kernel can, and each strip is prefetched during the one before.
+//! With few rows in `a`, the product is made as `(bᵀ aᵀ)ᵀ`. So inference packs no weight, holds no
+//! second copy of one, and hardly waits for those that come cold from memory.
 
-use std::cell::RefCell;
-
-use pulp::Simd;
+use std::cell::Cell;
 
 use super::Matrix;
-use super::pack::{GROUP, pack};
+use super::ahead::{Ahead, CACHE_LINE};
+use super::pack::{pack, pack_pairs, unpack};
 use crate::cpu::line::sized;
-use crate::cpu::simd::prefetch;
 
-/// The most rows of `a`, and the most steps along the shared dim, in a block.
-const BLOCK: [usize; 2] = [512, 256];
-/// A result that is wider than this leaves the cache between blocks, so fewer and deeper ones pay.
-const WIDEST_CACHED: usize = 4096;
-const DEEP_BLOCK: [usize; 2] = [256, 768];
-const CACHE_LINE: usize = 64;
-
-/// The panels, and the cache lines that are to be prefetched.
-pub(super) type Scratch = (Vec<f32>, Vec<*const u8>);
+/// The most terms of a sum that one block has.
+pub(super) const DEPTH: usize = 1024;
+const LINE: usize = CACHE_LINE / size_of::<f32>();
 
 // Packing is too quick to allocate for, and each thread packs for itself.
 thread_local! {
-    static SCRATCH: RefCell<Scratch> = const { RefCell::new((Vec::new(), Vec::new())) };
+    static SCRATCH: Cell<Vec<Vec<f32>>> = const { Cell::new(Vec::new()) };
 }
 
-type Vector<A> = <<A as Arithmetic>::Simd as Simd>::f32s;
-
-/// What the 32-bit lanes of a panel hold, and how they are multiplied.
-pub(super) trait Arithmetic: Copy {
-    type Simd: Simd;
-    /// How many terms of a sum each lane holds.
-    const TERMS: usize;
-
-    fn simd(self) -> Self::Simd;
-
-    /// As [`pack`], with [`TERMS`](Self::TERMS) rows of `from` in each row of a panel.
-    fn pack(panels: &mut [f32], width: usize, from: Matrix<'_>);
-
-    fn multiply_add(self, a: Vector<Self>, b: Vector<Self>, sum: Vector<Self>) -> Vector<Self>;
+/// Lends `work` so many lanes of arbitrary values, which start on a cache line.
+pub(super) fn with_scratch(len: usize, work: impl FnOnce(&mut [f32])) {
+    let mut spare = SCRATCH.take();
+    let mut own = spare.pop().unwrap_or_default();
+    SCRATCH.set(spare);
+    let lanes = sized(&mut own, len + LINE);
+    let misalignment = lanes.as_ptr().addr().wrapping_neg() % CACHE_LINE / size_of::<f32>();
+    work(&mut lanes[misalignment..][..len]);
+    let mut spare = SCRATCH.take();
+    spare.push(own);
+    SCRATCH.set(spare);
 }
 
-/// Each lane holds one value, as an `f32`.
+/// Multiplies the part of a product whose sums fit in registers.
+pub(super) trait Kernel {
+    fn shape(&self) -> Shape;
+
+    /// # Safety
+    /// The tile must have the kernel's [`Shape`] and point to all that it says, and nothing else may
+    /// use its sums meanwhile.
+    unsafe fn multiply(&mut self, tile: &Tile, ahead: &mut Ahead);
+}
+
+/// The tiles that a kernel takes. It reads lanes of 32 bits, and one of each operand in a step.
 #[derive(Clone, Copy)]
-struct Widened<S>(S);
+pub(super) struct Shape {
+    /// How many terms of a sum a lane holds: one `f32`, or two `bf16`.
+    pub terms: usize,
+    /// The most rows and columns.
+    pub most: [usize; 2],
+    /// What the rows, the columns and the steps are multiples of.
+    pub unit: [usize; 3],
+    /// How many rows pass by together, a multiple of the most in a tile, and about how many columns
+    /// are packed together.
+    pub block: [usize; 2],
+    /// Whether it can add its finished sums to those in memory.
+    pub can_add: bool,
+}
 
-impl<S: Simd> Arithmetic for Widened<S> {
-    type Simd = S;
-    const TERMS: usize = 1;
+/// One call of a [`Kernel`]. Strides are in lanes.
+pub(super) struct Tile {
+    pub rows: usize,
+    pub columns: usize,
+    pub steps: usize,
+    /// Rows of `steps` lanes, and their stride. They need not be aligned.
+    pub a: (*const f32, usize),
+    /// For each step, a lane for the most columns that a tile has.
+    pub b: *const f32,
+    /// The sums, and the stride of their rows.
+    pub c: (*mut f32, usize),
+    /// Whether the sums are added to, and not set.
+    pub add: bool,
+}
 
-    #[inline(always)]
-    fn simd(self) -> S {
-        self.0
-    }
-
-    #[inline(always)]
-    fn pack(panels: &mut [f32], width: usize, from: Matrix<'_>) {
-        pack(panels, width, from);
-    }
-
-    #[inline(always)]
-    fn multiply_add(self, a: S::f32s, b: S::f32s, sum: S::f32s) -> S::f32s {
-        self.0.mul_add_e_f32s(a, b, sum)
-    }
+/// The size, a multiple of `unit`, that cuts `len` into the fewest even blocks of about `most` or less.
+fn even_block(len: usize, most: usize, unit: usize) -> usize {
+    len.div_ceil(len.div_ceil(most)).next_multiple_of(unit)
 }
 
 /// # Safety
-/// As for [`super::product`], with `c` in `f32`.
-pub(super) unsafe fn product(c: Matrix<'_>, add: bool, a: Matrix<'_>, b: Matrix<'_>) {
-    struct PackedProduct<'a>(Matrix<'a>, bool, Matrix<'a>, Matrix<'a>, &'a mut Scratch);
-
-    impl pulp::WithSimd for PackedProduct<'_> {
-        type Output = ();
-
-        #[inline(always)]
-        fn with_simd<S: Simd>(self, simd: S) {
-            let Self(c, add, a, b, scratch) = self;
-            // SAFETY: the contract is the same.
-            unsafe { blocks(Widened(simd), c, add, a, b, scratch) }
-        }
-    }
-
-    SCRATCH.with_borrow_mut(|scratch| {
-        #[cfg(target_arch = "x86_64")]
-        if let Some(pairs) = super::pairs::Pairs::suiting(a, b) {
-            // SAFETY: the contract is the same.
-            return unsafe { pairs.product(c, add, a, b, scratch) };
-        }
-        pulp::Arch::new().dispatch(PackedProduct(c, add, a, b, scratch));
-    });
-}
-
-/// The size, a multiple of [`GROUP`] up to `most`, that cuts `len` into the fewest even blocks.
-#[inline]
-fn even_block(len: usize, most: usize) -> usize {
-    if len <= most { len } else { len.div_ceil(len.div_ceil(most)) }.next_multiple_of(GROUP)
-}
-
-/// # Safety
-/// As for [`product`].
-#[inline(always)]
-pub(super) unsafe fn blocks<A: Arithmetic>(
-    arithmetic: A,
+/// As for [`super::product`], with `c` in `f32`, or in `bf16` if it is set to sums of at most [`DEPTH`]
+/// terms. A kernel of two terms takes only `bf16`.
+pub(super) unsafe fn product(
+    kernel: &mut dyn Kernel,
     c: Matrix<'_>,
     add: bool,
     a: Matrix<'_>,
     b: Matrix<'_>,
-    (floats, upcoming): &mut Scratch,
 ) {
-    // A tile's rows and vectors. With sixteen registers, the compiler spills the sums of a larger one.
-    let (rows, widest) = if A::Simd::REGISTER_COUNT >= 32 { (GROUP, 3) } else { (GROUP / 2, 2) };
-    let breadth = widest * A::Simd::F32_LANES;
-    let [height, depth] = if b.width > WIDEST_CACHED { DEEP_BLOCK } else { BLOCK };
-    let (height, depth) = (even_block(a.height, height), even_block(a.width, depth * A::TERMS));
-    let floats = sized(floats, (breadth + height) * depth / A::TERMS + CACHE_LINE);
-    let misalignment = floats.as_ptr().addr().wrapping_neg() % CACHE_LINE / size_of::<f32>();
-    let (panel, block) = floats[misalignment..].split_at_mut(breadth * depth / A::TERMS);
-
-    for top in (0..a.height).step_by(height) {
-        for front in (0..a.width).step_by(depth) {
-            let a = a.rows(top..top + height).columns(front..front + depth).transposed();
-            let (steps, tiles) = (a.height.div_ceil(A::TERMS), a.width.div_ceil(GROUP));
-            A::pack(block, GROUP, a);
-            let source = |front, left| b.rows(front..front + depth).columns(left..left + breadth);
-            for left in (0..b.width).step_by(breadth) {
-                let vectors = breadth.min(b.width - left).div_ceil(A::Simd::F32_LANES);
-                A::pack(panel, vectors * A::Simd::F32_LANES, source(front, left));
-                let last = left + breadth >= b.width;
-                list_lines(
-                    upcoming,
-                    if last { source(front + depth, 0) } else { source(front, left + breadth) },
-                );
-                let mut shares = upcoming.chunks(upcoming.len().div_ceil(tiles).max(1));
-
-                let c = c.rows(top..top + height).columns(left..left + breadth);
-                for row in (0..c.height).step_by(rows) {
-                    let tile = Tile {
-                        c: c.rows(row..row + rows),
-                        add: add || front > 0,
-                        a: block[row / GROUP * GROUP * steps + row % GROUP..].as_ptr(),
-                        b: panel.as_ptr(),
-                        steps,
-                        upcoming: shares.next().unwrap_or_default(),
-                    };
-                    // SAFETY: the panels were packed for this tile, and the caller has `c` to itself.
-                    unsafe {
-                        match (rows, vectors) {
-                            (GROUP, 1) => tile.run::<A, GROUP, 1>(arithmetic),
-                            (GROUP, 2) => tile.run::<A, GROUP, 2>(arithmetic),
-                            (GROUP, _) => tile.run::<A, GROUP, 3>(arithmetic),
-                            (_, 1) => tile.run::<A, { GROUP / 2 }, 1>(arithmetic),
-                            (_, _) => tile.run::<A, { GROUP / 2 }, 2>(arithmetic),
+    let Shape { terms, most, unit, block: [strip, breadth], can_add } = kernel.shape();
+    let is_turned = a.height < b.width && a.height < a.width;
+    let (c, a, b) =
+        if is_turned { (c.transposed(), b.transposed(), a.transposed()) } else { (c, a, b) };
+    let depth = even_block(a.width, DEPTH, terms * LINE);
+    let breadth = even_block(b.width, breadth, most[1]);
+    // Rows that are a power of two apart would share their places in the cache.
+    let (pitch, spread) = (depth / terms + LINE, breadth + LINE);
+    let sizes =
+        [breadth * depth / terms, strip * pitch, strip * spread, (terms - 1) * strip * pitch];
+    with_scratch(sizes.iter().sum(), |mut scratch| {
+        let [block, copy, sums, spare] =
+            sizes.map(|len| scratch.split_off_mut(..len).unwrap_or_default());
+        for left in (0..b.width).step_by(breadth) {
+            for front in (0..a.width).step_by(depth) {
+                let (a, b) = (a.columns(front..front + depth), b.rows(front..front + depth));
+                let (b, c) = (b.columns(left..left + breadth), c.columns(left..left + breadth));
+                let steps = a.width.div_ceil(terms).next_multiple_of(unit[2]);
+                (if terms == 1 { pack } else { pack_pairs })(block, [steps, most[1]], b);
+                let (add, columns) = (add || front > 0, b.width.next_multiple_of(unit[1]));
+                for top in (0..a.height).step_by(strip) {
+                    let next = a.rows(top + strip..top + 2 * strip);
+                    let (a, c) = (a.rows(top..top + strip), c.rows(top..top + strip));
+                    let rows = a.height.next_multiple_of(unit[0]);
+                    let a = (a.lanes(terms).filter(|it| [it.height, it.width] == [rows, steps]))
+                        .unwrap_or_else(|| copy_rows(copy, spare, [terms, pitch], a));
+                    let is_direct = (can_add || !add)
+                        && c.lanes(1).is_some_and(|it| [it.height, it.width] == [rows, columns]);
+                    let out = if is_direct { c } else { Matrix::dense_mut(sums, spread) };
+                    let mut ahead = Ahead::new(next, (!is_direct).then_some(c));
+                    for column in (0..columns).step_by(most[1]) {
+                        for row in (0..rows).step_by(most[0]) {
+                            let tile = Tile {
+                                rows: most[0].min(rows - row),
+                                columns: most[1].min(columns - column),
+                                steps,
+                                a: (a.at(row, 0), a.down),
+                                b: block[column * steps..].as_ptr(),
+                                c: (out.at(row, column), out.down),
+                                add: add && is_direct,
+                            };
+                            // SAFETY: what is no whole number of units was given room above, and
+                            // the caller has `c` to itself.
+                            unsafe { kernel.multiply(&tile, &mut ahead) };
                         }
                     }
-                }
-            }
-        }
-    }
-}
-
-/// Lists the cache lines of `matrix`, if its rows or its columns are dense.
-fn list_lines(lines: &mut Vec<*const u8>, matrix: Matrix<'_>) {
-    lines.clear();
-    let matrix = if matrix.across == 1 { matrix } else { matrix.transposed() };
-    if matrix.across == 1 && matrix.width > 0 {
-        for row in 0..matrix.height {
-            let start = matrix.rows(row..row + 1).ptr.cast_const();
-            let count = (start.addr() % CACHE_LINE + matrix.width * matrix.dtype.size())
-                .div_ceil(CACHE_LINE);
-            lines.extend((0..count).map(|line| start.wrapping_add(line * CACHE_LINE)));
-        }
-    }
-}
-
-/// The part of a product whose sums fit in registers.
-struct Tile<'a> {
-    c: Matrix<'a>,
-    add: bool,
-    /// [`GROUP`] values for each step.
-    a: *const f32,
-    /// The tile's vectors for each step.
-    b: *const f32,
-    steps: usize,
-    /// Lines to prefetch on the way.
-    upcoming: &'a [*const u8],
-}
-
-impl Tile<'_> {
-    /// # Safety
-    /// The panels must hold `steps` steps of `ROWS` values and `WIDE` vectors, which cover `c`, and
-    /// nothing else may use `c` meanwhile.
-    #[inline(always)]
-    unsafe fn run<A: Arithmetic, const ROWS: usize, const WIDE: usize>(self, arithmetic: A) {
-        const UNROLL: usize = 4;
-        let simd = arithmetic.simd();
-        let (c, lanes) = (self.c.ptr.cast::<f32>(), A::Simd::F32_LANES);
-        let at = |row: usize, vector: usize| {
-            c.wrapping_add(row.wrapping_mul(self.c.down).wrapping_add(vector * lanes))
-        };
-        for row in 0..ROWS {
-            (0..WIDE).for_each(|vector| prefetch(at(row, vector)));
-        }
-        let mut sums = [[simd.splat_f32s(0.0); WIDE]; ROWS];
-        let (mut a, mut b) = (self.a, self.b.cast::<[Vector<A>; WIDE]>());
-        // SAFETY: the panels are read once through, and `c` only within its height and width.
-        unsafe {
-            macro_rules! step {
-                () => {
-                    let vectors = b.read_unaligned();
-                    for (row, sums) in sums.iter_mut().enumerate() {
-                        let factor = simd.splat_f32s(*a.add(row));
-                        for vector in 0..WIDE {
-                            sums[vector] =
-                                arithmetic.multiply_add(factor, vectors[vector], sums[vector]);
-                        }
-                    }
-                    (a, b) = (a.add(GROUP), b.add(1));
-                };
-            }
-            let mut upcoming = self.upcoming.iter();
-            for _ in 0..self.steps / UNROLL {
-                if let Some(&line) = upcoming.next() {
-                    prefetch(line);
-                }
-                for _ in 0..UNROLL {
-                    step!();
-                }
-            }
-            for _ in 0..self.steps % UNROLL {
-                step!();
-            }
-
-            if self.c.height == ROWS && self.c.width == WIDE * lanes {
-                for (row, sums) in sums.iter().enumerate() {
-                    for (vector, &sum) in sums.iter().enumerate() {
-                        let out = at(row, vector).cast::<Vector<A>>();
-                        out.write_unaligned(if self.add {
-                            simd.add_f32s(out.read_unaligned(), sum)
-                        } else {
-                            sum
-                        });
-                    }
-                }
-            } else {
-                // A copy, so that the sums themselves never need an address.
-                let spilled = sums;
-                for (row, sums) in spilled.iter().enumerate().take(self.c.height) {
-                    let out = std::slice::from_raw_parts_mut(at(row, 0), self.c.width);
-                    for (out, &sum) in out.iter_mut().zip(bytemuck::cast_slice::<_, f32>(sums)) {
-                        *out = if self.add { *out + sum } else { sum };
+                    if !is_direct {
+                        // SAFETY: there is a sum for each element of `c`, which is the caller's.
+                        unsafe { unpack(c, add, out) };
                     }
                 }
             }
         }
+    });
+}
+
+/// `from` as rows of `pitch` lanes in `copy`, with zeros after the last term of each.
+fn copy_rows<'a>(
+    copy: &'a mut [f32],
+    spare: &mut [f32],
+    [terms, pitch]: [usize; 2],
+    from: Matrix<'_>,
+) -> Matrix<'a> {
+    if terms == 1 {
+        pack(copy, [from.height, pitch], from);
+    } else {
+        let (steps, width) = (from.width.div_ceil(terms), from.height);
+        let pairs = from.lanes(terms).unwrap_or_else(|| {
+            pack_pairs(spare, [steps, width], from.transposed());
+            Matrix::dense(&spare[..steps * width], width).transposed()
+        });
+        pack(copy, [from.height, pitch], pairs);
     }
+    Matrix::dense(copy, pitch)
 }

@@ -9,8 +9,6 @@ use crate::DType;
 use crate::cpu::lane::Narrow;
 use crate::cpu::simd::prefetch;
 
-/// With more rows than this, packing `b` pays.
-const MOST_ROWS: usize = 16;
 /// How many rows of `a` share a pass over some lines of `b`.
 const ROWS: usize = 4;
 /// How many lines of `b` are read side by side.
@@ -20,9 +18,9 @@ const AHEAD: usize = 512;
 /// Lines shorter than this have too few whole vectors.
 const SHORTEST: usize = 32;
 
-pub(super) fn suits(a: Matrix<'_>, b: Matrix<'_>) -> bool {
+pub(super) fn suits(b: Matrix<'_>) -> bool {
     let dense = |stride, len| stride == 1 && len >= SHORTEST;
-    a.height <= MOST_ROWS && (dense(b.down, b.height) || dense(b.across, b.width))
+    dense(b.down, b.height) || dense(b.across, b.width)
 }
 
 /// # Safety

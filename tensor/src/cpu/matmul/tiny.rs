@@ -24,9 +24,6 @@ pub(super) unsafe fn product(c: Matrix<'_>, add: bool, a: Matrix<'_>, b: Matrix<
         #[inline(always)]
         fn with_simd<S: Simd>(self, simd: S) {
             let Self(c, add, a, b) = self;
-            let at = |x: Matrix<'_>, row, column| {
-                x.ptr.cast::<f32>().wrapping_add(row * x.down + column * x.across)
-            };
             for left in (0..c.width).step_by(S::F32_LANES) {
                 let len = S::F32_LANES.min(c.width - left);
                 for top in (0..c.height).step_by(ROWS) {
@@ -36,15 +33,15 @@ pub(super) unsafe fn product(c: Matrix<'_>, add: bool, a: Matrix<'_>, b: Matrix<
                     // SAFETY: each index is within its matrix, and the caller has `c` to itself.
                     unsafe {
                         for step in 0..a.width {
-                            let terms = std::slice::from_raw_parts(at(b, step, left), len);
+                            let terms = std::slice::from_raw_parts(b.at(step, left), len);
                             let terms = simd.partial_load_f32s(terms);
                             for (sum, row) in sums.iter_mut().zip(rows) {
-                                let factor = simd.splat_f32s(*at(a, row, step));
+                                let factor = simd.splat_f32s(*a.at(row, step));
                                 *sum = simd.mul_add_e_f32s(factor, terms, *sum);
                             }
                         }
                         for (row, mut sum) in (top..c.height).zip(sums) {
-                            let out = std::slice::from_raw_parts_mut(at(c, row, left), len);
+                            let out = std::slice::from_raw_parts_mut(c.at(row, left), len);
                             if add {
                                 sum = simd.add_f32s(sum, simd.partial_load_f32s(out));
                             }
