@@ -16,16 +16,7 @@ impl DTensor {
     #[track_caller]
     pub fn linear(&self, weight: &DTensor) -> Result<DTensor> {
         let _call = Call::enter("linear");
-        let operands = align(LINEAR, "linear", self, weight)?;
-        let (x, w) = (&operands.inputs()[0], &operands.inputs()[1]);
-        let (matrix, wanted) = (operands.piece(1).transpose(0, 1)?, w.gradient_dtype());
-        let y = product(&operands, x.dtype(), |dtype| {
-            each_row_times(operands.piece(0), &matrix, dtype)
-        })?;
-        Ok(y.with_slope(&[x, w], [x, w], move |input, [x, w], g| match input {
-            0 => g.times_matrix(w),
-            _ => weight_gradient(g, x, wanted),
-        }))
+        self.times_matrix(weight, true)
     }
 
     /// The matrix product, as `torch.matmul`: leading dims broadcast, and either side may be 1-D.
@@ -41,21 +32,25 @@ impl DTensor {
         );
         match (self.ndim(), other.ndim()) {
             (_, 1) => self.linear(&other.unsqueeze(0)?)?.squeeze(-1),
-            (_, 2) => self.times_matrix(other),
+            (_, 2) => self.times_matrix(other, false),
             (1, _) => self.unsqueeze(0)?.batched(other)?.squeeze(-2),
             _ => self.batched(other),
         }
     }
 
-    fn times_matrix(&self, matrix: &DTensor) -> Result<DTensor> {
-        let operands = align(MATRIX, "matmul", self, matrix)?;
-        let y = product(&operands, self.dtype(), |dtype| {
-            each_row_times(operands.piece(0), operands.piece(1), dtype)
-        })?;
+    /// `self @ matrix`, or `self @ matrix.T` if it `is_transposed`.
+    fn times_matrix(&self, matrix: &DTensor, is_transposed: bool) -> Result<DTensor> {
+        let (rule, name) = if is_transposed { (LINEAR, "linear") } else { (MATRIX, "matmul") };
+        let operands = align(rule, name, self, matrix)?;
         let (x, w) = (&operands.inputs()[0], &operands.inputs()[1]);
+        let y = product(&operands, x.dtype(), |dtype| match is_transposed {
+            true => each_row_times(operands.piece(0), &operands.piece(1).transpose(0, 1)?, dtype),
+            false => each_row_times(operands.piece(0), operands.piece(1), dtype),
+        })?;
         let wanted = w.gradient_dtype();
         Ok(y.with_slope(&[x, w], [x, w], move |input, [x, w], g| match input {
-            0 => g.linear(w),
+            0 => g.times_matrix(w, !is_transposed),
+            _ if is_transposed => weight_gradient(g, x, wanted),
             _ => weight_gradient(x, g, wanted),
         }))
     }
