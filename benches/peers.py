@@ -121,7 +121,7 @@ def single(folder: str, dtype: str) -> Figures:
 
     torch.set_num_threads(2)
     net = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=getattr(torch, dtype))
-    return generation(net) | (training(net) if dtype == "float32" else {})
+    return generation(net) | training(net)
 
 
 def tp(folder: str) -> Figures:

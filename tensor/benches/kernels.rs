@@ -84,7 +84,7 @@ impl pulp::WithSimd for Peak {
 
     #[inline(always)]
     fn with_simd<S: pulp::Simd>(self, simd: S) -> usize {
-        const STEPS: usize = 10_000;
+        const STEPS: usize = 10_000_000;
         let (factor, mut sums) = black_box((simd.splat_f32s(0.5), [simd.splat_f32s(1.0); 12]));
         for _ in 0..STEPS {
             for sum in &mut sums {
@@ -95,23 +95,31 @@ impl pulp::WithSimd for Peak {
     }
 }
 
-/// What no kernel can beat.
+/// What no kernel can beat, on all threads.
 fn limits() -> Result<()> {
     let peak = || pulp::Arch::new().dispatch(Peak);
-    time("limit of arithmetic", peak(), "FLOP", || Ok(peak()))?;
-    let (name, threads) = ("limit of memory, on all threads", threads());
-    let words = vec![1_u64; if wanted(name) { 2 * COLD / 8 } else { 0 }];
-    time(name, size_of_val(&words[..]), "B", || {
-        std::thread::scope(|scope| {
-            for own in words.chunks(words.len().div_ceil(threads)) {
-                // One word of each cache line, in four streams.
-                let (quarter, lines) = (own.len() / 4, (0..own.len() / 4).step_by(8));
-                let read = move |at| (0..4).map(|i| own[i * quarter + at]).sum::<u64>();
-                scope.spawn(move || black_box(lines.map(read).sum::<u64>()));
-            }
-        });
-        Ok(())
+    time("limit of arithmetic", threads() * peak(), "FLOP", || on_all_threads(|_| peak()))?;
+    let name = "limit of memory";
+    let ones = Tensor::full(&[if wanted(name) { COLD } else { 0 }], 1, F32, Device::Cpu)?;
+    let bytes = ones.to_bytes()?;
+    // Each thread reads one byte of each cache line, in four streams.
+    let stream = bytes.len() / threads() / 4;
+    time(name, bytes.len(), "B", || {
+        on_all_threads(|thread| {
+            let own = &bytes[4 * thread * stream..];
+            let read = |at| (0..4).map(|i| usize::from(own[i * stream + at])).sum::<usize>();
+            (0..stream).step_by(64).map(read).sum()
+        })
     })
+}
+
+fn on_all_threads(work: impl Fn(usize) -> usize + Copy + Send) -> Result<()> {
+    std::thread::scope(|scope| {
+        for thread in 0..threads() {
+            scope.spawn(move || black_box(work(thread)));
+        }
+    });
+    Ok(())
 }
 
 fn threads() -> usize {

@@ -50,9 +50,8 @@ impl<'a> Line<'a> {
     pub fn row(tensor: &'a Tensor, mut row: usize) -> Self {
         let last = tensor.ndim() - 1;
         let mut offset = 0;
-        for (size, stride) in tensor.shape[..last].iter().zip(&tensor.strides[..last]).rev() {
-            offset += row % size * stride;
-            row /= size;
+        for (&size, stride) in tensor.shape[..last].iter().zip(&tensor.strides[..last]).rev() {
+            offset += last_digit(&mut row, size) * stride;
         }
         let ptr = tensor.ptr().wrapping_add(offset * tensor.dtype.size());
         // SAFETY: each index is within its dim.
@@ -256,6 +255,14 @@ impl<'a> Line<'a> {
     }
 }
 
+/// Takes the last digit off `number`. Division is slow, and the outer dims seldom need it.
+#[inline(always)]
+fn last_digit(number: &mut usize, base: usize) -> usize {
+    let digit;
+    (digit, *number) = if *number < base { (*number, 0) } else { (*number % base, *number / base) };
+    digit
+}
+
 /// The first `len` elements of `scratch`, which grows if it must.
 #[inline]
 pub(super) fn sized<L: Lane>(scratch: &mut Vec<L>, len: usize) -> &mut [L] {
@@ -311,8 +318,7 @@ impl<'a, const N: usize> Iterator for Lines<'a, '_, N> {
         let (mut offsets, mut rest) = ([0; N], self.elements.start);
         let mut len = self.longest.min(self.elements.len());
         for (dim, &(size, strides)) in self.dims.iter().enumerate() {
-            let index;
-            (index, rest) = if rest < size { (rest, 0) } else { (rest % size, rest / size) };
+            let index = last_digit(&mut rest, size);
             if dim == 0 {
                 len = len.min(size - index);
             }

@@ -25,15 +25,16 @@ impl Tensor {
             out == self.dtype || out == self.dtype.accumulator(),
             "the product of {self} and {other} cannot be {out}: cast it afterwards"
         );
-        if batch.is_empty()
-            && other_batch.is_empty()
-            && self.dtype.is_float()
-            && ![m, k, n].contains(&0)
-        {
-            let product = Self::empty(&[m, n], out, device_of(&[self, other])?)?;
-            return product.computed(
+        let (device, rows) = (device_of(&[self, other])?, m * batch.iter().product::<usize>());
+        let is_one = other_batch.iter().all(|&size| size == 1);
+        if is_one && self.dtype.is_float() && ![rows, k, n].contains(&0) {
+            // One matrix on the right is read once, by one tall product.
+            let mut shape = dims(self.shape());
+            shape[batch.len() + 1] = n;
+            (batch.len()..other_batch.len()).for_each(|_| shape.insert(0, 1));
+            return Self::empty(&shape, out, device)?.computed(
                 Kernel::MatMul,
-                &[&self.as_batch([1, m, k])?, &other.as_batch([1, k, n])?],
+                &[&self.as_batch([1, rows, k])?, &other.as_batch([1, k, n])?],
             );
         }
         let batch = broadcast_shape(batch, other_batch).ok_or_else(|| {
@@ -45,7 +46,6 @@ impl Tensor {
             shape.push(columns);
             shape
         };
-        let device = device_of(&[self, other])?;
         if !self.dtype.is_float() {
             // Integer products are rare, so they are exact and simple: a sum of outer products.
             return (0..k)
@@ -58,16 +58,11 @@ impl Tensor {
         }
         let (out, count) = (Self::empty(&batched(m, n), out, device)?, batch.iter().product());
         if k == 0 || out.numel() == 0 {
-            out.filled(0)
-        } else if other.numel() == k * n {
-            // One matrix on the right is read once, by one tall product.
-            let (a, b) = (self.as_batch([1, count * m, k])?, other.as_batch([1, k, n])?);
-            out.computed(Kernel::MatMul, &[&a, &b])
-        } else {
-            let a = self.expand(&batched(m, k))?.reshape(&[count, m, k])?;
-            let b = other.expand(&batched(k, n))?.reshape(&[count, k, n])?;
-            out.computed(Kernel::MatMul, &[&a, &b])
+            return out.filled(0);
         }
+        let a = self.expand(&batched(m, k))?.reshape(&[count, m, k])?;
+        let b = other.expand(&batched(k, n))?.reshape(&[count, k, n])?;
+        out.computed(Kernel::MatMul, &[&a, &b])
     }
 }
 

@@ -65,15 +65,6 @@ impl Choice {
         Vec::new()
     }
 
-    /// Up to so many rows, [streaming](super::streamed) is as fast.
-    pub fn most_streamed(self) -> usize {
-        match self {
-            #[cfg(target_arch = "x86_64")]
-            Self::Amx(_) => 4,
-            _ => 12,
-        }
-    }
-
     /// # Safety
     /// As for [`packed::product`].
     pub unsafe fn product(self, c: Matrix<'_>, add: bool, a: Matrix<'_>, b: Matrix<'_>) {

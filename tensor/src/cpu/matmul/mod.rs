@@ -194,7 +194,7 @@ pub(super) fn multiply<R: Float>(c: &mut [R], add: bool, a: Matrix<'_>, b: Matri
 unsafe fn rounded_product(c: Matrix<'_>, a: Matrix<'_>, b: Matrix<'_>) {
     const ROWS: usize = 512;
     const COLUMNS: usize = 1536;
-    if c.dtype == DType::BF16 && a.width <= packed::DEPTH && !is_streamed(a, b) {
+    if c.dtype == DType::BF16 && a.width <= packed::DEPTH && !streamed::suits(a, b) {
         // SAFETY: these sums are finished in one block, and rounded as they are stored.
         return unsafe { Choice::of(a, b).product(c, false, a, b) };
     }
@@ -211,10 +211,6 @@ unsafe fn rounded_product(c: Matrix<'_>, a: Matrix<'_>, b: Matrix<'_>) {
             });
         }
     }
-}
-
-fn is_streamed(a: Matrix<'_>, b: Matrix<'_>) -> bool {
-    a.height <= Choice::of(a, b).most_streamed() && streamed::suits(b)
 }
 
 /// Sets `c` to `a * b`, or adds that to it.
@@ -235,7 +231,7 @@ unsafe fn product(c: Matrix<'_>, add: bool, a: Matrix<'_>, b: Matrix<'_>) {
             );
         } else if tiny::suits(a, b) {
             tiny::product(c, add, a, b);
-        } else if is_streamed(a, b) {
+        } else if streamed::suits(a, b) {
             streamed::product(c, add, a, b);
         } else {
             Choice::of(a, b).product(c, add, a, b);

@@ -9,18 +9,18 @@ use crate::DType;
 use crate::cpu::lane::Narrow;
 use crate::cpu::simd::prefetch;
 
-/// How many rows of `a` share a pass over some lines of `b`.
+/// The most rows of `a`, which share a pass over some lines of `b`. With more, packing them pays.
 const ROWS: usize = 4;
 /// How many lines of `b` are read side by side.
 const STREAMS: usize = 4;
 /// How many bytes ahead a line is prefetched: the processor's own prefetcher stops at each page.
 const AHEAD: usize = 512;
 /// Lines shorter than this have too few whole vectors.
-const SHORTEST: usize = 32;
+const SHORTEST: usize = 16;
 
-pub(super) fn suits(b: Matrix<'_>) -> bool {
+pub(super) fn suits(a: Matrix<'_>, b: Matrix<'_>) -> bool {
     let dense = |stride, len| stride == 1 && len >= SHORTEST;
-    dense(b.down, b.height) || dense(b.across, b.width)
+    a.height <= ROWS && (dense(b.down, b.height) || dense(b.across, b.width))
 }
 
 /// # Safety
@@ -78,11 +78,9 @@ impl StreamedProduct<'_> {
             // SAFETY: the streams are lines of `b`, and the rows are rows of `a`.
             unsafe {
                 if by_columns && self.a.height == 1 {
-                    self.dots::<S, T, 1>(simd, 0, &streams);
+                    self.dots::<S, T, 1>(simd, &streams);
                 } else if by_columns {
-                    for top in (0..self.a.height).step_by(ROWS) {
-                        self.dots::<S, T, ROWS>(simd, top, &streams);
-                    }
+                    self.dots::<S, T, ROWS>(simd, &streams);
                 } else {
                     for row in 0..self.a.height {
                         self.add_multiples(simd, row, &streams);
@@ -92,13 +90,13 @@ impl StreamedProduct<'_> {
         }
     }
 
-    /// Adds the dot products of `M` rows of `a` with the streams, which are columns of `b`.
+    /// Adds the dot products of the rows of `a`, at most `M`, with the streams, which are columns of `b`.
     #[inline(always)]
-    unsafe fn dots<S: Simd, T: Narrow, const M: usize>(self, simd: S, top: usize, b: &Streams<T>) {
-        let (len, count) = (self.a.width, M.min(self.a.height - top));
+    unsafe fn dots<S: Simd, T: Narrow, const M: usize>(self, simd: S, b: &Streams<T>) {
+        let (len, count) = (self.a.width, self.a.height);
         let mut a = [self.a.ptr.cast::<f32>().cast_const(); M];
         for (i, a) in a.iter_mut().enumerate() {
-            *a = a.wrapping_add((top + i.min(count - 1)) * self.a.down);
+            *a = a.wrapping_add(i.min(count - 1) * self.a.down);
         }
         let mut sums = [[simd.splat_f32s(0.0); STREAMS]; M];
         // SAFETY: all lines are `len` long, and only sums of true rows and streams are stored.
@@ -128,7 +126,7 @@ impl StreamedProduct<'_> {
             }
             for (row, totals) in totals.iter().enumerate().take(count) {
                 for (total, column) in totals.iter().zip(b.indices).take(b.count) {
-                    *self.c.ptr.cast::<f32>().add((top + row) * self.c.down + column) += total;
+                    *self.c.ptr.cast::<f32>().add(row * self.c.down + column) += total;
                 }
             }
         }
