@@ -145,9 +145,10 @@ def peer(*words: object, launcher: tuple[object, ...] = (sys.executable,)) -> An
 TORCHRUN = (sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", 2)
 MPIRUN = ("mpirun", "--allow-run-as-root", "--oversubscribe", "-n", 2, sys.executable)
 RUNS: dict[str, Callable[[], Any]] = {
-    LIMIT: limits,
     "llama.cpp": llama_cpp,
-    "bf16": lambda: generate("tp=2", "bf16") | train("tp=2", "bf16"),
+    # A shared machine's bandwidth changes by the minute, so these three come together.
+    "bf16": lambda: train("tp=2", "bf16") | generate("tp=2", "bf16"),
+    LIMIT: limits,
     "our f32": lambda: generate("tp=2") | train("tp=2"),
     SINGLE: lambda: peer("single", MODEL, "float32"),
     "fsdp=2": lambda: train("fsdp=2"),

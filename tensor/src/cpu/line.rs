@@ -22,7 +22,7 @@ pub(super) struct Line<'a> {
     ptr: *mut u8,
     pub len: usize,
     pub stride: usize,
-    dtype: DType,
+    pub dtype: DType,
     elements: PhantomData<&'a Tensor>,
 }
 

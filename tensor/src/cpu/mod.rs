@@ -22,7 +22,7 @@ use self::elementwise::{adamw, binary, combine, copy, fill, select, unary};
 use self::index::scatter_add;
 use self::lane::{in_float, in_lane};
 use self::line::Line;
-use self::reduce::{Fold, cumsum, reduce};
+use self::reduce::{cumsum, reduce};
 use self::rows::{cross_entropy_grad, norm, norm_backward, rope, softmax};
 use crate::kernel::{Kernel, Kernels, groups};
 use crate::{Result, Tensor};
@@ -48,9 +48,9 @@ impl Kernels for Cpu {
                     in_lane!(out.dtype, combine(out, op, parts))
                 }
                 (&Kernel::Reduce(op), [out], [x]) if x.dtype.is_float() || out.dtype.is_float() => {
-                    reduce::<f64>(out, Fold::Plain(op), x)?
+                    reduce::<f64>(out, op, x)?
                 }
-                (&Kernel::Reduce(op), [out], [x]) => reduce::<i64>(out, Fold::Plain(op), x)?,
+                (&Kernel::Reduce(op), [out], [x]) => reduce::<i64>(out, op, x)?,
                 (Kernel::SumOfSquares, [out], parts) => reduce::sum_of_squares(out, parts)?,
                 (&Kernel::CumSum { reverse }, [out], [x]) if x.dtype.is_float() => {
                     cumsum(out, x, reverse, |a: f64, b| a + b)

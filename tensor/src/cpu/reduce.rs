@@ -3,7 +3,7 @@
 
 use super::lane::Lane;
 use super::line::{CHUNK, Line, sized};
-use super::simd::vectorized;
+use super::simd::{self, vectorized};
 use crate::context::split;
 use crate::{Binary, DType, Device, Reduction, Result, Tensor};
 
@@ -12,52 +12,50 @@ const SEGMENT: usize = 1 << 16;
 /// How many partial results the fold of one row keeps.
 const WIDTH: usize = 256;
 
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Fold {
-    Plain(Reduction),
-    SumOfSquares,
-}
-
 pub(super) unsafe fn sum_of_squares(out: &Tensor, parts: &[&Tensor]) -> Result<()> {
-    let sums = Tensor::allocate(&[1, parts.len(), 1], DType::F64, Device::Cpu)?;
-    for (index, part) in parts.iter().enumerate() {
-        let line = part.reshape(&[1, part.numel(), 1])?;
-        // SAFETY: the line has one sum, and the sums are this function's own.
-        unsafe { reduce::<f64>(&sums.narrow(1, index, 1)?, Fold::SumOfSquares, &line)? };
-    }
+    let segments: Vec<_> = (parts.iter().map(|part| Line::of(part)))
+        .flat_map(|all| (0..all.len).step_by(SEGMENT).map(move |at| all.part(at, SEGMENT)))
+        .collect();
+    let sums = Tensor::allocate(&[segments.len()], DType::F64, Device::Cpu)?;
+    let len = segments.iter().map(|segment| segment.len).sum::<usize>();
+    split(segments.len(), len / segments.len().max(1), &|own| {
+        let (mut narrow, mut wide) = (Vec::<f32>::new(), Vec::<f64>::new());
+        for at in own {
+            let sum = match segments[at].dtype.accumulator() {
+                DType::F32 => simd::sum_of_squares(segments[at].read(&mut narrow)),
+                _ => simd::sum_of_squares(segments[at].read(&mut wide)),
+            };
+            // SAFETY: each segment has its own sum.
+            unsafe { Line::of(&sums).part(at, 1).store(&[sum]) };
+        }
+    });
     // SAFETY: the caller's result is one number.
-    unsafe { reduce::<f64>(out, Fold::Plain(Reduction::Sum), &sums) }
+    unsafe { Line::of(out).store(&[simd::sum(Line::of(&sums).read::<f64>(&mut Vec::new()))]) };
+    Ok(())
 }
 
-pub(super) unsafe fn reduce<L: Lane>(out: &Tensor, fold: Fold, x: &Tensor) -> Result<()> {
+pub(super) unsafe fn reduce<L: Lane>(out: &Tensor, op: Reduction, x: &Tensor) -> Result<()> {
     let (outer, n, inner) = (x.shape[0], x.shape[1], x.shape[2]);
     if n <= SEGMENT {
         // SAFETY: one segment gives the caller's result.
-        unsafe { fold_segments::<L>(out, fold, x) };
+        unsafe { fold_segments::<L>(out, op, x) };
         return Ok(());
     }
     let partial = Tensor::allocate(&[outer, n.div_ceil(SEGMENT), inner], L::DTYPE, Device::Cpu)?;
     // SAFETY: `partial` is this function's own, with an entry for each segment.
     unsafe {
-        fold_segments::<L>(&partial, fold, x);
-        reduce::<L>(out, Fold::Plain(joining(fold)), &partial)
-    }
-}
-
-fn joining(fold: Fold) -> Reduction {
-    match fold {
-        Fold::Plain(op) => op,
-        Fold::SumOfSquares => Reduction::Sum,
+        fold_segments::<L>(&partial, op, x);
+        reduce::<L>(out, op, &partial)
     }
 }
 
 /// Folds `[outer, n, inner]` into `[outer, segments, inner]`.
-unsafe fn fold_segments<L: Lane>(out: &Tensor, fold: Fold, x: &Tensor) {
+unsafe fn fold_segments<L: Lane>(out: &Tensor, op: Reduction, x: &Tensor) {
     let (outer, n, inner) = (x.shape[0], x.shape[1], x.shape[2]);
     let (segments, strips) = (n.div_ceil(SEGMENT), inner.div_ceil(WIDTH));
-    let (out, x, op) = (Line::of(out), Line::of(x), joining(fold).binary());
+    let (out, x, op) = (Line::of(out), Line::of(x), op.binary());
     split(outer * segments * strips, n.min(SEGMENT) * inner.min(WIDTH), &|tasks| {
-        let [total, spare, values, squares] = &mut <[Vec<L>; 4]>::default();
+        let [total, spare, values] = &mut <[Vec<L>; 3]>::default();
         for task in tasks {
             let (slab, column) = (task / strips, task % strips * WIDTH);
             let rows = SEGMENT.min(n - slab % segments * SEGMENT);
@@ -67,11 +65,7 @@ unsafe fn fold_segments<L: Lane>(out: &Tensor, fold: Fold, x: &Tensor) {
             let together = (WIDTH / inner).clamp(1, rows);
             total.clear();
             for row in (0..rows).step_by(together) {
-                let mut terms = x.part(row * inner + column, together * width).read(values);
-                if fold == Fold::SumOfSquares {
-                    L::binary(Binary::Mul, sized(squares, terms.len()), terms, terms);
-                    terms = &squares[..terms.len()];
-                }
+                let terms = x.part(row * inner + column, together * width).read(values);
                 if row == 0 {
                     total.extend_from_slice(terms);
                 } else {

@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::elementwise::fill;
 use super::lane::Float;
 use super::line::{Line, sized};
-use super::reduce::{Fold, reduce};
+use super::reduce::reduce;
 use super::simd::{self, vectorized};
 use crate::context::split;
 use crate::kernel::{Norm, Softmax};
@@ -166,7 +166,7 @@ pub(super) unsafe fn norm_backward<R: Float>(
         }
     });
     // SAFETY: the sums over the blocks are as many as the weights.
-    unsafe { reduce::<f64>(dweight, Fold::Plain(Reduction::Sum), &partial) }
+    unsafe { reduce::<f64>(dweight, Reduction::Sum, &partial) }
 }
 
 pub(super) unsafe fn rope<R: Float>(

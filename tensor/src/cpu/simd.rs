@@ -46,10 +46,10 @@ pub(super) fn prefetch<T>(address: *const T) {
 /// Folds pairs of elements into independent partial results, so that the loop vectorises and the
 /// rounding errors of a sum stay small.
 #[inline(always)]
-fn fold<R: Real>(
-    (a, b): (&[R], &[R]),
+fn fold<T: Copy, R: Real>(
+    (a, b): (&[T], &[T]),
     start: R,
-    term: impl Fn(R, R) -> R,
+    term: impl Fn(T, T) -> R,
     join: impl Fn(R, R) -> R,
 ) -> R {
     const WIDTH: usize = 32;
@@ -77,6 +77,10 @@ pub(super) fn sum<R: Real>(x: &[R]) -> R {
 
 pub(super) fn dot<R: Real>(a: &[R], b: &[R]) -> R {
     vectorized!(fold((a, b), R::ZERO, |a, b| a * b, |a, b| a + b))
+}
+
+pub(super) fn sum_of_squares<T: Copy + Into<f64>>(x: &[T]) -> f64 {
+    vectorized!(fold((x, x), 0.0, |x, _| x.into() * x.into(), |a, b| a + b))
 }
 
 /// The largest element that is not NaN.
