@@ -101,10 +101,7 @@ def training(net: Any) -> Figures:
     import torch
 
     rows = torch.arange(TRAIN_BATCH * (TRAIN_LENGTH + 1)).reshape(TRAIN_BATCH, -1)
-    # The fused optimizer can't take plain and distributed tensors in one group.
-    kinds = {type(weight) for weight in net.parameters()}
-    groups = [{"params": [w for w in net.parameters() if type(w) is kind]} for kind in kinds]
-    optimizer = torch.optim.AdamW(groups, lr=1e-4, fused=True)
+    optimizer = torch.optim.AdamW(net.parameters(), lr=1e-4, fused=True)
 
     def step() -> None:
         logits = net(rows[:, :-1], use_cache=False).logits.flatten(0, 1)
@@ -146,7 +143,7 @@ def tp(folder: str) -> Figures:
     plan["model.embed_tokens"] = RowwiseParallel(input_layouts=Replicate())
     plan["lm_head"] = ColwiseParallel(output_layouts=Replicate())
     net = parallelize_module(net, init_device_mesh("cpu", (2,)), plan)
-    return generation(net) | training(net)
+    return generation(net)
 
 
 def dispatch() -> Figures:
