@@ -2,7 +2,7 @@
 //!
 //! One operand is packed into panels, a block at a time. The other passes by in strips of rows, which
 //! are read where they lie if the kernel can, and each strip is prefetched during the one before.
-//! With few rows in `a`, the product is made as `(bᵀ aᵀ)ᵀ`. So inference packs no weight, holds no
+//! With few rows in `a`, the product is made as `(bᵀ aᵀ)ᵀ`. Inference then packs no weight, holds no
 //! second copy of one, and hardly waits for those that come cold from memory.
 
 use std::cell::Cell;
