@@ -76,13 +76,68 @@ fn product(order: &str, [m, k, n]: [usize; 3], dtype: DType) -> Result<()> {
     time(&name, amount, unit, || a.matmul(cold.next().unwrap_or(&b), dtype))
 }
 
+/// Independent chains of multiply-adds in the widest registers, which gives how many FLOPs it made.
+struct Peak;
+
+impl pulp::WithSimd for Peak {
+    type Output = usize;
+
+    #[inline(always)]
+    fn with_simd<S: pulp::Simd>(self, simd: S) -> usize {
+        const STEPS: usize = 10_000_000;
+        let (factor, mut sums) = black_box((simd.splat_f32s(0.5), [simd.splat_f32s(1.0); 12]));
+        for _ in 0..STEPS {
+            for sum in &mut sums {
+                *sum = simd.mul_add_e_f32s(factor, factor, *sum);
+            }
+        }
+        2 * STEPS * S::F32_LANES * black_box(sums).len()
+    }
+}
+
+/// What no kernel can beat, on all threads.
+fn limits() -> Result<()> {
+    let peak = || pulp::Arch::new().dispatch(Peak);
+    time("limit of arithmetic", threads() * peak(), "FLOP", || on_all_threads(|_| peak()))?;
+    let name = "limit of memory";
+    let ones = Tensor::full(&[if wanted(name) { COLD } else { 0 }], 1, F32, Device::Cpu)?;
+    let bytes = ones.to_bytes()?;
+    // Each thread reads one byte of each cache line, in four streams.
+    let stream = bytes.len() / threads() / 4;
+    time(name, bytes.len(), "B", || {
+        on_all_threads(|thread| {
+            let own = &bytes[4 * thread * stream..];
+            let read = |at| (0..4).map(|i| usize::from(own[i * stream + at])).sum::<usize>();
+            (0..stream).step_by(64).map(read).sum()
+        })
+    })
+}
+
+fn on_all_threads(work: impl Fn(usize) -> usize + Copy + Send) -> Result<()> {
+    std::thread::scope(|scope| {
+        for thread in 0..threads() {
+            scope.spawn(move || black_box(work(thread)));
+        }
+    });
+    Ok(())
+}
+
+fn threads() -> usize {
+    std::thread::available_parallelism().map_or(1, usize::from)
+}
+
 fn main() -> Result<()> {
+    limits()?;
     for sizes in
         [[256, 768, 1024], [256, 1024, 768], [256, 768, 384], [256, 768, 128], [512, 768, 16000]]
     {
         product("nt", sizes, F32)?;
     }
+    product("nt", [512, 768, 1024], F32)?;
+    product("nt", [32, 768, 1024], F32)?;
     product("nn", [512, 1024, 768], F32)?;
+    product("nn", [512, 16000, 768], F32)?;
+    product("tn", [16000, 512, 768], F32)?;
     product("tn", [1024, 512, 768], F32)?;
     for order in ["nt", "nn", "tn"] {
         product(order, [256, 768, 1024], BF16)?;
@@ -91,12 +146,12 @@ fn main() -> Result<()> {
         product("nt", [1, 768, 1024], dtype)?;
         product("nn", [1, 768, 1024], dtype)?;
     }
-    for sizes in [[1, 768, 128], [4, 768, 1024], [12, 768, 1024], [16, 768, 1024]] {
+    for sizes in [[1, 768, 128], [4, 768, 1024], [8, 768, 1024], [12, 768, 1024], [16, 768, 1024]] {
         product("nt", sizes, F32)?;
     }
 
     let rank = context::Rank::new();
-    rank.set_threads(std::thread::available_parallelism().map_or(1, usize::from))?;
+    rank.set_threads(threads())?;
     rank.context().enter(|| {
         product("nt on all threads", [1, 768, 768], F32)?;
         product("nt on all threads", [256, 768, 2048], F32)
