@@ -7,9 +7,10 @@ use std::cell::RefCell;
 use std::sync::Arc;
 
 use shardwise_tensor::{Reduction, Result};
+use smallvec::SmallVec;
 
 use super::Rule;
-use super::bind::Binding;
+use super::bind::{Binding, Labels};
 use super::choose::Choice;
 use crate::DTensor;
 use crate::layout::{Axes, DimList, Layout};
@@ -28,9 +29,17 @@ pub(super) struct Decision {
     pub choice: Choice,
     /// Whether the inputs are taken as they are.
     pub agrees: bool,
-    /// An input that, once aligned, has the layout of the only output.
-    pub twin: Option<usize>,
+    pub outputs: SmallVec<[Output; 2]>,
     question: Question,
+}
+
+/// How an output is laid out.
+#[derive(Clone, Copy)]
+pub(super) struct Output {
+    /// An input that, once aligned, has the same dims. Sharing its layout saves making one, and makes later
+    /// comparisons quick.
+    pub like: Option<usize>,
+    pub pending: Axes,
 }
 
 /// All that a decision depends on.
@@ -80,13 +89,16 @@ impl Decision {
         let aligned = |(at, given)| choice.input_layout(&binding, at, given);
         let aligned: Vec<_> = given().enumerate().map(aligned).collect();
         let Rule { signature, whole, reduction, linear, jointly } = *rule;
-        let is_output = |layout: &Layout| {
-            let [labels] = binding.outputs() else { return false };
+        let output = |labels: &Labels| {
             let dims = labels.iter().map(|label| Some(&choice.dims[label.factor()?]));
-            dims.eq(layout.dims().iter().map(Some))
-                && layout.with_pending(choice.occupied() - layout.cut_axes(), reduction) == *layout
+            let is_like = |layout: &Layout| {
+                dims.clone().map(Option::<&_>::cloned).eq(layout.dims().iter().cloned().map(Some))
+            };
+            let cut = dims.clone().flatten().map(|dim| dim.axes()).collect();
+            Output { like: aligned.iter().position(is_like), pending: choice.occupied() - cut }
         };
-        let (agrees, twin) = (given().eq(&aligned), aligned.iter().position(is_output));
+        let (agrees, outputs) =
+            (given().eq(&aligned), binding.outputs().iter().map(output).collect());
         let question = Question {
             signature: signature.into(),
             whole: whole.into(),
@@ -96,7 +108,7 @@ impl Decision {
             mesh: inputs[0].mesh().sizes().into(),
             inputs: inputs.iter().map(|x| (x.layout().dims().into(), pending(x))).collect(),
         };
-        Ok(Arc::new(Self { binding, choice, agrees, twin, question }))
+        Ok(Arc::new(Self { binding, choice, agrees, outputs, question }))
     }
 }
 

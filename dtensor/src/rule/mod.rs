@@ -8,7 +8,6 @@ mod bind;
 mod choose;
 mod memo;
 
-use std::borrow::Cow;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -18,8 +17,7 @@ use smallvec::SmallVec;
 
 use crate::DTensor;
 use crate::layout::{Dim, Layout};
-use bind::{Label, Labels};
-use memo::Decision;
+use memo::{Decision, Output};
 
 /// All that sharding needs to know of an operator: which dims belong together.
 ///
@@ -144,74 +142,77 @@ impl Operands {
 
     /// [`output`](Self::output) for a piece that may be a term which is wider than `dtype`.
     pub(crate) fn output_as(&self, piece: Tensor, dtype: DType) -> Result<DTensor> {
-        if let Some(twin) = self.decision.twin.map(|input| &self.inputs[input])
-            && twin.local_tensor().shape().iter().eq(piece.shape())
-        {
-            return Ok(DTensor::result(
-                (piece, twin.layout().clone(), dtype),
-                self.name,
-                &self.inputs,
-                self.flops,
-            ));
-        }
-        self.output_for(&self.output_labels::<1>()?[0], piece, dtype)
+        self.check_outputs(1)?;
+        self.output_at(0, piece, dtype)
     }
 
     /// Whether the first output is pending.
     pub(crate) fn gives_terms(&self) -> bool {
-        let Decision { binding, choice, .. } = &*self.decision;
-        let kept = binding.outputs()[0].iter().filter_map(|label| label.factor());
-        !(choice.occupied() - kept.map(|factor| choice.dims[factor].axes()).collect()).is_empty()
+        !self.decision.outputs[0].pending.is_empty()
     }
 
     /// [`output`](Self::output) for a rule with several outputs.
     pub fn outputs<const N: usize>(&self, pieces: [Tensor; N]) -> Result<[DTensor; N]> {
-        let output = |(index, (labels, piece)): (usize, (&Labels, Tensor))| {
+        self.check_outputs(N)?;
+        let output = |(index, piece): (usize, Tensor)| {
             let dtype = piece.dtype();
-            Result::Ok(self.output_for(labels, piece, dtype)?.depending_on(index))
+            Result::Ok(self.output_at(index, piece, dtype)?.depending_on(index))
         };
-        let all = self.output_labels::<N>()?.iter().zip(pieces).enumerate().map(output);
-        let mut all = all.collect::<Result<SmallVec<[_; 2]>>>()?;
+        let mut all =
+            pieces.into_iter().enumerate().map(output).collect::<Result<SmallVec<[_; 2]>>>()?;
         Ok(std::array::from_fn(|_| all.remove(0)))
     }
 
-    fn output_labels<const N: usize>(&self) -> Result<&[Labels]> {
-        let (name, labels) = (self.name, self.decision.binding.outputs());
-        let wanted = labels.len();
-        ensure!(N == wanted, "the rule of {name} has {wanted} outputs, but its kernel gave {N}");
-        Ok(labels)
+    #[inline]
+    fn check_outputs(&self, given: usize) -> Result<()> {
+        let (name, wanted) = (self.name, self.decision.outputs.len());
+        ensure!(
+            given == wanted,
+            "the rule of {name} has {wanted} outputs, but its kernel gave {given}"
+        );
+        Ok(())
     }
 
     /// One output, whose `piece` is held to the rule.
-    fn output_for(&self, labels: &[Label], piece: Tensor, dtype: DType) -> Result<DTensor> {
-        let (got, layout) = (piece.shape(), self.layout_for(labels, &piece));
-        let wanted = layout.dims().iter().map(|dim| dim.len_at(layout.here()));
+    #[inline]
+    fn output_at(&self, index: usize, piece: Tensor, dtype: DType) -> Result<DTensor> {
+        let (Output { like, pending }, got) = (self.decision.outputs[index], piece.shape());
+        let (layout, fits) = match like.map(|input| &self.inputs[input]) {
+            Some(like) => (
+                like.layout().with_pending(pending, self.reduction),
+                like.local_tensor().shape().iter().eq(got),
+            ),
+            None => {
+                let Decision { binding, choice, .. } = &*self.decision;
+                let dims =
+                    binding.outputs()[index].iter().enumerate().map(|(at, label)| {
+                        match label.factor() {
+                            Some(factor) => choice.dims[factor].clone(),
+                            None => Dim::whole(got.get(at).copied().unwrap_or(1)),
+                        }
+                    });
+                let layout = Layout::from_dims(
+                    self.inputs[0].mesh(),
+                    dims.collect(),
+                    pending,
+                    self.reduction,
+                );
+                let fits = layout
+                    .dims()
+                    .iter()
+                    .map(|dim| dim.len_at(layout.here()))
+                    .eq(got.iter().copied());
+                (layout, fits)
+            }
+        };
         ensure!(
-            wanted.eq(got.iter().copied()),
+            fits,
             "the kernel of {} gave shape {got:?} for {}, where its rule says {:?}",
             self.name,
             self.inputs.iter().map(|input| input.summary()).format(" and "),
             layout.local_shape()
         );
         Ok(DTensor::result((piece, layout, dtype), self.name, &self.inputs, self.flops))
-    }
-
-    fn layout_for(&self, labels: &[Label], piece: &Tensor) -> Layout {
-        let choice = &self.decision.choice;
-        let dims = labels.iter().enumerate().map(|(index, label)| match label.factor() {
-            Some(factor) => Cow::Borrowed(&choice.dims[factor]),
-            None => Cow::Owned(Dim::whole(piece.shape().get(index).copied().unwrap_or(1))),
-        });
-        let pending = choice.occupied() - dims.clone().map(|dim| dim.axes()).collect();
-        // Sharing an input's layout saves making one, and makes later comparisons quick.
-        let same = |layout: &&Layout| layout.dims().iter().map(Cow::Borrowed).eq(dims.clone());
-        match self.inputs.iter().map(DTensor::layout).find(same) {
-            Some(layout) => layout.with_pending(pending, self.reduction),
-            None => {
-                let dims = dims.map(Cow::into_owned).collect();
-                Layout::from_dims(self.inputs[0].mesh(), dims, pending, self.reduction)
-            }
-        }
     }
 }
 

@@ -124,8 +124,9 @@ impl Train {
             });
 
             report.stopped = step < last && self.must_stop(model.mesh())?;
-            let is_due =
-                |every: Option<u64>| step == last || every.is_some_and(|every| step % every == 0);
+            let is_due = |every: Option<u64>| {
+                step == last || every.is_some_and(|every| step.is_multiple_of(every))
+            };
             let mut save = |is_last, saves: &mut Saves, progress: &mut dyn FnMut(Progress)| {
                 let (is_whole_run, saved) = (step == last && done == 0, saves.finish(progress)?);
                 self.check_weights(model, latest.as_ref(), (step, is_whole_run), saved)?;

@@ -54,8 +54,8 @@ struct Held {
     origin: Option<u64>,
 }
 
-/// For each piece of a tensor, the positions of the ranks that hold it, each with its place in their offer.
-type Holders = Vec<Vec<(usize, usize)>>;
+/// The positions of the ranks that hold a piece, each with its place in their offer.
+type Holders = Vec<(usize, usize)>;
 
 /// What an owner tells the leader.
 #[derive(Default, Serialize, Deserialize)]
@@ -123,8 +123,12 @@ fn claims(team: &Exchange, offer: &Offer) -> Result<Vec<(usize, Claim)>> {
     tensors.chain(values).collect()
 }
 
-/// Checks the claims to this rank's names, and lists the `holders` of each tensor of the report.
-fn judge(mut claims: Vec<Claim>, ranks: &[usize], holders: &mut Vec<Holders>) -> Result<Report> {
+/// Checks the claims to this rank's names, and lists the `holders` of each piece of each tensor of the report.
+fn judge(
+    mut claims: Vec<Claim>,
+    ranks: &[usize],
+    holders: &mut Vec<Vec<Holders>>,
+) -> Result<Report> {
     claims.sort_by(|a, b| (&a.name, a.from).cmp(&(&b.name, b.from)));
     let mut report = Report::default();
     for claims in claims.chunk_by(|a, b| a.name == b.name) {
@@ -155,7 +159,7 @@ fn pieces<'a>(
     name: &str,
     claims: &[(usize, &'a Held)],
     ranks: &[usize],
-) -> Result<BTreeMap<&'a [Runs], Vec<(usize, usize)>>> {
+) -> Result<BTreeMap<&'a [Runs], Holders>> {
     let origins = claims.iter().filter_map(|(from, held)| Some((ranks[*from], held.origin?)));
     if let Some((one, other)) = origins.tuple_windows().find(|(a, b)| a.1 != b.1) {
         return Err(usage!(
