@@ -43,6 +43,7 @@ pub(crate) fn tokens_in(
 /// What [`Train`](super::Train) takes. It is made from a reference to a stream of tokens, or to
 /// [`Examples`].
 #[derive(Clone, Copy)]
+#[must_use]
 pub struct Data<'a> {
     pub(super) training: Source<'a>,
     pub(super) evaluation: Option<Source<'a>>,

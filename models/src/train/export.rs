@@ -28,7 +28,7 @@ const FAMILIES: [(&str, &str); 7] = [
 
 impl Pretrained {
     /// The files with fixed names that an [`export`](Self::export) copies, if the model has them.
-    pub const COPIED_FILES: &[&str] = &[
+    pub(crate) const COPIED_FILES: &[&str] = &[
         "generation_config.json",
         "tokenizer.json",
         "tokenizer_config.json",
@@ -42,8 +42,8 @@ impl Pretrained {
         "merges.txt",
     ];
 
-    /// Whether an export copies the file `name`: those, further chat templates, other versions of
-    /// the tokenizer, and the model's own code.
+    /// Whether an export copies the file `name`, as it does the generation settings, the tokenizer's
+    /// files, the chat templates and the model's own code.
     pub fn copies(name: &str) -> bool {
         let fits = |(start, end): &(&str, &str)| {
             name.strip_prefix(start).is_some_and(|rest| rest.ends_with(end) && !rest.contains('/'))

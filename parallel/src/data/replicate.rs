@@ -70,7 +70,7 @@ impl ReplicateOptions {
         Self { bucket_bytes, ..self }
     }
 
-    /// Gradients travel and are summed as `dtype`.
+    /// Gradients travel and are summed as `dtype`, rather than in f32.
     pub fn reduce_dtype(self, dtype: DType) -> Self {
         Self { reduce_dtype: Some(dtype), ..self }
     }
