@@ -1,8 +1,9 @@
 //! A folder that transformers saved.
 
-use std::fs;
+use std::panic::RefUnwindSafe;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::{fmt, fs};
 
 use shardwise_mesh::DeviceMesh;
 use shardwise_parallel::{Export, Weights};
@@ -27,6 +28,17 @@ pub struct Pretrained {
     folder: PathBuf,
     config: Config,
     files: Vec<PathBuf>,
+    /// For a model on the hub, of which the folder has only what has been asked for.
+    pub(crate) fetch_copied_files: Option<Fetch>,
+}
+
+#[derive(Clone)]
+pub(crate) struct Fetch(pub Arc<dyn Fn() -> Result<()> + Send + Sync + RefUnwindSafe>);
+
+impl fmt::Debug for Fetch {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Fetch")
+    }
 }
 
 impl Pretrained {
@@ -40,7 +52,7 @@ impl Pretrained {
     /// for those that are needed, and gives each one's path, or `None` if the model has no such
     /// file. Errors name the model by `name`.
     pub fn fetch(
-        name: impl std::fmt::Display,
+        name: impl fmt::Display,
         mut file: impl FnMut(&str) -> Result<Option<PathBuf>>,
     ) -> Result<Self> {
         let path = file(CONFIG)?.ok_or_else(|| usage!("{name} has no {CONFIG}"))?;
@@ -49,7 +61,7 @@ impl Pretrained {
         let folder = path.with_file_name("");
         config.decoding = Decoding::read(&file(GENERATION_CONFIG)?.unwrap_or(path));
         let files = weight_files::find(&name, &folder, chosen, file)?;
-        Ok(Self { name: name.to_string(), folder, config, files })
+        Ok(Self { name: name.to_string(), folder, config, files, fetch_copied_files: None })
     }
 
     /// The folder that holds the configuration.

@@ -393,3 +393,36 @@ fn an_export_fetches_the_files_that_it_copies_and_the_chat_templates() {
     }
     assert_eq!(hub.downloads("README.md") + hub.downloads("outside.jinja"), 0);
 }
+
+/// The hub's settings are the process's, so the library's side runs as a process of its own.
+#[test]
+fn an_export_from_rust_fetches_them_too() -> shardwise::Result<()> {
+    use shardwise::models::Source;
+    use shardwise::{DType, DeviceMesh, World};
+
+    const CHILD: &str = "SHARDWISE_TEST_EXPORT_TO";
+    if let Some(folder) = std::env::var_os(CHILD) {
+        let pretrained = Source::open("tiny/llama")?.pretrained()?;
+        let model = pretrained.load(&DeviceMesh::new(&World::solo(), [("tp", 1)])?, DType::F32)?;
+        return pretrained.export_merged(&model, folder);
+    }
+    let mut model = llama();
+    model.insert("merges.txt".into(), "merges".into());
+    let hub = Hub::with(model, |_, reply| reply);
+    let folder = hub.home.path().join("out");
+    let mut child = std::process::Command::new(std::env::current_exe().unwrap());
+    child.args(["--exact", "hub::an_export_from_rust_fetches_them_too"]).env(CHILD, &folder);
+    for (key, value) in hub.generate("tiny/llama").get_envs() {
+        match value {
+            Some(value) => child.env(key, value),
+            None => child.env_remove(key),
+        };
+    }
+    let output = child.output().unwrap();
+    assert_eq!(
+        fs::read_to_string(folder.join("merges.txt")).ok().as_deref(),
+        Some("merges"),
+        "{output:?}"
+    );
+    Ok(())
+}

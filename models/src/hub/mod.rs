@@ -15,12 +15,14 @@ mod repository;
 use std::collections::BTreeSet;
 use std::fmt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use shardwise_parallel::Export;
 use shardwise_tensor::{Result, ensure, usage};
 
 use self::repository::{Lookup, Repository};
-use crate::pretrained::{CONFIG, TEMPLATES, file_in};
+use crate::pretrained::{CONFIG, Fetch, TEMPLATES, file_in};
 use crate::{Config, Pretrained};
 
 /// A model's files: those in a folder, or those of one commit on the hub.
@@ -115,7 +117,25 @@ impl Source {
     pub fn pretrained(&self) -> Result<Pretrained> {
         match &self.0 {
             Place::Path(folder) => Pretrained::open(folder),
-            Place::Hub(_) => self.read(|file| Pretrained::fetch(self, file)),
+            Place::Hub(repository) => {
+                let mut pretrained = self.read(|file| Pretrained::fetch(self, file))?;
+                let (id, commit) = (repository.id.clone(), repository.commit.clone());
+                let is_done = repository.has_copied_files.clone();
+                let fetch = move || match is_done.load(Ordering::Relaxed) {
+                    true => Ok(()),
+                    false => {
+                        let unknown = Self::at(&id, &commit)?.fetch_copied_files()?.join(", ");
+                        ensure!(
+                            unknown.is_empty(),
+                            "the hub does not give these files, so an export would lack them even if {id} \
+                             has them: {unknown}; to accept that, call Source::fetch_copied_files first"
+                        );
+                        Ok(())
+                    }
+                };
+                pretrained.fetch_copied_files = Some(Fetch(Arc::new(fetch)));
+                Ok(pretrained)
+            }
         }
     }
 
@@ -141,7 +161,7 @@ impl Source {
         }
     }
 
-    /// Fetches the files that an export copies. Where the hub is out of reach or lists no files, it
+    /// Fetches the files that an export copies, which it otherwise does itself. Where the hub is out of reach or lists no files, it
     /// gives the names of those that the model may have and the cache does not.
     pub fn fetch_copied_files(&self) -> Result<Vec<String>> {
         let Place::Hub(repository) = &self.0 else { return Ok(Vec::new()) };
@@ -158,6 +178,7 @@ impl Source {
         let [top, templates] = ["", TEMPLATES].map(|folder| repository.copied_files(folder));
         top.iter().chain(&templates).flatten().try_for_each(|name| fetch(name))?;
         unknown.extend(templates.is_none().then(|| TEMPLATES.to_owned()));
+        repository.has_copied_files.store(true, Ordering::Relaxed);
         Ok(unknown.into_iter().collect())
     }
 

@@ -2,7 +2,8 @@
 
 use std::fmt;
 use std::path::PathBuf;
-use std::sync::OnceLock;
+use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, OnceLock};
 
 use shardwise_tensor::{Error, ErrorKind, Result, usage};
 
@@ -22,6 +23,8 @@ pub(super) struct Repository {
     pub id: String,
     pub commit: String,
     pub watcher: Box<dyn Fn(Download<'_>) + Send + Sync>,
+    /// Whether all that can be had of what an export copies has been fetched.
+    pub has_copied_files: Arc<AtomicBool>,
     revision: String,
     cache: Cache,
     client: Client,
@@ -38,6 +41,7 @@ impl Repository {
             id: id.to_owned(),
             commit: String::new(),
             watcher: Box::new(|_| {}),
+            has_copied_files: Arc::default(),
             revision: revision.to_owned(),
             cache: Cache::new(&environment::cache()?, id),
             client: Client::new(id)?,

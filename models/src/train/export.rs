@@ -120,7 +120,10 @@ impl<'a> Exporter<'a> {
         let files = match adapter {
             _ if mesh.world().rank() != mesh.ranks()[0] => Vec::new(),
             Some(adapter) => vec![(peft::CONFIG.into(), adapter_config(source, adapter).into())],
-            None => small_files(source.folder(), model)?,
+            None => {
+                source.fetch_copied_files.iter().try_for_each(|fetch| fetch.0())?;
+                small_files(source.folder(), model)?
+            }
         };
         let is_source = adapter
             .map_or(Some(source.folder()), |it| it.adapter.folder.as_deref())
