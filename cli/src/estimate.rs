@@ -36,7 +36,7 @@ pub struct Args {
     #[arg(long, value_name = "SIZE", requires = "ranks", conflicts_with = "mesh")]
     memory: Option<ByteSize>,
     /// What to choose among
-    #[arg(long, value_enum, default_value = "meshes", requires = "ranks")]
+    #[arg(long, value_enum, default_value = "meshes", requires = "ranks", conflicts_with = "mesh")]
     search: Searched,
     /// The rows of the whole batch
     #[arg(long, value_name = "B")]
@@ -131,7 +131,7 @@ pub fn run(args: Args, global: &Global) -> Result<()> {
             let search = if args.search == Searched::All { Search::All } else { Search::Meshes };
             let ranking =
                 estimate.search(search).rank_with(&config, ranks, memory.0 as usize, shown())?;
-            global.print(&Table::new(ranking, &args.step))
+            global.print(&Table::new(ranking, &args))
         }
         None => {
             let cost = estimate.run(&config, &Parallelism::mesh_for(&config, &args.mesh)?)?;
@@ -232,21 +232,28 @@ struct Table {
 struct Row {
     #[serde(flatten)]
     cost: Cost,
-    /// The arguments of `estimate` or `train` that give this row.
+    /// The arguments of `estimate` or `train` that give this row, beside the model and the workload.
     options: Vec<String>,
 }
 
 impl Table {
     fn new(
         Ranking { meshes, considered, least_seconds, hardware, .. }: Ranking,
-        given: &Step,
+        args: &Args,
     ) -> Self {
+        let given = &args.step;
+        let dtype =
+            (args.dtype != DType::F32).then(|| ["--dtype".to_owned(), args.dtype.to_string()]);
         let row = |cost: Cost| {
             let step =
                 cost.choice.as_ref().map(|choice| given.with(choice, cost.mesh.axis("pp").is_ok()));
             let mesh = ["--mesh".to_owned(), cost.mesh.to_string()];
             Row {
-                options: mesh.into_iter().chain(step.as_ref().unwrap_or(given).flags()).collect(),
+                options: mesh
+                    .into_iter()
+                    .chain(dtype.iter().flatten().cloned())
+                    .chain(step.as_ref().unwrap_or(given).flags())
+                    .collect(),
                 cost,
             }
         };

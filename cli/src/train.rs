@@ -19,7 +19,7 @@ use crate::{interrupt, paths};
 
 /// Fine-tune a Hugging Face model on a mesh
 #[derive(clap::Args)]
-#[command(allow_negative_numbers = true)]
+#[command(allow_negative_numbers = true, args_override_self = true)]
 pub struct Args {
     /// A hub id, or a folder that transformers saved
     #[arg(long, value_name = "ID|DIR", default_value = DEFAULT_MODEL)]

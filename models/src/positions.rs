@@ -28,7 +28,12 @@ pub(crate) fn cut(length: usize, ranks: usize) -> Shard {
 
 /// The length to which a row is padded, so that it has a good cut. A short one is not worth that.
 pub(crate) fn padded(length: usize, ranks: usize) -> usize {
-    if length / ranks < 16 { length } else { length.next_multiple_of(ranks) }
+    match length / ranks {
+        ..16 => length,
+        16..2048 => length.next_multiple_of(ranks),
+        // Otherwise the only good cut might have a group for each position.
+        _ => length.next_multiple_of(64 * ranks),
+    }
 }
 
 /// The most query-key pairs that a causal mask leaves to one rank.

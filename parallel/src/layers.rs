@@ -21,7 +21,7 @@ use crate::{DeepCopy, Init, LayerKind, Module, Param, Scope, Visitor, Weights};
 /// assert_eq!(head.forward(&DTensor::ones([5, 8], &mesh, "R")?)?.shape(), [5, 3]);
 /// # Ok::<(), shardwise_tensor::Error>(())
 /// ```
-#[derive(Debug, DeepCopy)]
+#[derive(Clone, Debug, DeepCopy)]
 pub struct Linear {
     weight: Param,
     bias: Option<Param>,
@@ -137,7 +137,7 @@ impl Module for Linear {
 }
 
 /// A table of shape `[rows, width]` in which ids are looked up.
-#[derive(Debug, DeepCopy)]
+#[derive(Clone, Debug, DeepCopy)]
 pub struct Embedding {
     weight: Param,
     #[module(skip)]
@@ -196,7 +196,7 @@ impl Module for Embedding {
 }
 
 /// Gives the last dim mean 0 and variance 1, then scales and shifts it.
-#[derive(Debug, DeepCopy, Module)]
+#[derive(Clone, Debug, DeepCopy, Module)]
 pub struct LayerNorm {
     weight: Param,
     bias: Param,
@@ -236,7 +236,7 @@ impl LayerNorm {
 }
 
 /// Divides the last dim by its root mean square, then scales it.
-#[derive(Debug, DeepCopy, Module)]
+#[derive(Clone, Debug, DeepCopy, Module)]
 pub struct RmsNorm {
     weight: Param,
     #[module(skip)]

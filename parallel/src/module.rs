@@ -338,7 +338,7 @@ impl Module for Param {
 
 impl Module for Scope {
     fn visit(&self, visitor: &mut Visitor) {
-        visitor.tree.nodes[visitor.parent].scope.get_or_insert_with(|| self.share());
+        visitor.tree.nodes[visitor.parent].scope.get_or_insert_with(|| self.clone());
         visitor.is_leaf = true;
     }
 }

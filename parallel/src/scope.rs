@@ -128,7 +128,7 @@ impl<'a> Inner<'a> {
 ///     }
 /// }
 /// ```
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Scope(Arc<Shared>);
 
 #[derive(Default)]
@@ -209,12 +209,6 @@ impl Scope {
         let scope = Self::named(path);
         Arc::make_mut(&mut lock(&scope.0.0)).is_built_in = true;
         scope
-    }
-
-    /// Another handle to this scope. It is not `Clone`, so that no model which has one can be cloned
-    /// and taken for a copy.
-    pub(crate) fn share(&self) -> Self {
-        Self(self.0.clone())
     }
 
     pub(crate) fn is_built_in(&self) -> bool {

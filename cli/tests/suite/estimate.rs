@@ -34,7 +34,7 @@ fn a_ranking_says_that_its_times_are_a_model() {
     let line = format!("estimate --model models/mixtral/config.json {WORKLOAD} --ranks 2 --memory");
     let (table, _) = printed(shardwise(&line).arg("1.5 GiB"));
     assert!(table.contains("ep=2") && table.contains("a model, not a measurement"), "{table}");
-    assert_eq!(report(shardwise(&line).arg("80GiB"))["meshes"].as_array().unwrap().len(), 5);
+    assert_eq!(report(shardwise(&line).arg("80GiB"))["meshes"].as_array().unwrap().len(), 7);
     assert_refused(shardwise(&line).arg("1KiB"), "no mesh of 2 ranks fits in 1.0 KiB");
     assert_refused(shardwise(&line).arg("plenty"), "--memory");
     assert_refused(shardwise(&line).args(["1GB", "--mesh", "tp=2"]), "--mesh");
@@ -43,7 +43,7 @@ fn a_ranking_says_that_its_times_are_a_model() {
 #[test]
 fn the_options_of_a_row_reproduce_it() {
     let common = "estimate --model models/llama --batch 6 --seq-len 32 --hardware a100";
-    let search = format!("{common} --compute-dtype bf16 --ranks 2 --memory");
+    let search = format!("{common} --dtype bf16 --narrow-wire --ranks 2 --memory");
     let found = report(&mut shardwise(&format!("{search} 1GB --search all")));
     assert_eq!(found["meshes"].as_array().unwrap().len(), 8);
     for row in found["meshes"].as_array().unwrap() {

@@ -55,7 +55,8 @@ impl fmt::Display for Choice {
             Some(how) if *how == Recompute::new() => "full",
             Some(_) => "selective",
         };
-        write!(f, "{recompute} recomputation and {micro_batches} micro-batches")?;
+        let plural = if *micro_batches == 1 { "" } else { "es" };
+        write!(f, "{recompute} recomputation and {micro_batches} micro-batch{plural}")?;
         if *schedule != PipelineSchedule::OneFOneB {
             write!(f, " in the {schedule} schedule")?;
         }
@@ -119,8 +120,8 @@ impl Estimate {
                     for pp in of(ranks / tp / cp / ep, if is_wide { config.layers } else { 1 }) {
                         let data = ranks / tp / cp / ep / pp;
                         meshes.push(Axes { pp, dp: data, fsdp: None, ep, cp, tp });
-                        let cutting =
-                            of(data, data).filter(|&fsdp| fsdp > 1 || is_wide && cp * ep > 1);
+                        let cutting = of(data, data)
+                            .filter(|&fsdp| fsdp > 1 || self.new_tokens.is_none() && cp * ep > 1);
                         meshes.extend(cutting.map(|fsdp| Axes {
                             pp,
                             dp: data / fsdp,
@@ -141,7 +142,9 @@ impl Estimate {
         let (Axes { pp, fsdp, .. }, layers) = (*axes, config.layers);
         let rows = self.batch.div_ceil(axes.data_ranks());
         let powers = (0..rows.ilog2()).flat_map(|bits| [1 << bits, rows.div_ceil(1 << bits)]);
-        let counts = (1..=rows.min(8)).chain(divisors(rows)).chain(powers).sorted().dedup();
+        // The fewest micro-batches of each small size.
+        let few = (1..=rows.min(8)).flat_map(|small| [small, rows.div_ceil(small)]);
+        let counts = few.chain(divisors(rows)).chain(powers).sorted().dedup();
         iproduct!(recomputes(), counts, [OneFOneB, Interleaved, GPipe], [false, true])
             .map(|(recompute, micro_batches, schedule, reduce_once)| Choice {
                 recompute,

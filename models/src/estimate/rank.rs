@@ -1,5 +1,9 @@
 //! One rank's dry run.
 
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+
+use itertools::Itertools;
 use shardwise_dtensor::{DTensor, Placement};
 use shardwise_mesh::seam::Timeline;
 use shardwise_mesh::{DeviceMesh, FakeWorld, MeshShape};
@@ -130,23 +134,30 @@ pub(super) fn ids(model: &LanguageModel, shape: [usize; 2]) -> Result<DTensor> {
     DTensor::full_in(&model.batch_layout(shape)?, 0, DType::I64)
 }
 
-/// Replicas share the writing of a checkpoint.
+/// Replicas share the writing of a checkpoint: each piece, the largest first, goes to the one that has least.
 fn share_to_write(model: &LanguageModel) -> f64 {
-    let both = |param: Param| {
+    let piece = |param: Param| {
         let layout = param.layout();
         let axes = layout.placements().into_iter().zip(layout.mesh().sizes());
         let replicas: usize =
             axes.filter(|(on, _)| *on == Placement::Replicate).map(|(_, size)| size).product();
-        let held = layout
-            .mesh()
-            .coordinate()
-            .map_or(0, |_| layout.local_shape().iter().product::<usize>())
-            as f64;
-        (held / replicas as f64, held)
+        let held: usize =
+            layout.mesh().coordinate().map_or(0, |_| layout.local_shape().iter().product());
+        // The weight and AdamW's two averages.
+        [(replicas, held); 3]
     };
-    let (written, held) =
-        model.parameters().into_iter().map(both).fold((0.0, 0.0), |a, b| (a.0 + b.0, a.1 + b.1));
-    written / held.max(1.0)
+    let (mut most, mut held) = (0.0, 0.0);
+    for (replicas, pieces) in
+        model.parameters().into_iter().flat_map(piece).into_group_map().into_iter().sorted()
+    {
+        let mut loads = BinaryHeap::from(vec![Reverse(0_u128); replicas.min(pieces.len())]);
+        for &piece in pieces.iter().sorted().rev() {
+            loads.peek_mut().into_iter().for_each(|mut least| least.0 += piece as u128);
+        }
+        most += loads.iter().map(|load| load.0).fold(0, u128::max) as f64;
+        held += loads.iter().map(|load| load.0).sum::<u128>() as f64;
+    }
+    most / held.max(1.0)
 }
 
 /// The peak shows whether the count has ever overflowed.

@@ -78,7 +78,7 @@ impl Estimate {
                 .is_none_or(|choice| axes.pp <= 512 && axes.pp * choice.micro_batches <= 1 << 20)
         });
         let floors = self.floors(&model, &candidates)?;
-        let hunt = Hunt { estimate: self, model, candidates };
+        let hunt = Hunt { estimate: self, model, ranks, candidates };
 
         let (mut meshes, mut least_seconds) =
             hunt.best(&floors, |floor| floor.seconds, memory, LISTED, &mut progress)?;
@@ -113,6 +113,7 @@ impl Estimate {
 struct Hunt<'a> {
     estimate: &'a Estimate,
     model: Model<'a>,
+    ranks: usize,
     candidates: Vec<(Axes, Option<Choice>)>,
 }
 
@@ -181,6 +182,7 @@ impl Hunt<'_> {
     fn budget(&self) -> usize {
         match self.estimate.search {
             Search::Meshes => usize::MAX,
+            Search::All if self.ranks <= 8 && self.candidates.len() <= 8_000 => usize::MAX,
             Search::All => self.candidates.len().clamp(48_000, 240_000) / 4,
         }
     }

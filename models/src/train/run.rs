@@ -154,8 +154,8 @@ impl Train {
             match advance(step, &mut saves, &mut progress) {
                 Ok(true) => {}
                 Ok(false) => break,
-                // All ranks see bad input alike, so they can still commit what they have written.
-                Err(error) if error.kind() == ErrorKind::Usage => {
+                // If all ranks have failed alike, as on bad input, they can still commit what they have written.
+                Err(error) if error.kind() == ErrorKind::Usage || model.mesh().size() == 1 => {
                     drop(saves.finish(&mut progress));
                     return Err(error);
                 }

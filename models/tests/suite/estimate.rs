@@ -196,3 +196,28 @@ fn flops_past_64_bits_are_exact_and_bytes_past_them_are_refused() -> Result<()> 
     assert_refused(Estimate::training(256, most).run(&huge(40)?, &shape), "bytes on a rank");
     Ok(())
 }
+
+#[test]
+fn the_copy_for_a_save_is_that_of_the_rank_that_writes_most() -> Result<()> {
+    let (pretrained, tokens) = (pretrained("llama")?, vec![1; 64]);
+    for shape in ["tp=1", "fsdp=3", "dp=5", "dp=16"] {
+        let folder = tempfile::tempdir().unwrap();
+        on_mesh(shape, |mesh| {
+            let mut model = pretrained.load(mesh, DType::F32)?;
+            model.parallelize(&Parallelism::training())?;
+            Train::new(2, 8).steps(1).checkpoint(folder.path()).run(&model, &tokens, drop)
+        })?;
+        let paths = std::fs::read_dir(&folder).unwrap().map(|entry| entry.unwrap().path());
+        let files = paths.filter(|path| path.extension().is_some_and(|it| it == "safetensors"));
+        let entries = files.map(|path| {
+            let bytes = std::fs::read(path).unwrap();
+            bytes.len() - 8 - usize::from_le_bytes(bytes[..8].try_into().unwrap())
+        });
+        let (real, cost) = (
+            entries.max().unwrap(),
+            Estimate::training(2, 8).run(pretrained.config(), &shape.parse()?)?,
+        );
+        assert!(cost.save_bytes.abs_diff(real) <= real / 20, "{real}, unlike {cost:?}");
+    }
+    Ok(())
+}

@@ -15,7 +15,7 @@ use crate::{assert_refused, llama_with};
 fn meshes(config: &Config, ranks: usize, axes: &[&str]) -> Result<Vec<MeshShape>> {
     let sizes = axes.iter().map(|_| 1..=ranks).multi_cartesian_product();
     let ways = sizes.filter(|sizes| sizes.iter().product::<usize>() == ranks);
-    let named = iproduct!(ways, [false, axes.contains(&"pp")]).map(|(sizes, keeps_fsdp)| {
+    let named = iproduct!(ways, [false, true]).map(|(sizes, keeps_fsdp)| {
         let all = axes.iter().copied().zip(sizes).collect_vec();
         let keeps_fsdp = keeps_fsdp && all.iter().any(|&(name, size)| name == "cp" && size > 1);
         all.into_iter()

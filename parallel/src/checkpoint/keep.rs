@@ -51,8 +51,9 @@ pub(super) fn prune(path: &Path, label: &str, count: usize, world: &World) {
     for (.., place) in kept.sorted().rev().skip(count) {
         // A run that is resuming from it has its lock.
         let Ok(folder) = Folder::take(&place, world) else { continue };
-        folder.sweep(|name| name == index::NAME);
-        folder.sweep(|name| name == MARK || folder::is_data_file(name));
+        // The index and the mark go last, so that what a kill leaves is still known to be ours.
+        folder.sweep(folder::is_data_file);
+        folder.sweep(|name| name == index::NAME || name == MARK);
         drop(folder);
         let _ = fs::remove_dir(place);
     }

@@ -45,7 +45,7 @@ pub use style::{ExpertParallel, ExpertTensorParallel};
 /// })?;
 /// # Ok::<(), shardwise_tensor::Error>(())
 /// ```
-#[derive(Debug, DeepCopy, Module)]
+#[derive(Clone, Debug, DeepCopy, Module)]
 pub struct Experts {
     w1: Param,
     w2: Param,

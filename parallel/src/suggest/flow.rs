@@ -1,6 +1,6 @@
 //! Which layers feed which, as the kernel calls of one shape-only run show it.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap};
 use std::sync::{Arc, Mutex};
 
 use itertools::Itertools;
@@ -27,9 +27,8 @@ pub(super) struct Seen {
     pub splits: BTreeSet<usize>,
 }
 
-#[derive(Default)]
 struct Flow {
-    roles: BTreeMap<usize, Seen>,
+    roles: Vec<Seen>,
     /// By storage. Each is held, so that no other takes its number.
     values: HashMap<usize, Value>,
 }
@@ -40,13 +39,16 @@ struct Value {
     maker: Option<usize>,
 }
 
-/// What `run` shows of the `roles` of `tree` that it uses. The model stays wrapped.
+/// What `run` shows of each of the `roles` of `tree`. The model stays wrapped.
 pub(super) fn trace(
     tree: &Tree,
     roles: &[Role],
     run: impl FnOnce() -> Result<()>,
-) -> Result<BTreeMap<usize, Seen>> {
-    let flow = Arc::new(Mutex::new(Flow::default()));
+) -> Result<Vec<Seen>> {
+    let flow = Arc::new(Mutex::new(Flow {
+        roles: vec![Seen::default(); roles.len()],
+        values: HashMap::new(),
+    }));
     for (role, Role { nodes, kind, is_experts, .. }) in roles.iter().enumerate() {
         for scope in nodes.iter().flat_map(|&node| &tree.nodes[node].scope) {
             let is_layer = kind.is_some() || *is_experts;
@@ -73,7 +75,7 @@ impl Flow {
         let mut sources = BTreeSet::new();
         for read in *reads {
             for source in self.value(read).sources.clone() {
-                let Seen { rows, splits, .. } = self.roles.entry(source).or_default();
+                let Seen { rows, splits, .. } = &mut self.roles[source];
                 let counts = rows.iter().counts();
                 let sizes = read.shape().iter().counts().into_iter();
                 let others = sizes.filter(|(size, count)| counts.get(size) < Some(count));
@@ -104,7 +106,7 @@ impl Wrapper for Probe {
         });
         let (outputs, (sources, maker)) = (inner.run(inputs)?, input.unwrap_or_default());
         let flow = &mut *lock(&self.flow);
-        let seen = flow.roles.entry(self.role).or_default();
+        let seen = &mut flow.roles[self.role];
         seen.sources.extend(sources);
         seen.makers.extend(maker);
         if let [output] = &outputs[..] {

@@ -28,7 +28,8 @@ use moves::{Model, Move};
 /// [`Suggest`] has options.
 ///
 /// `build` makes the module on a fake mesh with those axes, and `run` does the work that counts, such as
-/// forward and backward for one batch. Both are called a few dozen times, with shapes in place of values.
+/// forward and backward for one batch. Both are called a few times for each layer that is no repeat of
+/// another, with shapes in place of values.
 ///
 /// ```
 /// # use shardwise_dtensor::DTensor;
@@ -138,20 +139,27 @@ impl Suggest {
         let (plain, limit) = (cost_of(&Plan::new())?, self.memory.unwrap_or(usize::MAX) as f64);
         // The model runs uncut, so a failure means that it can't take that plan.
         let tried = |cuts: Move| Some((cost_of(&model.plan(&[&cuts], false)).ok()?, cuts));
-        let best = |ways: Vec<Move>| {
+        let each = |ways: Vec<Move>| {
             let order = |(cost, _): &(Cost, _)| (cost.received, cost.seconds.to_bits());
-            ways.into_iter().filter_map(tried).min_by_key(order)
+            ways.into_iter().filter_map(tried).sorted_by_key(order).collect_vec()
         };
-        let all = model.moves().into_iter().filter_map(best).collect_vec();
+        let all = model.moves().into_iter().map(each).filter(|ways| !ways.is_empty()).collect_vec();
         let traffic =
-            all.iter().map(|(cost, cuts)| (cuts, cost.received as f64 - plain.received as f64));
-        let cover = model.cover(&traffic.collect_vec()).into_iter().map(|at| &all[at]);
+            all.iter().map(|ways| (&ways[0].1, ways[0].0.received as f64 - plain.received as f64));
+        let cover =
+            model.cover(&traffic.collect_vec()).into_iter().map(|at| &all[at]).collect_vec();
         let (quicker, slower): (Vec<_>, Vec<_>) =
-            cover.partition(|(cost, _)| cost.seconds < plain.seconds);
+            cover.iter().map(|ways| &ways[0]).partition(|(cost, _)| cost.seconds < plain.seconds);
         let price =
             |cost: &Cost| (cost.seconds - plain.seconds) / (plain.peak - cost.peak).max(1.0);
         let slower = slower.into_iter().sorted_by(|a, b| price(&a.0).total_cmp(&price(&b.0)));
-        let moves = quicker.iter().copied().chain(slower).map(|(_, cuts)| cuts).collect_vec();
+        // Last of all, a way that sends more but holds less takes the place of the first.
+        let leaner = cover.iter().filter_map(|ways| {
+            let others = ways.iter().filter(|(cost, _)| cost.peak < ways[0].0.peak);
+            others.min_by(|a, b| a.0.peak.total_cmp(&b.0.peak))
+        });
+        let moves =
+            quicker.iter().copied().chain(slower).chain(leaner).map(|(_, cuts)| cuts).collect_vec();
 
         let blocks = model.roles.iter().filter(|role| role.is_repeated && role.has_scope);
         let mut leanest = plain.peak;

@@ -33,7 +33,7 @@ pub(super) enum Cut {
 /// A model, as far as a search needs to know it.
 pub(super) struct Model {
     pub roles: Vec<Role>,
-    pub seen: BTreeMap<usize, Seen>,
+    pub seen: Vec<Seen>,
     pub ranks: usize,
 }
 
@@ -41,13 +41,13 @@ impl Model {
     /// Each layer with the ways to cut it alone, and each set of layers that feed others with the ways to
     /// cut the features between them.
     pub fn moves(&self) -> Vec<Vec<Move>> {
-        let layers = self.seen.keys().copied().filter(|&role| self.roles[role].kind.is_some());
+        let layers = (0..self.roles.len()).filter(|&role| self.roles[role].kind.is_some());
         let layers = layers.collect_vec();
         let mut links = Vec::<[BTreeSet<usize>; 2]>::new();
         for &taker in layers.iter().filter(|&&it| self.roles[it].kind == Some(LayerKind::Linear)) {
-            let mut link = [self.seen[&taker].sources.clone(), [taker].into()];
+            let mut link = [self.seen[taker].sources.clone(), [taker].into()];
             for other in
-                links.extract_if(.., |other| !other[0].is_disjoint(&self.seen[&taker].sources))
+                links.extract_if(.., |other| !other[0].is_disjoint(&self.seen[taker].sources))
             {
                 link.iter_mut().zip(other).for_each(|(ours, theirs)| ours.extend(theirs));
             }
@@ -59,10 +59,10 @@ impl Model {
                 && givers.iter().all(|it| layers.contains(it))
         });
         let tied = layers.iter().copied().into_group_map_by(|&role| self.roles[role].tie);
-        let experts = self.seen.keys().filter(|&&role| self.roles[role].is_experts);
+        let experts = (0..self.roles.len()).filter(|&role| self.roles[role].is_experts);
         (links.iter().map(|[givers, takers]| self.between(givers, takers)))
             .chain(tied.into_values().map(|roles| self.alone(&roles)))
-            .chain(experts.map(|&role| vec![[(role, Cut::Experts)].into()]))
+            .chain(experts.map(|role| vec![[(role, Cut::Experts)].into()]))
             .sorted_by_key(|ways| ways[0].keys().copied().collect_vec())
             .collect()
     }
@@ -70,7 +70,7 @@ impl Model {
     /// The `givers` colwise and the `takers` rowwise, in blocks that the code between them may need whole.
     fn between(&self, givers: &BTreeSet<usize>, takers: &BTreeSet<usize>) -> Vec<Move> {
         let taken = self.roles[takers.first().copied().unwrap_or(0)].inputs;
-        let splits = givers.iter().flat_map(|role| &self.seen[role].splits).copied().sorted();
+        let splits = givers.iter().flat_map(|&role| &self.seen[role].splits).copied().sorted();
         let way = |(is_wide_only, is_packed, blocks): (bool, bool, Option<usize>)| {
             // Blocks that the ranks share evenly lie where single features would.
             let unit = |features: usize| match blocks {
@@ -103,9 +103,7 @@ impl Model {
             == Some(LayerKind::Linear))
             == by_rows
         {
-            true if self.seen.values().any(|it| it.sources.contains(&role)) => {
-                (role, Cut::Gathered)
-            }
+            true if self.seen.iter().any(|it| it.sources.contains(&role)) => (role, Cut::Gathered),
             true => (role, Cut::Colwise { groups: 1, unit: 1 }),
             false => (role, Cut::Rowwise { unit: 1 }),
         };
@@ -145,9 +143,9 @@ impl Model {
         let colwise =
             cuts.iter().filter(|(_, cut)| by_sequence && matches!(cut, Cut::Colwise { .. }));
         let makers =
-            colwise.flat_map(|(role, _)| &self.seen[role].makers).duplicates().collect_vec();
+            colwise.flat_map(|(role, _)| &self.seen[*role].makers).duplicates().collect_vec();
         self.roles.iter().enumerate().fold(Plan::new(), |plan, (at, role)| {
-            let dim = self.seen.get(&at).and_then(|seen| seen.rows.len().checked_sub(1));
+            let dim = self.seen[at].rows.len().checked_sub(1);
             let output = dim.filter(|_| by_sequence).map(|dim| Placement::shard(dim as isize));
             match cuts.get(&at) {
                 Some(&Cut::Colwise { groups, unit }) => {

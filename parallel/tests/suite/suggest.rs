@@ -170,3 +170,20 @@ fn an_error_of_the_uncut_model_is_the_callers() -> Result<()> {
     assert_says(plan, &["5"]);
     Ok(())
 }
+
+#[test]
+fn memory_also_cuts_a_layer_that_is_never_run_and_one_with_few_outputs() -> Result<()> {
+    let build = |mesh: &DeviceMesh| {
+        let layer =
+            |at, outputs| Linear::without_bias(Weights::random(mesh, 0).at(at), 65536, outputs);
+        Ok([layer(0, 2)?, layer(1, 64)?])
+    };
+    let plan = Suggest::new().memory(11 * 65536 * 4 - 65536).plan(
+        &"tp=8".parse()?,
+        build,
+        |layers, mesh| layers[0].forward(&DTensor::zeros([2, 65536], mesh, "R")?).map(drop),
+    )?;
+    let wanted = Plan::new().with("0", RowwiseParallel::new()).with("1", ColwiseParallel::new());
+    assert_eq!(plan.to_string(), wanted.to_string());
+    Ok(())
+}
