@@ -51,7 +51,6 @@ pub struct Data<'a> {
 
 impl<'a> Data<'a> {
     /// With data that is not trained on, and on which the run measures its loss.
-    #[must_use]
     pub fn evaluated_on(self, held_out: impl Into<Data<'a>>) -> Self {
         Self { evaluation: Some(held_out.into().training), ..self }
     }
