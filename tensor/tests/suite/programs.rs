@@ -50,7 +50,9 @@ fn replays(device: Device) -> Result<()> {
             (recording.finish(&results, &[]).unwrap().compile(Passes::All, 1)?, Arena::default());
         let text = replay.to_string();
         let pairs = text.lines().filter(|line| line.split(" = ").next().unwrap().contains("], %"));
-        assert_eq!(pairs.count(), 5, "{text}");
+        let is_off = device != Device::Cpu
+            && std::env::var("SHARDWISE_KERNELS").is_ok_and(|it| it == "plain");
+        assert_eq!(pairs.count(), if is_off { 0 } else { 5 }, "{text}");
         for step in [0.7, 1.1, 1.9] {
             let x = wave([rows, width], step, dtype)?;
             let (wanted, run) =
