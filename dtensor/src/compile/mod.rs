@@ -95,6 +95,12 @@ where
         self.replayer.replays()
     }
 
+    /// Frees the memory that it computes in, which on a GPU it otherwise keeps between replays. That makes
+    /// room for other work, such as an evaluation. The next replay may have to capture its graphs again.
+    pub fn free_memory(&mut self) {
+        self.replayer.free_memory();
+    }
+
     /// Why the last run was no replay, unless it was one.
     pub fn eager_because(&self) -> Option<&str> {
         self.replayer.eager_because()

@@ -108,6 +108,11 @@ impl Replayer {
         self.replays
     }
 
+    /// Frees the arena until the next replay.
+    pub fn free_memory(&mut self) {
+        self.arena = Arena::default();
+    }
+
     /// Why the last run was no replay, unless it was one.
     pub fn eager_because(&self) -> Option<&str> {
         self.cause.as_deref()
@@ -147,7 +152,7 @@ impl Replayer {
                 && !is_tracked;
         }
         // The closure's own buffers must not come on top of it.
-        self.arena = Arena::default();
+        self.free_memory();
         if !records {
             let outputs = step(state, &Vec::from_iter(inputs.iter().copied().cloned()))?;
             return Ok(outputs.iter().map(DTensor::detach).collect());

@@ -127,6 +127,10 @@ impl Train {
             let is_due = |every: Option<u64>| {
                 step == last || every.is_some_and(|every| step.is_multiple_of(every))
             };
+            // Saves and evaluations run the model too.
+            if report.stopped || is_due(self.save_every) || is_due(self.eval_every) {
+                trainer.free_memory();
+            }
             let mut save = |is_last, saves: &mut Saves, progress: &mut dyn FnMut(Progress)| {
                 let (is_whole_run, saved) = (step == last && done == 0, saves.finish(progress)?);
                 self.check_weights(model, latest.as_ref(), (step, is_whole_run), saved)?;

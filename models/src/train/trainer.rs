@@ -57,6 +57,11 @@ impl<'a> Trainer<'a> {
         self.loss_scale.as_mut()
     }
 
+    /// As [`Compiled::free_memory`](shardwise_dtensor::Compiled::free_memory).
+    pub fn free_memory(&mut self) {
+        self.replayer.free_memory();
+    }
+
     /// How the last step was taken.
     pub fn execution(&self) -> Execution {
         Execution::of(&self.replayer)
