@@ -40,8 +40,10 @@ fn a_padded_batch_gives_what_transformers_gives() -> Result<()> {
         launch(ranks, |world| {
             let mesh = DeviceMesh::new(&world, [("tp", ranks)])?;
             let (bert, batch) = (load(&mesh, &config)?, Batch::new(&mesh, &rows)?);
-            let (output, log) = world.record(|| bert.forward(&batch))?;
-            assert_eq!(log.total() > 0, ranks > 1);
+            let (output, log) = world.record(|| strict(|| bert.forward(&batch)))?;
+            // The plan leaves the embeddings whole.
+            let reductions = if ranks == 1 { 0 } else { 2 * config.num_hidden_layers };
+            assert_eq!((log.count(Collective::AllReduce), log.total()), (reductions, reductions));
             for (row, answer) in (0..).zip(&answers) {
                 let hidden =
                     output.hidden.select(0, row)?.narrow(0, 0, answer.sequence.ids.len())?;

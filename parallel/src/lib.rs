@@ -10,7 +10,7 @@
 //! | `layers` | the built-in layers |
 //! | `experts` | a mixture of [`Experts`], and its styles |
 //! | `style` | tensor parallelism, mixed precision, recomputation and adapters: styles, plans and [`parallelize_module`] |
-//! | `suggest` | [`suggest_plan`] searches those styles for any module |
+//! | `shapes`, `suggest` | a rank that has only shapes, on which [`suggest_plan`] searches those styles for any module |
 //! | `data` | data parallelism: [`replicate`] and [`fully_shard`] |
 //! | `pipeline` | micro-batches, and a [`Pipeline`] of stages |
 //! | `replicas` | [`check_replicas`] |
@@ -34,6 +34,7 @@ mod pattern;
 mod pipeline;
 mod replicas;
 mod scope;
+mod shapes;
 mod skipped;
 mod source;
 mod style;
@@ -75,6 +76,7 @@ pub use weights::Weights;
 /// What the crate of models builds on. Users see none of it, and it may change freely.
 pub mod seam {
     pub use crate::pipeline::{DryStep, micro_batching, stage_count};
+    pub use crate::shapes::on_shapes;
 }
 
 /// Locks `mutex` even after a panic: what is locked in this crate is replaced whole.

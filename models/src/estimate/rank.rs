@@ -5,11 +5,11 @@ use std::collections::BinaryHeap;
 
 use itertools::Itertools;
 use shardwise_dtensor::{DTensor, Placement};
+use shardwise_mesh::MeshShape;
 use shardwise_mesh::seam::Timeline;
-use shardwise_mesh::{DeviceMesh, FakeWorld, MeshShape};
-use shardwise_parallel::seam::DryStep;
+use shardwise_parallel::seam::{DryStep, on_shapes};
 use shardwise_parallel::{Module, Param, Weights};
-use shardwise_tensor::{DType, Device, Memory, Result};
+use shardwise_tensor::{DType, Memory, Result};
 
 use super::stages::Model;
 use super::{Estimate, Footprint, exact};
@@ -33,10 +33,8 @@ impl Estimate {
         (shape, rank): (&MeshShape, usize),
         body: impl FnOnce(LanguageModel) -> Result<T>,
     ) -> Result<T> {
-        let world = FakeWorld::new(rank, shape.size()).device(Device::Meta).build()?;
-        // The caller may be a rank itself, whose count this must stay out of.
-        world.context().enter(|| {
-            let weights = Weights::random(&DeviceMesh::new(&world, shape)?, 0).dtype(self.dtype);
+        on_shapes(shape, rank, |mesh| {
+            let weights = Weights::random(mesh, 0).dtype(self.dtype);
             let mut model = LanguageModel::new(config, &weights)?;
             model.parallelize(&self.parallelism)?;
             body(model)

@@ -143,7 +143,9 @@ impl Hunt<'_> {
         }
         let (mut found, mut runs) = (Vec::<Cost>::new(), 0);
         loop {
-            found.get(wanted - 1).into_iter().for_each(|last| open.keep_below(of_cost(last)));
+            if let Some(last) = found.get(wanted - 1) {
+                open.keep_below(of_cost(last));
+            }
             progress(runs, open.len());
             // Past its budget it only fills the list, from the candidates of which it knows most.
             let is_late = open.spent() > self.budget();
@@ -163,7 +165,9 @@ impl Hunt<'_> {
                 match seen {
                     Seen::Floor(floor) => {
                         open.learn(&lead, by(floor), work);
-                        fits(floor).then(|| open.insert(Family::Probed, by(floor), lead.at));
+                        if fits(floor) {
+                            open.insert(Family::Probed, by(floor), lead.at);
+                        }
                     }
                     Seen::Cost(cost) => {
                         open.learn(&lead, of_cost(&cost), work);

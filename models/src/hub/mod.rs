@@ -119,21 +119,7 @@ impl Source {
             Place::Path(folder) => Pretrained::open(folder),
             Place::Hub(repository) => {
                 let mut pretrained = self.read(|file| Pretrained::fetch(self, file))?;
-                let (id, commit) = (repository.id.clone(), repository.commit.clone());
-                let is_done = repository.has_copied_files.clone();
-                let fetch = move || match is_done.load(Ordering::Relaxed) {
-                    true => Ok(()),
-                    false => {
-                        let unknown = Self::at(&id, &commit)?.fetch_copied_files()?.join(", ");
-                        ensure!(
-                            unknown.is_empty(),
-                            "the hub does not give these files, so an export would lack them even if {id} \
-                             has them: {unknown}; to accept that, call Source::fetch_copied_files first"
-                        );
-                        Ok(())
-                    }
-                };
-                pretrained.fetch_copied_files = Some(Fetch(Arc::new(fetch)));
+                pretrained.fetch_copied_files = Some(Self::fetch_for_export(repository));
                 Ok(pretrained)
             }
         }
@@ -161,8 +147,26 @@ impl Source {
         }
     }
 
-    /// Fetches the files that an export copies, which it otherwise does itself. Where the hub is out of reach or lists no files, it
-    /// gives the names of those that the model may have and the cache does not.
+    /// What an export runs first, unless the files that it copies have been fetched by then.
+    fn fetch_for_export(repository: &Repository) -> Fetch {
+        let (id, commit) = (repository.id.clone(), repository.commit.clone());
+        let is_done = repository.has_copied_files.clone();
+        Fetch(Arc::new(move || {
+            if is_done.load(Ordering::Relaxed) {
+                return Ok(());
+            }
+            let unknown = Self::at(&id, &commit)?.fetch_copied_files()?.join(", ");
+            ensure!(
+                unknown.is_empty(),
+                "the hub does not give these files, so an export would lack them even if {id} has them: \
+                 {unknown}; to accept that, call Source::fetch_copied_files first"
+            );
+            Ok(())
+        }))
+    }
+
+    /// Fetches the files that an export copies, which it otherwise does itself. Where the hub is out of
+    /// reach or lists no files, it gives the names of those that the model may have and the cache does not.
     pub fn fetch_copied_files(&self) -> Result<Vec<String>> {
         let Place::Hub(repository) = &self.0 else { return Ok(Vec::new()) };
         let mut unknown = BTreeSet::new();

@@ -2,10 +2,11 @@
 
 use serde_json::json;
 use shardwise_dtensor::DTensor;
-use shardwise_mesh::{DeviceMesh, FakeWorld, MeshShape};
+use shardwise_mesh::{DeviceMesh, MeshShape};
 use shardwise_models::{LanguageModel, Parallelism, Train};
+use shardwise_parallel::seam::on_shapes;
 use shardwise_parallel::{Module, Weights};
-use shardwise_tensor::{DType, Device, Result};
+use shardwise_tensor::{DType, Result};
 
 use crate::{assert_close, llama_with, on_mesh};
 
@@ -17,16 +18,15 @@ fn model(mesh: &DeviceMesh, layers: usize) -> Result<LanguageModel> {
     model.materialize().map(|()| model)
 }
 
-fn on_shapes<T>(ranks: usize, body: impl FnOnce(&DeviceMesh) -> Result<T>) -> Result<T> {
-    let world = FakeWorld::new(0, ranks).device(Device::Meta).build()?;
-    world.context().enter(|| body(&DeviceMesh::new(&world, MeshShape::new([("cp", ranks)])?)?))
+fn on_cp<T>(ranks: usize, body: impl FnOnce(&DeviceMesh) -> Result<T>) -> Result<T> {
+    on_shapes(&MeshShape::new([("cp", ranks)])?, 0, body)
 }
 
 #[test]
 fn the_busiest_rank_has_within_a_tenth_of_the_mean_of_causal_attention() -> Result<()> {
     let mut random = fastrand::Rng::with_seed(0);
     for (ranks, length) in [(4, 256), (4, 1000), (4, 8192), (4, 131_072), (3, 4098), (7, 7168)] {
-        let layout = on_shapes(ranks, |mesh| model(mesh, 1)?.batch_layout([1, length]))?;
+        let layout = on_cp(ranks, |mesh| model(mesh, 1)?.batch_layout([1, length]))?;
         // One document, and then packed ones of any length up to a half and an eighth of the row.
         for longest in [None, Some(length / 2), Some(length / 8)] {
             let documents =
@@ -48,7 +48,7 @@ fn the_busiest_rank_has_within_a_tenth_of_the_mean_of_causal_attention() -> Resu
 fn gathered_keys_and_values_are_held_for_at_most_two_layers() -> Result<()> {
     let (length, layers) = (4096, 8);
     let peak = |ranks, length| {
-        on_shapes(ranks, |mesh| {
+        on_cp(ranks, |mesh| {
             let model = model(mesh, layers)?;
             let ids = DTensor::full_in(&model.batch_layout([1, length])?, 0, DType::I64)?;
             model.loss(&ids, &ids)?.backward().map(|()| mesh.world().memory().peak())

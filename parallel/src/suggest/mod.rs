@@ -17,10 +17,11 @@ mod roles;
 use bytesize::ByteSize;
 use itertools::Itertools;
 use shardwise_mesh::seam::{Rates, Timeline};
-use shardwise_mesh::{DeviceMesh, FakeWorld, Hardware, MeshShape};
-use shardwise_tensor::{Call, Device, Result, usage};
+use shardwise_mesh::{DeviceMesh, Hardware, MeshShape};
+use shardwise_tensor::{Call, Result, usage};
 
 use crate::module::Tree;
+use crate::shapes::on_shapes;
 use crate::{Module, Plan, Recompute, parallelize_module};
 use moves::{Model, Move};
 
@@ -111,7 +112,7 @@ impl Suggest {
         run: impl Fn(&M, &DeviceMesh) -> Result<()>,
     ) -> Result<Plan> {
         let (_call, rates) = (Call::enter("suggest_plan"), Rates::new(&self.hardware)?);
-        let model = on_shapes(shape, |mesh| {
+        let model = on_shapes(shape, 0, |mesh| {
             let module = build(mesh)?;
             let tree = Tree::of(&module);
             let roles = roles::of(&tree);
@@ -119,7 +120,7 @@ impl Suggest {
             Ok(Model { roles, seen, ranks: shape.size() })
         })?;
         self.search(&model, &|plan| {
-            on_shapes(shape, |mesh| {
+            on_shapes(shape, 0, |mesh| {
                 let mut module = build(mesh)?;
                 parallelize_module(&mut module, mesh, plan)?;
                 module.materialize()?;
@@ -187,10 +188,4 @@ impl Suggest {
             model.ranks
         ))
     }
-}
-
-/// Runs `body` as the first rank of a fake mesh, apart from any rank that the caller is.
-fn on_shapes<T>(shape: &MeshShape, body: impl FnOnce(&DeviceMesh) -> Result<T>) -> Result<T> {
-    let world = FakeWorld::new(0, shape.size()).device(Device::Meta).build()?;
-    world.context().enter(|| body(&DeviceMesh::new(&world, shape)?))
 }
